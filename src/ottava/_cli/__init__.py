@@ -1,0 +1,32 @@
+"""The `ottava` command. A command imports PyTorch only when it runs, so that `--help` is quick."""
+
+from typing import Annotated
+
+import typer
+
+from ottava._cli.train import train
+from ottava._version import __version__
+
+__all__ = ["main"]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"ottava {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Train transformers in FP8."""
+
+
+def main() -> None:
+    app(prog_name="ottava")

@@ -1,0 +1,93 @@
+"""The folder that a run writes to."""
+
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ottava._train.settings import TrainError
+
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.json"
+PLOT = "loss.png"
+_RUNS = Path("runs")
+_STAGING = ".partial"
+
+
+def latest() -> Path | None:
+    """The numbered folder that was made last."""
+    runs = [path for path in _RUNS.glob("*") if path.name.isdecimal()]
+    return max(runs, key=lambda path: int(path.name), default=None)
+
+
+def make_numbered() -> Path:
+    """Make the next of runs/001, runs/002, ..., even if other processes are doing the same."""
+    last = latest()
+    _RUNS.mkdir(exist_ok=True)
+    numbers = itertools.count(int(last.name) + 1 if last else 1)
+    while True:
+        folder = _RUNS / f"{next(numbers):03}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder
+
+
+def require_unused(folder: Path) -> None:
+    if (folder / CHECKPOINT).exists():
+        raise TrainError(f"{folder} already holds a run: add --resume to continue it, or choose another --out")
+    for name in (METRICS, PLOT):
+        if (folder / name).exists():
+            raise TrainError(f"{folder} holds {name} but no checkpoint to resume from: choose another --out")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make `folder`, keep other runs out of it, and clear away any file that a killed run left half written."""
+    if folder.exists() and not folder.is_dir():
+        raise TrainError(f"{folder} is a file: --out needs a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        (folder / _STAGING).mkdir()  # Also finds a read-only folder now, not after hours of training.
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder / _STAGING, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops this lock when the process ends, however it ends."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TrainError(f"another run is writing to {folder}: choose another --out") from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder, which is no reason not to train.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Replace `path`, in a claimed folder, with what `write` makes. At any moment it is the old file or the new."""
+    staged = path.parent / _STAGING / path.name
+    try:
+        write(staged)
+        with staged.open("r+b") as file:
+            os.fsync(file.fileno())
+        staged.replace(path)
+    except OSError as error:
+        raise TrainError(f"cannot write {path}: {error.strerror or error}") from error

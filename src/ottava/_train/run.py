@@ -1,0 +1,198 @@
+"""A run from its first step, or its checkpoint, to its last."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ottava
+from ottava._train import folder, machine, results
+from ottava._train.checkpoint import Checkpoint, damaged
+from ottava._train.data import Arithmetic, Data, Text
+from ottava._train.graph import EAGER_STEPS
+from ottava._train.history import History
+from ottava._train.settings import Precision, Settings, TrainError
+from ottava._train.trainer import Trainer
+from ottava._version import __version__
+
+# The host waits for the GPU once in this many steps, to read their losses.
+_STEPS_PER_READ = 20
+
+
+class Run:
+    """Trains, validates and saves, in a folder that `open_run` has claimed."""
+
+    def __init__(self, settings: Settings, data: Data, out: Path, device: torch.device, graph: bool) -> None:
+        self.settings, self.data, self.out, self.device, self.graph = settings, data, out, device, graph
+        self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        self.history = History()
+        self._trainer = Trainer(settings, device, graph=graph)
+        self._validation_batches = data.validation_batches()
+        self.parameters = sum(parameter.numel() for parameter in self._trainer.model.parameters())
+
+    def restore(self, saved: Checkpoint) -> None:
+        try:
+            self._trainer.load_state(saved.tensors, saved.history.step)
+        except (KeyError, ValueError, RuntimeError) as error:
+            if machine.is_out_of_memory(error):
+                raise
+            raise damaged(self.out / folder.CHECKPOINT, error) from error
+        self.history = saved.history
+
+    @property
+    def fp8_hardware(self) -> bool:
+        """Whether FP8 was asked for and the device has tensor cores for it."""
+        return self.settings.precision is Precision.FP8 and self.device.type == "cuda" and ottava.is_fp8_available()
+
+    def train(self, save_every: float, show: Callable[[History], None]) -> int | None:
+        """Train to the last step, or until a signal, whose number is returned. Either way the run is saved."""
+        history, last_saved = self.history, time.monotonic()
+        # Steps up to here compile kernels and capture the graph, so they are not timed.
+        warm = history.step + (EAGER_STEPS + 1 if self.device.type == "cuda" else 1)
+        with machine.StopRequest() as stop:
+            self._validate_if_due(stop)
+            show(history)
+            while history.step < self.settings.steps and not stop.signal:
+                if time.monotonic() - last_saved >= save_every:
+                    self._save()
+                    last_saved = time.monotonic()
+                self._advance(stop, timed=history.step >= warm)
+                self._validate_if_due(stop)
+                show(history)
+            self._save()
+            if results.can_plot():
+                folder.write_atomically(self.out / folder.PLOT, lambda p: results.write_plot(p, self.settings, history))
+        return stop.signal
+
+    def _advance(self, stop: machine.StopRequest, *, timed: bool) -> None:
+        """Queue some steps, then wait for them and record their losses."""
+        history, settings = self.history, self.settings
+        count = _STEPS_PER_READ if timed and self.device.type == "cuda" else 1
+        to_validation = settings.validate_every - history.step % settings.validate_every
+        started, pending = time.perf_counter(), []
+        for step in range(history.step, min(history.step + min(count, to_validation), settings.steps)):
+            pending.append(self._trainer.step(step, self.data.batch(step)))
+            if stop.signal:
+                break
+        for loss, gradient_norm in torch.stack(pending).tolist():
+            history.train_loss.append(loss)
+            self._require_finite("loss", loss)
+            self._require_finite("gradient norm", gradient_norm)
+        if timed:
+            history.timed_seconds += time.perf_counter() - started
+            history.timed_tokens += len(pending) * settings.batch * settings.sequence
+        history.peak_memory_bytes = max(history.peak_memory_bytes, machine.peak_memory(self.device))
+
+    def _validate_if_due(self, stop: machine.StopRequest) -> None:
+        step = self.history.step
+        due = step == self.settings.steps or (step > 0 and step % self.settings.validate_every == 0)
+        if not due or step in self.history.validation_loss:
+            return
+        sums = []
+        for batch in self._validation_batches:
+            if stop.signal:
+                return  # It is still due when the run resumes.
+            sums.append(self._trainer.validation_loss(batch) * len(batch))
+        loss = math.fsum(torch.stack(sums).tolist()) / sum(map(len, self._validation_batches))
+        self._require_finite("validation loss", loss)
+        self.history.validation_loss[step] = loss
+
+    def _require_finite(self, what: str, value: float) -> None:
+        """Stop without saving, which keeps the last good checkpoint."""
+        if not math.isfinite(value):
+            raise TrainError(f"the {what} is {value} at step {self.history.step}: start again with a lower --lr")
+
+    def _save(self) -> None:
+        # The checkpoint goes first: the other files can be made again from it.
+        saved = Checkpoint(self.settings, self.data.files, self.data.sha256, self.history, self._trainer.state())
+        folder.write_atomically(self.out / folder.CHECKPOINT, saved.write)
+        context = {
+            "data": {"files": list(self.data.files), "sha256": self.data.sha256},
+            "parameters": self.parameters,
+            "device": self.device_name,
+            "fp8_hardware": self.fp8_hardware,
+            "graph": self.graph,
+            "versions": {"ottava": __version__, "torch": str(torch.__version__)},
+            "validation_tokens": sum(map(len, self._validation_batches)) * self.settings.sequence,
+        }
+        folder.write_atomically(
+            self.out / folder.METRICS, lambda path: results.write_metrics(path, self.settings, self.history, context)
+        )
+
+
+@contextmanager
+def open_run(
+    given: Mapping[str, Any],
+    files: Sequence[Path],
+    *,
+    out: Path | None,
+    resume: bool,
+    device_name: str | None,
+    graph: bool | None,
+    note: Callable[[str], None],
+) -> Iterator[Run]:
+    """Start or resume a run. `given` holds only those fields of `Settings` that the user set."""
+    device = machine.select_device(device_name)
+    if graph and device.type != "cuda":
+        raise TrainError("--graph needs a GPU")
+    graph = device.type == "cuda" if graph is None else graph
+    with _plain_errors(), ExitStack() as stack:
+        if resume and out is None:
+            out = folder.latest()
+        if resume and out is not None and (out / folder.CHECKPOINT).exists():
+            stack.enter_context(folder.claimed(out))
+            run = _resumed(given, files, out, device, graph, note)
+        else:
+            # Check the options and the files first, so that a mistake leaves no folder behind.
+            settings = Settings.new(given, gpu=device.type == "cuda")
+            data = _data(settings, files, note)
+            out = out or folder.make_numbered()
+            stack.enter_context(folder.claimed(out))
+            folder.require_unused(out)
+            if resume:
+                note(f"{out} has no checkpoint to resume from, so this run starts at step 0.")
+            run = Run(settings, data, out, device, graph)
+        yield run
+
+
+def _resumed(
+    given: Mapping[str, Any],
+    files: Sequence[Path],
+    out: Path,
+    device: torch.device,
+    graph: bool,
+    note: Callable[[str], None],
+) -> Run:
+    saved = Checkpoint.read(out / folder.CHECKPOINT)
+    settings = saved.settings.resumed(given)
+    if settings.steps < saved.history.step:
+        raise TrainError(f"the run in {out} has done {saved.history.step} steps, more than --steps {settings.steps}")
+    data = _data(settings, files or [Path(file) for file in saved.files], note)
+    if data.sha256 != saved.sha256:
+        raise TrainError(f"the run in {out} was trained on other data: give it the same files, in the same order")
+    run = Run(settings, data, out, device, graph)
+    run.restore(saved)
+    note(f"Resuming {out} at step {saved.history.step} of {settings.steps}.")
+    return run
+
+
+def _data(settings: Settings, files: Sequence[Path], note: Callable[[str], None]) -> Data:
+    return Text(settings, files, note) if files else Arithmetic(settings)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise TrainError(f"cannot use {error.filename}: {error.strerror}") from error
+    except (RuntimeError, MemoryError) as error:
+        if not machine.is_out_of_memory(error):
+            raise
+        raise TrainError("out of memory: use a smaller --batch, --sequence or model, or --memory lean") from error
