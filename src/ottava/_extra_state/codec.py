@@ -7,7 +7,7 @@ import torch
 from .errors import ExtraStateError
 from .native import is_native, read_native, write_native
 from .scales import SavedScales, checked_scales
-from .te import is_te, read_te_bytes, read_te_container
+from .te import is_te, read_te_bytes, read_te_dict
 
 MAX_BYTES = 64 * 2**20  # A Linear with the default history of 1,024 steps takes 20 KiB.
 
@@ -31,8 +31,8 @@ def decode(state: object) -> SavedScales | None:
     """
     if state is None:
         return None
-    if isinstance(state, dict | list):
-        return read_te_container(state)
+    if isinstance(state, dict):
+        return read_te_dict(state)
     blob = _as_bytes(state)
     if not blob:
         return None

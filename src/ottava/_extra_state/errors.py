@@ -5,10 +5,7 @@ from contextlib import contextmanager
 
 
 class ExtraStateError(ValueError):
-    """An `_extra_state` that cannot be used. `problem` completes the sentence "The _extra_state ..."."""
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem)
+    """An `_extra_state` that cannot be used. Its argument completes the sentence "The _extra_state ..."."""
 
     def __str__(self) -> str:
         return f"The _extra_state {self.args[0]}."

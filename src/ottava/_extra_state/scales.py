@@ -29,8 +29,8 @@ def checked_scales(fields: Mapping[str, object]) -> SavedScales:
 
 
 def _cpu_copy(name: str, value: object) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor) or value.is_meta:
-        raise ExtraStateError(f"has no data for {name}")
+    if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
+        raise ExtraStateError(f"has no dense data for {name}")
     if value.dtype != torch.float32:
         raise ExtraStateError(f"holds {name} as {value.dtype}, not torch.float32")
     return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -36,8 +36,8 @@ def read_te_bytes(blob: bytes) -> SavedScales | None:
         return _as_scales({name: rebuild_tensor(record, archive) for name, record in records.items()})
 
 
-def read_te_container(state: dict[str, Any] | list[Any]) -> SavedScales | None:
-    """Read the list or dictionary of tensors that TE's first releases put in the state dict unserialized."""
+def read_te_dict(state: dict[str, Any]) -> SavedScales | None:
+    """Read a dictionary of tensors that is in the state dict unserialized."""
     return _as_scales(_scale_fields(state))
 
 
@@ -47,8 +47,6 @@ def _is_allowed(name: str) -> bool:
 
 def _scale_fields(state: object) -> dict[str, Any]:
     """Return the entries that `SavedScales` names. There are none if the module had nothing to save."""
-    if isinstance(state, list):
-        return dict(zip(SavedScales._fields, state, strict=False))
     if isinstance(state, dict) and state.keys() <= {"forward", "backward"}:  # The layout of te.ops.
         return _module_fields(state.get("forward")) | _module_fields(state.get("backward"))
     return _module_fields(state)
@@ -60,7 +58,8 @@ def _module_fields(state: object) -> dict[str, Any]:
     if isinstance(state, dict):
         fields = {name: state[name] for name in SavedScales._fields if name in state}
         recipe = state.get("recipe")
-        delayed = isinstance(recipe, Call) and recipe.name.endswith("DelayedScaling")
+        recipe_name = recipe.name if isinstance(recipe, Call) else type(recipe).__name__
+        delayed = recipe_name.endswith("DelayedScaling")
         stateless = not delayed and state.keys() <= {"recipe", "extra_fp8_variables"}
         if fields or stateless:
             return fields

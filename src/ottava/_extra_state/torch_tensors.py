@@ -30,6 +30,8 @@ class Archive:
     def __init__(self, blob: bytes) -> None:
         self._zip = zipfile.ZipFile(io.BytesIO(blob))
         self._root = self._zip.namelist()[0].partition("/")[0]
+        if f"{self._root}/byteorder" in self._zip.namelist() and self.read("byteorder") != b"little":
+            raise ExtraStateError("is damaged, or was saved on a big-endian machine")
 
     def read(self, name: str) -> bytes:
         member = self._zip.getinfo(f"{self._root}/{name}")

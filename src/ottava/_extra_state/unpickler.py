@@ -49,8 +49,8 @@ class Reference:
 def unpickle(stream: io.BytesIO, allowed: Callable[[str], bool]) -> Any:
     """Read one pickle into plain values and records, and leave `stream` just after it.
 
-    The pickle may mention any name, but may ask to call only those that are `allowed`. Dictionaries keep
-    only their string keys. A malformed stream raises whatever it trips, so call this under `parsing`.
+    The pickle may mention any name, but may ask to call only those that are `allowed`. A dictionary key that is
+    not a string becomes None. A malformed stream raises whatever it trips, so call this under `parsing`.
     """
     machine = _Machine(allowed)
     for opcode, argument, _ in itertools.islice(pickletools.genops(stream), MAX_OPCODES):
@@ -86,8 +86,8 @@ class _Machine:
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2) if opcode == "SETITEM" else self._pop_to_mark()
                 pairs = zip(items[::2], items[1::2], strict=True)
-                # Hashing any other key could recurse without bound.
-                self.stack[-1].update((key, value) for key, value in pairs if isinstance(key, str))
+                # Hashing any other key could recurse without bound, and dropping it could pass junk off as {}.
+                self.stack[-1].update((key if isinstance(key, str) else None, value) for key, value in pairs)
             case "BUILD":
                 self._pop(1)
             case _:
