@@ -1,5 +1,6 @@
 """`ottava train`: its options and what it prints."""
 
+import shlex
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,7 +29,7 @@ def train(
     context: typer.Context,
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Text in any encoding.", readable=False, show_default=False),
+        typer.Argument(help="Text in any encoding.", readable=False, show_default=False),
     ] = None,
     preset: Annotated[
         Preset | None, _option(_MODEL, "Sizes, steps and learning rate.", "gpt768 on a GPU, tiny on a CPU")
@@ -66,7 +67,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a GPT on the bytes of text files, or with no file on arithmetic sequences."""
-    from ottava._train.run import open_run
+    from ottava._train.start import open_run
 
     given = {field.name: value for field in fields(Settings) if (value := context.params[field.name]) is not None}
     console = Console()
@@ -139,7 +140,8 @@ def _conclude(console: Console, run: "Run") -> None:
     if steps in run.history.validation_loss:
         _say(console, f"Validation loss {run.history.validation_loss[steps]:.4f} after {steps} steps.", "bold")
     else:
-        _say(console, f"Stopped at step {step} of {steps}. Run the same command with --resume to continue.", "bold")
+        options = f"--resume --out {shlex.quote(str(run.out))}"
+        _say(console, f"Stopped at step {step} of {steps}. To continue, run the same command with {options}", "bold")
     if results.can_plot():
         _say(console, f"Saved {folder.CHECKPOINT}, {folder.METRICS} and {folder.PLOT} in {run.out}")
     else:

@@ -1,6 +1,7 @@
 """A run in one safetensors file: tensors and JSON, so that reading it cannot run code."""
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -37,6 +38,7 @@ class Checkpoint:
             "data": json.dumps({"files": list(self.files), "sha256": self.sha256}),
             "history": json.dumps(history),
         }
+        metadata["crc32"] = _checksum(metadata, tensors)
         try:
             save_file(tensors, path, metadata)
         except SafetensorError as error:  # How it reports a full disk.
@@ -66,6 +68,8 @@ class Checkpoint:
 
     @classmethod
     def _parse(cls, metadata: Mapping[str, str], tensors: dict[str, Tensor]) -> "Checkpoint":
+        if metadata["crc32"] != _checksum(metadata, tensors):
+            raise ValueError("its checksum does not match its contents")
         data, measured = json.loads(metadata["data"]), json.loads(metadata["history"])
         history = History(
             train_loss=[float(loss) for loss in tensors.pop(_TRAIN_LOSS).tolist()],
@@ -76,6 +80,15 @@ class Checkpoint:
         )
         settings = Settings.from_plain(json.loads(metadata["settings"]))
         return cls(settings, [str(file) for file in data["files"]], data["sha256"], history, tensors)
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    """safetensors has none of its own, and a damaged weight would train on as if nothing were wrong."""
+    crc = zlib.crc32("".join(metadata[name] for name in ("settings", "data", "history")).encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            crc = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
 
 
 def damaged(path: Path, cause: Exception) -> TrainError:

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ottava._train.settings import TrainError
@@ -23,7 +23,7 @@ def latest() -> Path | None:
     return max(runs, key=lambda path: int(path.name), default=None)
 
 
-def make_numbered() -> Path:
+def _make_numbered() -> Path:
     """Make the next of runs/001, runs/002, ..., even if other processes are doing the same."""
     last = latest()
     _RUNS.mkdir(exist_ok=True)
@@ -46,18 +46,25 @@ def require_unused(folder: Path) -> None:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make `folder`, keep other runs out of it, and clear away any file that a killed run left half written."""
+def claimed(folder: Path | None) -> Iterator[Path]:
+    """Make `folder`, or the next numbered one, keep other runs out, and clear what a killed run left half written."""
+    new = folder is None or not folder.exists()
+    folder = folder or _make_numbered()
     if folder.exists() and not folder.is_dir():
         raise TrainError(f"{folder} is a file: --out needs a folder")
+    if any("\ud800" <= character <= "\udfff" for character in str(folder)):
+        raise TrainError(f"{folder} is not a UTF-8 name, which safetensors needs to read a checkpoint: rename it")
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         shutil.rmtree(folder / _STAGING, ignore_errors=True)
         (folder / _STAGING).mkdir()  # Also finds a read-only folder now, not after hours of training.
         try:
-            yield
+            yield folder
         finally:
             shutil.rmtree(folder / _STAGING, ignore_errors=True)
+            if new:
+                with suppress(OSError):
+                    folder.rmdir()  # Only if nothing was saved. Left behind, it would hide the last run from --resume.
 
 
 @contextmanager
@@ -85,7 +92,11 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Replace `path`, in a claimed folder, with what `write` makes. At any moment it is the old file or the new."""
     staged = path.parent / _STAGING / path.name
     try:
+        staged.touch()
+        usual_mode = staged.stat().st_mode
         write(staged)
+        if staged.stat().st_mode != usual_mode:  # safetensors makes its files private, whatever the umask.
+            staged.chmod(usual_mode)
         with staged.open("r+b") as file:
             os.fsync(file.fileno())
         staged.replace(path)

@@ -44,6 +44,10 @@ class GraphedStep:
         for group in self._optimizer.param_groups:
             group["capturable"] = True
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
-            result = self._step()
+        try:
+            with torch.cuda.graph(graph, stream=self._stream):
+                result = self._step()
+        except RuntimeError as error:
+            error.add_note("This happened while the step was being captured: --no-graph trains without a CUDA graph.")
+            raise
         return graph, result

@@ -1,11 +1,8 @@
-"""The device that a run uses, and the signals that stop it."""
+"""The device that a run uses, and its memory."""
 
+import os
 import re
-import signal
 import sys
-import threading
-from types import FrameType
-from typing import Any, Self
 
 import torch
 
@@ -31,6 +28,21 @@ def select_device(name: str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def require_memory(device: torch.device, needed: int) -> None:
+    """Refuse at once what cannot fit. On a CPU the system would otherwise kill the process without a word."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif sys.platform == "win32":
+        return
+    else:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > total:
+        raise TrainError(
+            f"this run needs over {needed / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB: "
+            "use a smaller --batch, --sequence or model"
+        )
+
+
 def peak_memory(device: torch.device) -> int:
     """Bytes of tensors on a GPU, or of the whole process on a CPU; 0 if the system does not say."""
     if device.type == "cuda":
@@ -45,28 +57,3 @@ def peak_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
-
-
-class StopRequest:
-    """Turns the first Ctrl-C or SIGTERM into a flag, so that no step is left half done. A second acts as usual."""
-
-    def __init__(self) -> None:
-        self.signal: int | None = None
-        self._previous: dict[int, Any] = {}
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._receive)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._restore()
-
-    def _receive(self, number: int, frame: FrameType | None) -> None:
-        self.signal = number
-        self._restore()
-
-    def _restore(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)

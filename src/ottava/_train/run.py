@@ -2,20 +2,19 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import ottava
 from ottava._train import folder, machine, results
 from ottava._train.checkpoint import Checkpoint, damaged
-from ottava._train.data import Arithmetic, Data, Text
+from ottava._train.data import Data
 from ottava._train.graph import EAGER_STEPS
 from ottava._train.history import History
 from ottava._train.settings import Precision, Settings, TrainError
+from ottava._train.stop import StopRequest
 from ottava._train.trainer import Trainer
 from ottava._version import __version__
 
@@ -53,7 +52,7 @@ class Run:
         history, last_saved = self.history, time.monotonic()
         # Steps up to here compile kernels and capture the graph, so they are not timed.
         warm = history.step + (EAGER_STEPS + 1 if self.device.type == "cuda" else 1)
-        with machine.StopRequest() as stop:
+        with StopRequest() as stop:
             self._validate_if_due(stop)
             show(history)
             while history.step < self.settings.steps and not stop.signal:
@@ -68,7 +67,7 @@ class Run:
                 folder.write_atomically(self.out / folder.PLOT, lambda p: results.write_plot(p, self.settings, history))
         return stop.signal
 
-    def _advance(self, stop: machine.StopRequest, *, timed: bool) -> None:
+    def _advance(self, stop: StopRequest, *, timed: bool) -> None:
         """Queue some steps, then wait for them and record their losses."""
         history, settings = self.history, self.settings
         count = _STEPS_PER_READ if timed and self.device.type == "cuda" else 1
@@ -87,7 +86,7 @@ class Run:
             history.timed_tokens += len(pending) * settings.batch * settings.sequence
         history.peak_memory_bytes = max(history.peak_memory_bytes, machine.peak_memory(self.device))
 
-    def _validate_if_due(self, stop: machine.StopRequest) -> None:
+    def _validate_if_due(self, stop: StopRequest) -> None:
         step = self.history.step
         due = step == self.settings.steps or (step > 0 and step % self.settings.validate_every == 0)
         if not due or step in self.history.validation_loss:
@@ -122,77 +121,3 @@ class Run:
         folder.write_atomically(
             self.out / folder.METRICS, lambda path: results.write_metrics(path, self.settings, self.history, context)
         )
-
-
-@contextmanager
-def open_run(
-    given: Mapping[str, Any],
-    files: Sequence[Path],
-    *,
-    out: Path | None,
-    resume: bool,
-    device_name: str | None,
-    graph: bool | None,
-    note: Callable[[str], None],
-) -> Iterator[Run]:
-    """Start or resume a run. `given` holds only those fields of `Settings` that the user set."""
-    device = machine.select_device(device_name)
-    if graph and device.type != "cuda":
-        raise TrainError("--graph needs a GPU")
-    graph = device.type == "cuda" if graph is None else graph
-    with _plain_errors(), ExitStack() as stack:
-        if resume and out is None:
-            out = folder.latest()
-        if resume and out is not None and (out / folder.CHECKPOINT).exists():
-            stack.enter_context(folder.claimed(out))
-            run = _resumed(given, files, out, device, graph, note)
-        else:
-            # Check the options and the files first, so that a mistake leaves no folder behind.
-            settings = Settings.new(given, gpu=device.type == "cuda")
-            data = _data(settings, files, note)
-            out = out or folder.make_numbered()
-            stack.enter_context(folder.claimed(out))
-            folder.require_unused(out)
-            if resume:
-                note(f"{out} has no checkpoint to resume from, so this run starts at step 0.")
-            run = Run(settings, data, out, device, graph)
-        yield run
-
-
-def _resumed(
-    given: Mapping[str, Any],
-    files: Sequence[Path],
-    out: Path,
-    device: torch.device,
-    graph: bool,
-    note: Callable[[str], None],
-) -> Run:
-    saved = Checkpoint.read(out / folder.CHECKPOINT)
-    settings = saved.settings.resumed(given)
-    if settings.steps < saved.history.step:
-        raise TrainError(f"the run in {out} has done {saved.history.step} steps, more than --steps {settings.steps}")
-    data = _data(settings, files or [Path(file) for file in saved.files], note)
-    if data.sha256 != saved.sha256:
-        raise TrainError(f"the run in {out} was trained on other data: give it the same files, in the same order")
-    run = Run(settings, data, out, device, graph)
-    run.restore(saved)
-    note(f"Resuming {out} at step {saved.history.step} of {settings.steps}.")
-    return run
-
-
-def _data(settings: Settings, files: Sequence[Path], note: Callable[[str], None]) -> Data:
-    return Text(settings, files, note) if files else Arithmetic(settings)
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.filename is None:
-            raise
-        raise TrainError(f"cannot use {error.filename}: {error.strerror}") from error
-    except (RuntimeError, MemoryError) as error:
-        if not machine.is_out_of_memory(error):
-            raise
-        raise TrainError("out of memory: use a smaller --batch, --sequence or model, or --memory lean") from error

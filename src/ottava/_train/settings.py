@@ -117,6 +117,13 @@ class Settings:
                 raise TrainError(f"the saved run has {name}={saved}, not {value}: leave {_option(name)} out to resume")
         return replace(self, steps=given.get("steps", self.steps))
 
+    @property
+    def least_memory_bytes(self) -> int:
+        """A lower bound: FP32 weights and two moments, plus the gradients or the activations that any path keeps."""
+        weights = self.hidden * (self.layers * (4 * self.hidden + 2 * self.ffn) + self.sequence + 2 * 256)
+        kept = self.batch * self.sequence * (self.layers * (4 * self.hidden + self.ffn) + 4 * 256)
+        return 12 * weights + max(4 * weights, kept)
+
     def learning_rate(self, step: int) -> float:
         """For a step counted from 0: a linear rise to `lr` over a tenth of the run, then a cosine to a tenth of it."""
         warmup = max(1, self.steps // 10)

@@ -1,7 +1,6 @@
 """A causal language model over either kind of layer."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn

@@ -43,8 +43,9 @@ def copy_weights(source: nn.Module, target: nn.Module) -> None:
             f"only one of the models has {unmatched[0]}: they need the same number of layers, "
             "and a TransformerLayer needs fuse_qkv_params=True"
         )
-    if any(getattr(module, "qkv_weight_interleaved", False) for module in (*source.modules(), *target.modules())):
-        raise ValueError("QKV rows are interleaved by head: build TransformerLayer with qkv_weight_interleaved=False")
+    for option in ("qkv_weight_interleaved", "zero_centered_gamma"):
+        if any(getattr(module, option, False) for module in (*source.modules(), *target.modules())):
+            raise ValueError(f"{option} changes what the weights mean: build TransformerLayer with {option}=False")
     for name, parameter in sources.items():
         if parameter.shape != targets[name].shape:
             raise ValueError(f"{name} is {list(parameter.shape)} in source but {list(targets[name].shape)} in target")
