@@ -1,0 +1,1 @@
+"""Triton kernels and their launcher. Importing this package imports Triton."""

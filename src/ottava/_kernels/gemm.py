@@ -1,0 +1,92 @@
+"""A persistent GEMM for Hopper, in FP8 or 16 bits, that hands each tile to an epilogue."""
+
+import triton
+import triton.language as tl
+
+from ottava._kernels.epilogue import Epilogue, finish, finish_gate
+from ottava._kernels.launch import Kernel
+from ottava._kernels.sink import Sink, close_sink, open_sink
+from ottava._kernels.window import window_at
+
+_BAND = tl.constexpr(16)
+
+
+@triton.jit
+def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles go down a band of rows before they go across, so that those in flight share their operands in L2."""
+    top = tile // (_BAND * across) * _BAND
+    height = tl.minimum(down - top, _BAND)
+    within = tile % (_BAND * across)
+    return top + within % height, within // height
+
+
+@triton.jit
+def _split(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right halves. In an accumulator's layout this moves no data."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _slices(tile: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    if tile.shape[1] == WIDTH:
+        return (tile,)
+    else:
+        left, right = _split(tile)
+        return _slices(left, WIDTH) + _slices(right, WIDTH)
+
+
+@Kernel
+def gemm_kernel(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
+    steps: Epilogue,
+    sink: Sink,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    B_IS_DEPTH_MAJOR: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """`a [tokens, depth]` times `b [width, depth]` transposed, or times `b [depth, width]`.
+
+    For a `gate` epilogue `b` is `[2, width, depth]`, and each tile takes half of its columns from each half.
+    The epilogue runs on slices of the tile, one after another, which keeps it within the registers.
+    """
+    ROWS: tl.constexpr = a.block_shape[0]
+    DEPTH: tl.constexpr = a.block_shape[1]
+    STEP: tl.constexpr = COLUMNS // 2 if steps.kind == "gate" else COLUMNS
+    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, STEP)
+    scale, peaks = open_sink(sink), tl.zeros((ROWS,), tl.float32)
+    if a_scales is not None:
+        descale = tl.load(a_scales) * tl.load(b_scales)
+
+    # The epilogue counts tiles for itself. That frees the pipeliner to load the next tile's operands meanwhile.
+    finished = tl.program_id(0)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        i, j = _place(tile, down, across)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for k in range(tl.cdiv(depth, DEPTH)):
+            left = a.load([i * ROWS, k * DEPTH])
+            if steps.kind == "gate":
+                right = b.load([0, j * STEP, k * DEPTH]).reshape(COLUMNS, DEPTH).T
+            elif B_IS_DEPTH_MAJOR:
+                right = b.load([j * STEP, k * DEPTH]).T
+            else:
+                right = b.load([k * DEPTH, j * STEP])
+            total = tl.dot(left, right, total)
+
+        i, j = _place(finished, down, across)
+        finished += tl.num_programs(0)
+        if a_scales is not None:
+            total *= descale
+        slices = _slices(total, SLICE)
+        for s in tl.static_range(STEP // SLICE):
+            at = window_at(i * ROWS, j * STEP + s * SLICE, tokens, width, width)
+            if steps.kind == "gate":
+                peaks = finish_gate(steps, sink, at, slices[s], slices[s + STEP // SLICE], scale, peaks)
+            else:
+                peaks = finish(steps, sink, at, slices[s], scale, peaks)
+    close_sink(sink, peaks)

@@ -1,0 +1,111 @@
+"""Gather queries, keys and values from any layout into one packed matrix, rotating them on the way."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ottava._kernels.launch import Kernel
+from ottava._kernels.sink import Sink, close_sink, emit, open_sink
+from ottava._kernels.window import window_at
+
+_TURN_HIGH = tl.constexpr(6.2831854820251465)  # 2 pi in two parts.
+_TURN_LOW = tl.constexpr(-1.7484555314695172e-07)
+
+
+class Strided(NamedTuple):
+    """A tensor `[outer, inner, group, member, channel]` with contiguous channels. Keys and values have one member."""
+
+    data: Any
+    outer: int
+    inner: int
+    group: int
+    member: int
+
+
+class Rotation(NamedTuple):
+    query: Any  # Angles `[positions, channels]`.
+    key: Any
+    channels: int
+    interleaved: bool
+    backward: bool
+    by_inner: bool  # Whether a token's position is its inner index or its outer one.
+
+
+@triton.jit
+def _within_a_turn(angle: tl.tensor) -> tl.tensor:
+    """The hardware's sine is good to 2^-21 between -pi and pi, and the library's exact one is ten times the work."""
+    turns = -tl.floor(angle * (1 / _TURN_HIGH) + 0.5)
+    return tl.fma(turns, _TURN_LOW, tl.fma(turns, _TURN_HIGH, angle))
+
+
+@triton.jit
+def _partners(starts: tl.tensor, channels: tl.tensor, inside: tl.tensor, rotation: Rotation) -> tl.tensor:
+    """Load, for each channel, the value of the channel that it rotates with."""
+    if rotation.interleaved:
+        own = tl.load(starts + channels, inside, other=0.0)
+        even, odd = tl.split(tl.reshape(own, (own.shape[0], own.shape[1] // 2, 2)))
+        partners = tl.reshape(tl.join(odd, even), own.shape)
+    else:
+        partners = tl.load(starts + (channels + rotation.channels // 2) % rotation.channels, inside, other=0.0)
+    return partners.to(tl.float32)
+
+
+@triton.jit
+def _rotated(
+    tile: tl.tensor, starts: tl.tensor, angles: tl.tensor, channels: tl.tensor, rows: tl.tensor, rotation: Rotation
+) -> tl.tensor:
+    inside = rows & (channels < rotation.channels)
+    angle = _within_a_turn(tl.load(angles + channels, inside, other=0.0))
+    cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, is_pure=True, pack=1)
+    if rotation.backward:
+        angle = -_within_a_turn(_partners(angles, channels, inside, rotation))
+    sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, is_pure=True, pack=1)
+    leads = channels % 2 == 0 if rotation.interleaved else channels < rotation.channels // 2
+    return tile * cos + _partners(starts, channels, inside, rotation) * tl.where(leads, -sin, sin)
+
+
+@Kernel
+def pack_heads_kernel(
+    query: Strided,
+    key: Strided,
+    value: Strided,
+    rotation: Rotation,
+    sink: Sink,
+    tokens: tl.tensor,
+    inner_size: tl.tensor,
+    groups: tl.tensor,
+    members: tl.tensor,
+    DIM: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Each program takes some channels of one head."""
+    CHUNKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
+    slots = groups * (members + 2)
+    chunk, slot = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS % slots
+    row = tl.program_id(0) // (CHUNKS * slots) * ROWS
+    group, member = slot // (members + 2), slot % (members + 2)
+    if not INTERLEAVED:
+        slot = tl.where(member < members, group * members + member, member * groups + group)
+
+    rows = row + tl.arange(0, ROWS)[:, None]
+    outer, inner = (rows // inner_size).to(tl.int64), (rows % inner_size).to(tl.int64)
+    source = query
+    if member == members:
+        source = key
+    if member > members:
+        source = value
+    head = source.data + group.to(tl.int64) * source.group + member.to(tl.int64) * source.member
+    starts = head + outer * source.outer + inner * source.inner
+    channels = chunk * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tile = tl.load(starts + channels, (rows < tokens) & (channels < DIM), other=0.0).to(tl.float32)
+
+    if rotation is not None:
+        if member <= members:
+            angles = rotation.query if member < members else rotation.key
+            angles += (inner if rotation.by_inner else outer) * rotation.channels
+            tile = _rotated(tile, starts, angles, channels, rows < tokens, rotation)
+    at = window_at(row, slot * DIM + chunk * COLUMNS, tokens, (slot + 1) * DIM, slots * DIM)
+    close_sink(sink, emit(sink, at, tile, open_sink(sink), tl.zeros((ROWS,), tl.float32)))

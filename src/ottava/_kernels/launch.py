@@ -1,0 +1,160 @@
+"""Compile a kernel once for each kind of argument list, and launch it with little work on the host.
+
+An argument's Python type says how it is passed:
+
+    None, bool, str, Const   fixed at compile time
+    int                      int32, specialised on being a multiple of 16
+    Count                    int32, never specialised: use it for anything that follows the number of tokens
+    float                    float32
+    Tensor                   a pointer, specialised on 16-byte alignment unless the tensor is a scalar
+    Tiles                    a TMA descriptor
+    any other tuple          its members, by these same rules
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ottava import _torch_internals
+from ottava._kernels import driver
+
+_TYPE_NAMES = {
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int64: "i64",
+}
+_DIVISIBLE = [["tt.divisibility", 16]]
+
+
+class Const(int):
+    """An integer that is fixed at compile time."""
+
+
+class Count(int):
+    """An integer that no kernel is specialised on."""
+
+
+class Tiles(NamedTuple):
+    """A tensor that the kernel reads or writes in boxes of one shape, through TMA."""
+
+    tensor: Tensor
+    box: tuple[int, ...]
+
+
+class Options(NamedTuple):
+    num_warps: int = 4
+    num_stages: int = 1
+
+
+class _Instance(NamedTuple):
+    function: driver.Function
+    boxes: list[tuple[tuple[int, ...], int]]  # For each descriptor, the box and swizzle that the compiler chose.
+
+
+class Kernel:
+    """A Triton kernel over a one-dimensional grid."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.jit = triton.jit(function)
+        self._instances: dict[tuple[Any, ...], _Instance] = {}
+
+    def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:
+        kinds: list[Any] = [device, options]
+        values: list[Any] = []
+        tiles: list[tuple[int, Tensor]] = []
+        _flatten(arguments, kinds, values, tiles)
+        key = tuple(kinds)
+        instance = self._instances.get(key)
+        if instance is None:
+            instance = self._instances[key] = self._load(device, options, arguments)
+        for (at, tensor), (box, swizzle) in zip(tiles, instance.boxes, strict=True):
+            shape, strides = tensor.shape, tensor.stride()
+            values[at] = driver.tensor_map(device, tensor.data_ptr(), tensor.itemsize, shape, strides, box, swizzle)
+        values += (0, 0)  # Triton's two scratch pointers, which no kernel here uses.
+        stream, is_current = _torch_internals.raw_stream(device), _torch_internals.current_device() == device
+        instance.function.launch(programs, stream, values, is_current)
+
+    def compile(self, capability: int, options: Options, arguments: tuple[Any, ...]) -> Any:
+        """Compile for arguments of these kinds. It needs no GPU, and the tensors may be anywhere."""
+        signature = Signature(arguments)
+        types = dict(zip(self.jit.arg_names, signature.types, strict=True))
+        source = ASTSource(self.jit, types, signature.constants, signature.hints)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options._asdict())
+
+    def _load(self, device: int, options: Options, arguments: tuple[Any, ...]) -> _Instance:
+        major, minor = torch.cuda.get_device_capability(device)
+        compiled = self.compile(10 * major + minor, options, arguments)
+        meta = compiled.metadata
+        if meta.global_scratch_size or meta.profile_scratch_size:
+            raise RuntimeError(f"{meta.name} was compiled to use scratch memory, which Ottava's launcher does not give")
+        formats = [*Signature(arguments).formats, "Q", "Q"]
+        function = driver.Function(device, meta.name, compiled.asm["cubin"], 32 * meta.num_warps, meta.shared, formats)
+        return _Instance(function, [(tuple(m["block_size"]), m["swizzle"]) for m in meta.tensordesc_meta or ()])
+
+
+def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tiles: list[tuple[int, Tensor]]) -> None:
+    """The hot path: what tells one instance from another goes to `kinds`, and what is passed to `values`."""
+    for argument in arguments:
+        kind = type(argument)
+        if argument is None or kind is bool or kind is str or kind is Const:
+            kinds.append(argument)
+        elif kind is int:
+            kinds.append("i32" if argument & 15 else "i32:16")
+            values.append(argument)
+        elif kind is float or kind is Count:
+            kinds.append(kind)
+            values.append(argument)
+        elif kind is Tiles:
+            tensor = argument.tensor
+            kinds += (argument.box, tensor.dtype)
+            tiles.append((len(values), tensor))
+            values += (None, *tensor.shape, *tensor.stride())
+        elif isinstance(argument, tuple):
+            kinds.append(kind)
+            _flatten(argument, kinds, values, tiles)
+        else:
+            address = argument.data_ptr()
+            kinds.append(argument.dtype if argument.ndim and not address & 15 else (argument.dtype,))
+            values.append(address)
+
+
+class Signature:
+    """An argument list as Triton's compiler wants it, and as `struct` codes for the launch."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.constants: dict[tuple[int, ...], Any] = {}
+        self.hints: dict[tuple[int, ...], Any] = {}
+        self.formats: list[str] = []
+        self.types = self._describe(arguments, ())
+
+    def _describe(self, argument: Any, path: tuple[int, ...]) -> Any:
+        if argument is None or isinstance(argument, bool | str | Const):
+            self.constants[path] = int(argument) if isinstance(argument, Const) else argument
+            return "constexpr"
+        if isinstance(argument, float):
+            self.formats.append("f")
+            return "fp32"
+        if isinstance(argument, int):
+            if not isinstance(argument, Count) and argument % 16 == 0:
+                self.hints[path] = _DIVISIBLE
+            self.formats.append("i")
+            return "i32"
+        if isinstance(argument, Tiles):
+            rank = len(argument.box)
+            self.formats += [f"{driver.TENSOR_MAP_BYTES}s", *"i" * rank, *"q" * rank]
+            return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}>"
+        if isinstance(argument, tuple):
+            members = [self._describe(member, (*path, index)) for index, member in enumerate(argument)]
+            return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
+        if argument.ndim and argument.data_ptr() % 16 == 0:
+            self.hints[path] = _DIVISIBLE
+        self.formats.append("Q")
+        return f"*{_TYPE_NAMES[argument.dtype]}"

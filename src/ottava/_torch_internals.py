@@ -1,0 +1,57 @@
+"""Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+
+def raw_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def backward_pass_id() -> int:
+    """Identifies the backward pass that this thread is running, or is -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as it makes them. This is the number that the next will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def inside_autograd_function() -> bool:
+    """True in the forward of a `torch.autograd.Function`, such as a reentrant checkpoint's first pass."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def scaled_mm(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
+) -> Tensor:
+    return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)
+
+
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
+    """SDPA's cuDNN backend, without the cost of changing the global choice of backend around each call."""
+    differentiable = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    return torch._scaled_dot_product_cudnn_attention(query, key, value, None, differentiable, dropout, causal, scale=scale)[0]
