@@ -55,3 +55,7 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, c
     """SDPA's cuDNN backend, without the cost of changing the global choice of backend around each call."""
     differentiable = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     return torch._scaled_dot_product_cudnn_attention(query, key, value, None, differentiable, dropout, causal, scale=scale)[0]
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
+    return torch._scaled_dot_product_flash_attention(query, key, value, dropout, causal, scale=scale)[0]

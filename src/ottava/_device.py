@@ -1,0 +1,83 @@
+"""What each device can run, and the warnings that say when that is less than was asked for."""
+
+import functools
+import importlib
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from ottava._records import Chip
+
+_OLDEST_TRITON = (3, 6)
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """Something slower, or in another precision, runs in place of what was asked for."""
+
+
+class Path(NamedTuple):
+    """What runs on a device. Each `no_...` field is the reason that a feature is missing, or empty if it is not."""
+
+    no_kernels: str = ""
+    no_fp8: str = ""
+    no_block_scaling: str = ""
+
+    @property
+    def kernels(self) -> bool:
+        return not self.no_kernels
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+@functools.cache
+def chip(index: int) -> Chip:
+    properties = torch.cuda.get_device_properties(index)
+    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def default_device() -> torch.device:
+    """PyTorch's default device if one is set, or else the GPU if there is one."""
+    chosen = torch.get_default_device()
+    if chosen.type == "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return chosen
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def triton_problem() -> str:
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
+        return f"Triton {version} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return ""
+
+
+@functools.cache
+def path(device: torch.device) -> Path:
+    if device.type != "cuda" or torch.version.cuda is None:
+        reason = f"the {device.type} device is not an NVIDIA GPU"
+        return Path(reason, reason, reason)
+    capability = chip(device.index).capability
+    has = f"the GPU has compute capability {capability / 10}"
+    if reason := (f"{has}, and the kernels need 8.0" if capability < 80 else triton_problem()):
+        return Path(reason, reason, reason)
+    if capability < 89:
+        reason = f"{has}, and FP8 tensor cores need 8.9"
+        return Path("", reason, reason)
+    if capability != 90:
+        return Path(no_block_scaling=f"{has}, and block-scaled GEMMs need 9.0")
+    if tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 9):
+        return Path(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
+    return Path()

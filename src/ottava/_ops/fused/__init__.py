@@ -1,0 +1,22 @@
+"""Every operation on the GPU. Each has the signature and the meaning of its twin."""
+
+from ottava._ops.fused.gemm import gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.fused.heads import merge_heads, split_heads
+from ottava._ops.fused.norm import normalize, normalize_backward, renormalize
+from ottava._ops.fused.scales import update_scales
+from ottava._ops.fused.tiles import activate, cast, sum_partials
+
+__all__ = [
+    "activate",
+    "cast",
+    "gemm",
+    "gemm_activate",
+    "gemm_activate_backward",
+    "merge_heads",
+    "normalize",
+    "normalize_backward",
+    "renormalize",
+    "split_heads",
+    "sum_partials",
+    "update_scales",
+]

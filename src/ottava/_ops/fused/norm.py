@@ -1,0 +1,75 @@
+"""LayerNorm and RMSNorm."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ottava import _device
+from ottava._kernels.launch import Const, Count, Options
+from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, renormalize_kernel
+from ottava._kernels.sink import Sink
+from ottava._ops import twins
+from ottava._ops.fused.outputs import produce, tile_for
+from ottava._records import BLOCK, Forms, Norm, Want, aligned, ceil_div
+
+_WIDEST = 32768  # A program holds a whole row in registers.
+_TILE_ELEMENTS = 4096
+
+
+@functools.cache
+def _row_tile(width: int, per_thread: int) -> tuple[Options, Const, Const]:
+    columns = max(BLOCK, 1 << (width - 1).bit_length())
+    rows = max(1, _TILE_ELEMENTS // columns)
+    return Options(num_warps=min(32, rows * columns // (32 * per_thread))), Const(rows), Const(columns)
+
+
+def _too_wide(width: int) -> bool:
+    if width > _WIDEST:
+        _device.warn_once(f"A norm over more than {_WIDEST} elements runs in plain PyTorch, which is slower.")
+    return width > _WIDEST
+
+
+def normalize(x: Tensor, norm: Norm, want: Want) -> tuple[Forms, Tensor]:
+    tokens, width = x.shape
+    if _too_wide(width):
+        stats = twins.normalize(x, norm, Want())[1]
+        return renormalize(x, norm, stats, want), stats
+    stats = torch.empty((2, aligned(tokens)), dtype=torch.float32, device=x.device)
+    options, rows, columns = _row_tile(width, per_thread=32)
+
+    def launch(sink: Sink) -> None:
+        programs = ceil_div(tokens, rows)
+        normalize_kernel(x.get_device(), programs, options, x, norm, stats, sink, Count(tokens), width, rows, columns)
+
+    return produce(launch, want, tokens, width, x.dtype, x.device), stats
+
+
+def renormalize(x: Tensor, norm: Norm, stats: Tensor, want: Want) -> Forms:
+    tokens, width = x.shape
+
+    def launch(sink: Sink) -> None:
+        options, rows, columns = tile_for(sink)
+        programs = ceil_div(tokens, rows) * ceil_div(width, columns)
+        renormalize_kernel(x.get_device(), programs, options, x, norm, stats, sink, Count(tokens), width, rows, columns)
+
+    return produce(launch, want, tokens, width, x.dtype, x.device)
+
+
+def normalize_backward(
+    grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, bypass: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    (tokens, width), device = x.shape, x.get_device()
+    if _too_wide(width):
+        return twins.normalize_backward(grad, x, norm, stats, bypass)
+    options, rows, columns = _row_tile(width, per_thread=16)
+    resident = max(1, 16 // options.num_warps)  # Programs on each processor, at 128 registers a thread.
+    programs = min(ceil_div(tokens, rows), resident * _device.chip(device).processors)
+    # Loading rows ahead takes shared memory, of which the smallest chips have 99 KiB.
+    stages = Const(3 if rows * columns * x.itemsize <= 16384 else 1)
+    dx = torch.empty_like(x)
+    weight_sums = torch.empty((programs, width), dtype=torch.float32, device=x.device)
+    bias_sums = None if norm.bias is None else torch.empty_like(weight_sums)
+    tensors = grad, x, norm, stats, bypass, dx, weight_sums, bias_sums
+    normalize_backward_kernel(device, programs, options, *tensors, Count(tokens), width, rows, columns, stages)
+    return dx, weight_sums, bias_sums

@@ -1,0 +1,22 @@
+"""Every operation in plain PyTorch. These define what the kernels compute, and run wherever the kernels cannot."""
+
+from ottava._ops.twins.gemm import activate, gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.twins.heads import merge_heads, split_heads
+from ottava._ops.twins.norm import normalize, normalize_backward, renormalize
+from ottava._ops.twins.quantize import cast, sum_partials
+from ottava._ops.twins.scales import update_scales
+
+__all__ = [
+    "activate",
+    "cast",
+    "gemm",
+    "gemm_activate",
+    "gemm_activate_backward",
+    "merge_heads",
+    "normalize",
+    "normalize_backward",
+    "renormalize",
+    "split_heads",
+    "sum_partials",
+    "update_scales",
+]

@@ -1,0 +1,168 @@
+"""The recipes: how tensors are scaled into FP8. Names and defaults are those of Transformer Engine."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+
+__all__ = ["DelayedScaling", "Float8BlockScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
+
+
+class _Range(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(Enum):
+    """The FP8 types of the two passes. HYBRID is E4M3 forward and E5M2 for gradients. No recipe takes pure E5M2."""
+
+    E4M3 = _Range(448, 448)
+    E5M2 = _Range(57344, 57344)
+    HYBRID = _Range(448, 57344)
+
+
+@dataclass(frozen=True)
+class MMParams:
+    """Whether one GEMM promotes its partial sums to FP32. A recipe's field left at None lets Ottava choose."""
+
+    use_split_accumulator: bool = True
+
+
+class Recipe:
+    """The base of all recipes."""
+
+    fp8_format: Format
+    fp8_dpa: bool
+    fp8_mha: bool
+    backward_override: str | None
+
+    def delayed(self) -> bool:
+        return isinstance(self, DelayedScaling)
+
+    def float8_current_scaling(self) -> bool:
+        return isinstance(self, Float8CurrentScaling)
+
+    def float8_per_tensor_scaling(self) -> bool:
+        return self.delayed() or self.float8_current_scaling()
+
+    def float8_block_scaling(self) -> bool:
+        return isinstance(self, Float8BlockScaling)
+
+    def mxfp8(self) -> bool:
+        return False
+
+    def nvfp4(self) -> bool:
+        return False
+
+    def custom(self) -> bool:
+        return False
+
+    def __post_init__(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        """Recipes can be changed after they are made, so `autocast` calls this too."""
+        if self.fp8_format not in (Format.E4M3, Format.HYBRID):
+            raise ValueError(f"fp8_format must be Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}")
+        for name in ("fp8_dpa", "fp8_mha", "backward_override"):
+            if getattr(self, name):
+                raise NotImplementedError(f"Ottava does not support {name}={getattr(self, name)!r}")
+        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+            if not isinstance(getattr(self, name, None), MMParams | None):
+                raise ValueError(f"{name} must be an MMParams or None, not {getattr(self, name)!r}")
+
+
+_R = TypeVar("_R", bound=Recipe)
+
+
+def _taking_retired_keywords(cls: type[_R]) -> type[_R]:
+    """Accept the two keywords that Transformer Engine has retired and its callers still pass, at their defaults."""
+    initialize = cls.__init__
+
+    @functools.wraps(initialize)
+    def __init__(self: _R, *args: Any, interval: int = 1, override_linear_precision: Any = (), **kwargs: Any) -> None:
+        if interval != 1 or any(override_linear_precision or ()):
+            raise NotImplementedError("interval and override_linear_precision are retired; leave them out")
+        initialize(self, *args, **kwargs)
+
+    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_taking_retired_keywords
+@dataclass
+class DelayedScaling(Recipe):
+    """One scale for each tensor, from the amaxes of earlier steps: `fp8_max / amax / 2**margin`. The fastest recipe.
+
+    `amax_compute_algo` may be a function of the history `[length, slots]`, and `scaling_factor_compute_algo` a
+    function `(amax, scale, fp8_max, recipe)`. Each returns a value for every slot.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: Literal["max", "most_recent"] | Callable[[torch.Tensor], torch.Tensor] = "max"
+    scaling_factor_compute_algo: Callable[..., torch.Tensor] | None = None
+    reduce_amax: bool = True
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        if not isinstance(self.margin, int | float) or not math.isfinite(self.margin) or abs(self.margin) > 100:
+            raise ValueError(f"margin must be a number from -100 to 100, not {self.margin!r}")
+        if not isinstance(self.amax_history_len, int) or self.amax_history_len < 1:
+            raise ValueError(f"amax_history_len must be a positive integer, not {self.amax_history_len!r}")
+        if self.amax_compute_algo not in ("max", "most_recent") and not callable(self.amax_compute_algo):
+            raise ValueError(f"amax_compute_algo must be 'max', 'most_recent' or callable, not {self.amax_compute_algo!r}")
+        if self.scaling_factor_compute_algo is not None and not callable(self.scaling_factor_compute_algo):
+            raise ValueError(f"scaling_factor_compute_algo must be callable, not {self.scaling_factor_compute_algo!r}")
+
+
+@dataclass
+class Float8CurrentScaling(Recipe):
+    """One scale for each tensor, from the tensor itself. It has no state, and reads each tensor twice."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams | None = None
+    fp8_gemm_dgrad: MMParams | None = None
+    fp8_gemm_wgrad: MMParams | None = None
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+
+@dataclass
+class Float8BlockScaling(Recipe):
+    """A scale for each 1x128 strip of an activation or gradient, and each 128x128 square of a weight.
+
+    It has no state. Scales are powers of two unless `use_f32_scales` is set.
+    """
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams | None = None
+    fp8_gemm_dgrad: MMParams | None = None
+    fp8_gemm_wgrad: MMParams | None = None
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        dims = self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim
+        if not set(dims) <= {1, 2}:
+            raise ValueError(f"Each block scaling dim must be 1 or 2, not {dims}")
+        if 2 in (self.x_block_scaling_dim, self.grad_block_scaling_dim):
+            raise NotImplementedError("Ottava scales only weights in 128x128 blocks")
+        if MMParams(False) in (self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad):
+            raise ValueError("Block scaling always uses the split accumulator")
