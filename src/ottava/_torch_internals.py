@@ -1,6 +1,7 @@
 """Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,8 +55,17 @@ def scaled_mm(
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
     """SDPA's cuDNN backend, without the cost of changing the global choice of backend around each call."""
     differentiable = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-    return torch._scaled_dot_product_cudnn_attention(query, key, value, None, differentiable, dropout, causal, scale=scale)[0]
+    return torch._scaled_dot_product_cudnn_attention(
+        query, key, value, None, differentiable, dropout, causal, scale=scale
+    )[0]
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
     return torch._scaled_dot_product_flash_attention(query, key, value, dropout, causal, scale=scale)[0]
+
+
+def take_saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """Unless the graph is retained, the node lets go of them, so that each is freed as soon as it has been used."""
+    saved = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
+    return saved

@@ -119,7 +119,9 @@ class DelayedScaling(Recipe):
         if not isinstance(self.amax_history_len, int) or self.amax_history_len < 1:
             raise ValueError(f"amax_history_len must be a positive integer, not {self.amax_history_len!r}")
         if self.amax_compute_algo not in ("max", "most_recent") and not callable(self.amax_compute_algo):
-            raise ValueError(f"amax_compute_algo must be 'max', 'most_recent' or callable, not {self.amax_compute_algo!r}")
+            raise ValueError(
+                f"amax_compute_algo must be 'max', 'most_recent' or callable, not {self.amax_compute_algo!r}"
+            )
         if self.scaling_factor_compute_algo is not None and not callable(self.scaling_factor_compute_algo):
             raise ValueError(f"scaling_factor_compute_algo must be callable, not {self.scaling_factor_compute_algo!r}")
 

@@ -80,7 +80,13 @@ class Function:
 
 @functools.lru_cache(maxsize=8192)
 def tensor_map(
-    device: int, address: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
+    device: int,
+    address: int,
+    itemsize: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzle: int,
 ) -> bytes:
     """A TMA descriptor. It holds only what is passed here, and a training step meets the same ones each time."""
     rank = len(shape)

@@ -91,13 +91,13 @@ def pack_heads_kernel(
         slot = tl.where(member < members, group * members + member, member * groups + group)
 
     rows = row + tl.arange(0, ROWS)[:, None]
-    outer, inner = (rows // inner_size).to(tl.int64), (rows % inner_size).to(tl.int64)
+    outer, inner = rows // inner_size, rows % inner_size
     source = query
     if member == members:
         source = key
     if member > members:
         source = value
-    head = source.data + group.to(tl.int64) * source.group + member.to(tl.int64) * source.member
+    head = source.data + group * source.group + member * source.member
     starts = head + outer * source.outer + inner * source.inner
     channels = chunk * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tile = tl.load(starts + channels, (rows < tokens) & (channels < DIM), other=0.0).to(tl.float32)
@@ -105,7 +105,7 @@ def pack_heads_kernel(
     if rotation is not None:
         if member <= members:
             angles = rotation.query if member < members else rotation.key
-            angles += (inner if rotation.by_inner else outer) * rotation.channels
+            angles += (inner if rotation.by_inner else outer).to(tl.int64) * rotation.channels
             tile = _rotated(tile, starts, angles, channels, rows < tokens, rotation)
     at = window_at(row, slot * DIM + chunk * COLUMNS, tokens, (slot + 1) * DIM, slots * DIM)
     close_sink(sink, emit(sink, at, tile, open_sink(sink), tl.zeros((ROWS,), tl.float32)))

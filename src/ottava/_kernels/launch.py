@@ -4,6 +4,7 @@ An argument's Python type says how it is passed:
 
     None, bool, str, Const   fixed at compile time
     int                      int32, specialised on being a multiple of 16
+    Stride                   the same in int64
     Count                    int32, never specialised: use it for anything that follows the number of tokens
     float                    float32
     Tensor                   a pointer, specialised on 16-byte alignment unless the tensor is a scalar
@@ -40,6 +41,10 @@ class Const(int):
 
 class Count(int):
     """An integer that no kernel is specialised on."""
+
+
+class Stride(int):
+    """An integer that may not fit in 32 bits."""
 
 
 class Tiles(NamedTuple):
@@ -106,8 +111,8 @@ def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tile
         kind = type(argument)
         if argument is None or kind is bool or kind is str or kind is Const:
             kinds.append(argument)
-        elif kind is int:
-            kinds.append("i32" if argument & 15 else "i32:16")
+        elif kind is int or kind is Stride:
+            kinds.append("any" if argument & 15 else "multiple of 16")
             values.append(argument)
         elif kind is float or kind is Count:
             kinds.append(kind)
@@ -145,8 +150,9 @@ class Signature:
         if isinstance(argument, int):
             if not isinstance(argument, Count) and argument % 16 == 0:
                 self.hints[path] = _DIVISIBLE
-            self.formats.append("i")
-            return "i32"
+            code, name = ("q", "i64") if isinstance(argument, Stride) else ("i", "i32")
+            self.formats.append(code)
+            return name
         if isinstance(argument, Tiles):
             rank = len(argument.box)
             self.formats += [f"{driver.TENSOR_MAP_BYTES}s", *"i" * rank, *"q" * rank]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._kernels.heads import Rotation, Strided, pack_heads_kernel
-from ottava._kernels.launch import Const, Count
+from ottava._kernels.launch import Const, Count, Stride
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.outputs import produce, tile_for
 from ottava._ops.fused.tiles import cast
@@ -21,7 +21,7 @@ def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Te
         starts, steps = _layout(heads)
         flat = packed.view(-1)
         sources = (
-            Strided(flat[start:], inner * width, width, step, dim if index == 0 else 0)
+            Strided(flat[start:], *map(Stride, (inner * width, width, step, dim if index == 0 else 0)))
             for index, (start, step) in enumerate(zip(starts, steps, strict=True))
         )
         heads, packed = heads._replace(interleaved=False), torch.empty_like(packed)
@@ -66,7 +66,7 @@ def _strided(x: Tensor, heads: Heads, members: int) -> Strided:
         x = x.contiguous()
     batch, head, sequence, _ = x.stride()
     outer, inner = (batch, sequence) if heads.batch_first else (sequence, batch)
-    return Strided(x, outer, inner, head * (members or 1), head if members else 0)
+    return Strided(x, *map(Stride, (outer, inner, head * (members or 1), head if members else 0)))
 
 
 def _rotation(rotary: Rotary | None, heads: Heads, backward: bool) -> Rotation | None:
@@ -81,6 +81,12 @@ def _pack(
 ) -> None:
     options, rows, columns = tile_for(sink)
     programs = ceil_div(outer * inner, rows) * (heads.heads + 2 * heads.groups) * ceil_div(heads.dim, columns)
-    sizes = Count(outer * inner), Count(inner), Count(heads.groups), Count(heads.heads // heads.groups), Const(heads.dim)
+    sizes = (
+        Count(outer * inner),
+        Count(inner),
+        Count(heads.groups),
+        Count(heads.heads // heads.groups),
+        Const(heads.dim),
+    )
     device = sources[0].data.get_device()
     pack_heads_kernel(device, programs, options, *sources, rotation, sink, *sizes, heads.interleaved, rows, columns)

@@ -23,10 +23,14 @@ def run_epilogue(source: Stash, steps: Epilogue, sink: Sink) -> None:
         width //= 2
     options, rows, columns = tile_for(sink)
     programs = ceil_div(tokens, rows) * ceil_div(width, columns)
-    epilogue_kernel(source.data.get_device(), programs, options, source, steps, sink, Count(tokens), width, rows, columns)
+    epilogue_kernel(
+        source.data.get_device(), programs, options, source, steps, sink, Count(tokens), width, rows, columns
+    )
 
 
-def cast(x: Tensor, dtype: torch.dtype, want: Want, dropout: Dropout | None = None, found: Tensor | None = None) -> Forms:
+def cast(
+    x: Tensor, dtype: torch.dtype, want: Want, dropout: Dropout | None = None, found: Tensor | None = None
+) -> Forms:
     tokens, width = x.shape
     if want.cast is None and dropout is None:
         sums = None

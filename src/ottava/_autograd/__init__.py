@@ -1,0 +1,7 @@
+"""One autograd node for each fused block, all built from the steps in `steps`."""
+
+from ottava._autograd.mlp import mlp
+from ottava._autograd.norm import normalize
+from ottava._autograd.projection import project, project_heads
+
+__all__ = ["mlp", "normalize", "project", "project_heads"]

@@ -1,0 +1,24 @@
+"""FP8 GEMMs need widths that are multiples of 16. Other widths are padded with zeros, outside the fused blocks."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava import _device
+from ottava._records import ALIGNMENT
+from ottava._scaling.plan import Plan
+
+
+def needs_padding(plan: Plan, x: Tensor, *widths: int) -> bool:
+    if plan.gemms[0].input is None or not any(width % ALIGNMENT for width in widths):
+        return False
+    if x.is_cuda:
+        sizes = " x ".join(map(str, widths))
+        _device.warn_once(
+            f"A layer of {sizes} is padded to multiples of {ALIGNMENT} on every FP8 call, which is slower."
+        )
+    return True
+
+
+def padded(x: Tensor, dims: int = 1) -> Tensor:
+    """Pad the last `dims` dimensions."""
+    return F.pad(x, [side for size in x.shape[: -dims - 1 : -1] for side in (0, -size % ALIGNMENT)])

@@ -1,0 +1,158 @@
+"""The steps that blocks are made of. Each forward step returns what it keeps, as a tuple of tensors or None."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava import _torch_internals
+from ottava._ops import Ops
+from ottava._records import Cast, Dropout, Forms, Matrix, Norm, Want
+from ottava._scaling.plan import GemmPlan
+
+# A tensor core sums FP8 products in about 14 bits, so its error grows with the depth of the sum. Up to this depth it
+# stays under 0.4% on data with a mean. Deeper backward GEMMs promote their partial sums to FP32.
+FAST_DEPTH = 6144
+
+
+class NormOptions(NamedTuple):
+    """The fields of a `Norm` that are not tensors."""
+
+    eps: float
+    centered: bool
+    zero_centered_gamma: bool
+
+
+class Kept(NamedTuple):
+    """What backward has of a GEMM operand: its `columns`, or the `source` and the `scales` to make them again."""
+
+    source: Tensor | None = None
+    columns: Tensor | None = None
+    scales: Tensor | None = None
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.contiguous().view(x.shape[:-1].numel(), x.shape[-1])
+
+
+def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """Not a view, because autograd forbids changing in place a view that a custom function returns."""
+    return result.resize_(shape) if not torch.are_deterministic_algorithms_enabled() else result.view(shape).detach()
+
+
+def norm_of(options: NormOptions | None, weight: Tensor | None, bias: Tensor | None) -> Norm | None:
+    if options is None or weight is None:
+        return None
+    return Norm(weight.contiguous(), None if bias is None else bias.contiguous(), *options)
+
+
+def new_dropout(rate: float, device: torch.device) -> Dropout | None:
+    """The seed is drawn on the device, so it follows PyTorch's generator through checkpointing and CUDA graphs."""
+    return Dropout(torch.randint(2**63 - 1, (), device=device), float(rate)) if rate else None
+
+
+def begin_backward(ctx: Any) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("Ottava's modules have no second derivative, so create_graph=True cannot be used")
+    return _torch_internals.take_saved_tensors(ctx)
+
+
+def present(matrix: Matrix | None) -> Matrix:
+    assert matrix is not None
+    return matrix
+
+
+def keep(forms: Forms, source: Tensor | None) -> Kept:
+    if forms.columns is not None:
+        return Kept(None, forms.columns.data, forms.columns.scales)
+    rows = present(forms.rows)
+    return Kept(source, None, None if rows.block else rows.scales)
+
+
+def columns_again(cast: Cast | None, kept: Kept) -> Want:
+    return Want(cast if cast is None or kept.scales is None else cast.again(kept.scales), rows=False, columns=True)
+
+
+def kept_columns(cast: Cast | None, kept: Kept) -> Matrix | None:
+    return None if kept.columns is None else Matrix(kept.columns, kept.scales, cast.block if cast else 0)
+
+
+def input_rows(
+    ops: Ops, plan: GemmPlan, x: Tensor, norm: Norm | None, for_wgrad: bool, lean: bool
+) -> tuple[Matrix, Kept, Tensor | None]:
+    """A block's first operand, what is kept of it, and the norm's statistics."""
+    columns = for_wgrad and not lean
+    if norm is None:
+        forms = ops.cast(x, x.dtype, Want(plan.input, columns=columns))
+        return forms.rows, keep(forms, x) if for_wgrad else Kept(), None
+    # The norm's own backward keeps x, and transposing takes a pass over it either now or later. Later is free.
+    forms, stats = ops.normalize(x, norm, Want(plan.input, columns=columns and plan.input is None))
+    return forms.rows, keep(forms, None)._replace(source=x) if for_wgrad else Kept(x), stats
+
+
+def input_columns(ops: Ops, plan: GemmPlan, kept: Kept, norm: Norm | None, stats: Tensor | None) -> Matrix:
+    if kept.columns is not None or kept.source is None:
+        return present(kept_columns(plan.input, kept))
+    want = columns_again(plan.input, kept)
+    forms = (
+        ops.cast(kept.source, kept.source.dtype, want)
+        if norm is None
+        else ops.renormalize(kept.source, norm, stats, want)
+    )
+    return forms.columns
+
+
+def weight_rows(
+    ops: Ops, plan: GemmPlan, weight: Tensor, x: Tensor, for_dgrad: bool, lean: bool, temporary: bool = False
+) -> tuple[Matrix, Kept]:
+    """A `temporary` weight is one that only this call would keep alive."""
+    cache, cast = plan.cache, plan.weight
+    forms = None if cache is None or cast is None else cache.lookup(cast)
+    if forms is None:
+        # Keeping the transpose saves reading the weight again. That is worth it while it is small beside the input.
+        small = cast is None or 2 * weight.shape[0] <= x.shape[0]
+        columns = for_dgrad and (cache is not None or temporary or (small and not lean))
+        forms = ops.cast(weight.detach().contiguous(), x.dtype, Want(cast, columns=columns))
+        if cache is not None:
+            cache.cast, cache.forms = cast, forms
+    return present(forms.rows), keep(forms, weight) if for_dgrad else Kept()
+
+
+def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype) -> Matrix:
+    if kept.source is None:
+        return present(kept_columns(plan.weight, kept))
+    return ops.cast(kept.source.contiguous(), dtype, columns_again(plan.weight, kept)).columns
+
+
+def want_gradient(plan: GemmPlan, for_dgrad: bool, for_wgrad: bool, for_bias: bool) -> Want:
+    if not (for_dgrad or for_wgrad):
+        return Want(sums=for_bias)
+    if plan.on_grad is not None:
+        plan.on_grad()
+    return Want(plan.grad, for_dgrad, for_wgrad, for_bias)
+
+
+def promotes_dgrad(plan: GemmPlan, grad: Matrix) -> bool:
+    return grad.data.shape[1] > FAST_DEPTH if plan.promotion.dgrad is None else plan.promotion.dgrad
+
+
+def dgrad(ops: Ops, plan: GemmPlan, grad: Matrix, weight: Kept, dtype: torch.dtype) -> Tensor:
+    return ops.gemm(grad, weight_columns(ops, plan, weight, dtype), dtype, promotes_dgrad(plan, grad))
+
+
+def wgrad(ops: Ops, plan: GemmPlan, grad: Matrix, source: Matrix, dtype: torch.dtype) -> Tensor:
+    return ops.gemm(grad, source, dtype, plan.promotion.wgrad is not False)
+
+
+def vector_gradients(ops: Ops, partials: Sequence[Tensor | None], dtypes: Sequence[Any]) -> list[Tensor | None]:
+    """Finish the partial sums that are there, for the parameters whose gradient has a dtype, in one launch."""
+    needed = [part is not None and dtype is not None for part, dtype in zip(partials, dtypes, strict=True)]
+    jobs = [(part, dtype) for part, dtype, is_needed in zip(partials, dtypes, needed, strict=True) if is_needed]
+    totals = iter(ops.sum_partials(jobs) if jobs else ())
+    return [next(totals) if is_needed else None for is_needed in needed]
+
+
+def gradient_dtypes(differentiable: bool, *tensors: Tensor | None) -> list[torch.dtype | None]:
+    """For each tensor, the dtype of its gradient, or None if it needs none."""
+    return [t.dtype if differentiable and t is not None and t.requires_grad else None for t in tensors]

@@ -1,0 +1,150 @@
+"""What the modules share: parameters, scaling state, and `_extra_state`."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ottava import _device, _extra_state
+from ottava._nn import checks
+from ottava._records import Norm
+from ottava._scaling.state import ModuleScaling
+
+Device = torch.device | str | int | None
+Initializer = Callable[[Tensor], Any]
+
+
+def normal(weight: Tensor) -> None:
+    nn.init.normal_(weight, std=0.023)
+
+
+class Module(nn.Module):
+    """A module whose state dict has an `_extra_state`, as each of Transformer Engine's does. Loading can do without."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._initializers: dict[str, Initializer] = {}
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialize the parameters. Those on the meta device move to the default one first."""
+        if defer_init:
+            return
+        for name, initialize in self._initializers.items():
+            parameter = getattr(self, name)
+            if parameter.is_meta:
+                parameter = nn.Parameter(
+                    torch.empty_like(parameter, device=_device.default_device()), parameter.requires_grad
+                )
+                setattr(self, name, parameter)
+            with torch.no_grad():
+                initialize(parameter)
+
+    def get_extra_state(self) -> Tensor:
+        return _extra_state.encode(None)
+
+    def set_extra_state(self, state: Any) -> None:
+        """There is nothing here to restore."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An initializer is often a lambda. That must not stop a module from being pickled."""
+        return super().__getstate__() | {"_initializers": _Initializers(self._initializers)}
+
+    def _add_parameter(
+        self, name: str, shape: tuple[int, ...], initialize: Initializer, dtype: torch.dtype | None, device: Device
+    ) -> None:
+        if min(shape, default=0) < 0:
+            raise ValueError(f"{name} cannot have shape {list(shape)}")
+        data = torch.empty(shape, dtype=dtype, device=_device.default_device() if device is None else device)
+        if not data.is_meta:
+            initialize(data)
+        self.register_parameter(name, nn.Parameter(data))
+        self._initializers[name] = initialize
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if any(prefix + name in state_dict for name in self._parameters) or not self._parameters:
+            state_dict.setdefault(prefix + "_extra_state", None)  # PyTorch passes its own copy of the dict.
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class _Initializers(dict[str, Initializer]):
+    """Copied whole, but pickled without the functions that have no importable name."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Initializer]:
+        return dict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: _lost if "<" in getattr(f, "__qualname__", "") else f for name, f in self.items()},)
+
+
+def _lost(weight: Tensor) -> None:
+    raise RuntimeError("This module was pickled without its init_method, which was a local function")
+
+
+class GemmModule(Module):
+    """A module with GEMMs that can run in FP8, and perhaps a norm ahead of them."""
+
+    def __init__(self, gemms: int, name: str | None) -> None:
+        super().__init__()
+        self.name = name
+        self._scaling = ModuleScaling(gemms)
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """Under delayed scaling, `["scaling_fwd"]` and `["scaling_bwd"]` have the live `scale` and `amax_history`."""
+        return self._scaling.meta
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the latest forward ran in FP8."""
+        return self._scaling.ran_in_fp8
+
+    def get_extra_state(self) -> Tensor:
+        return _extra_state.encode(self._scaling.save())
+
+    def set_extra_state(self, state: Any) -> None:
+        self._scaling.load(_extra_state.decode(state), self._home())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._scaling.move(self._home())
+        return self
+
+    def _home(self) -> torch.device:
+        return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
+
+    def _add_norm(
+        self, width: int, eps: float, kind: str, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device
+    ) -> None:
+        checks.one_of("normalization", kind, ("LayerNorm", "RMSNorm"))
+        self.eps, self.normalization, self.zero_centered_gamma = eps, kind, zero_centered_gamma
+        self._add_parameter("layer_norm_weight", (width,), gain_initializer(zero_centered_gamma), dtype, device)
+        if kind == "LayerNorm":
+            self._add_parameter("layer_norm_bias", (width,), nn.init.zeros_, dtype, device)
+        else:
+            self.register_parameter("layer_norm_bias", None)
+
+    def _input_norm(self, width: int) -> Norm:
+        weight: Any = self.layer_norm_weight
+        bias: Any = self.layer_norm_bias
+        checks.shaped("layer_norm_weight", weight, width)
+        checks.shaped("layer_norm_bias", bias, width)
+        return Norm(weight, bias, float(self.eps), self.normalization == "LayerNorm", bool(self.zero_centered_gamma))
+
+    def _add_bias(self, name: str, width: int, wanted: bool, dtype: torch.dtype | None, device: Device) -> None:
+        if wanted:
+            self._add_parameter(name, (width,), nn.init.zeros_, dtype, device)
+        else:  # As in Transformer Engine: an empty tensor, and not a parameter.
+            setattr(self, name, torch.empty(0, dtype=dtype, device="cpu"))
+
+
+def gain_initializer(zero_centered_gamma: bool) -> Initializer:
+    return nn.init.zeros_ if zero_centered_gamma else nn.init.ones_
+
+
+def results(output: Tensor, return_bias: bool, bias: Tensor | None, normalized: Tensor | None = None) -> Any:
+    """`(output, bias, normalized)` without the absent ones, or `output` alone."""
+    extras = [] if normalized is None else [normalized]
+    if return_bias:
+        extras.insert(0, output.new_empty(0) if bias is None else bias.to(output.dtype))
+    return (output, *extras) if extras else output

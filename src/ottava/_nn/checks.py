@@ -1,0 +1,84 @@
+"""Checks of arguments and inputs that the modules share."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from ottava import _torch_internals
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def unsupported(**options: object) -> None:
+    """Raise for the first of these options that is in use: anything but None, False or zero."""
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, int | float) and value == 0):
+            raise NotImplementedError(f"Ottava does not support {name} yet")
+
+
+def single_device(tp_group: Any, tp_size: int, get_rng_state_tracker: Any) -> None:
+    """The other tensor-parallel options have no effect with one rank."""
+    if (tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)) != 1:
+        raise NotImplementedError("Ottava does not support tensor parallelism (tp_size, tp_group) yet")
+    unsupported(get_rng_state_tracker=get_rng_state_tracker)
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def rate(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    return float(value)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def block_input(x: Tensor, width: int, *parameters: Tensor | None) -> Tensor:
+    """`x` in the compute dtype, once it is known to fit the parameters. A kernel cannot check this for itself."""
+    if x.ndim == 0 or x.shape[-1] != width:
+        raise ValueError(f"The input's last dimension must be {width}, but its shape is {list(x.shape)}")
+    dtype, device, mixed = x.dtype, x.device, autocast_dtype(x)
+    if dtype not in _FLOATS:
+        raise TypeError(f"The input must be bfloat16, float16 or float32, not {dtype}")
+    for parameter in parameters:
+        if parameter is None:
+            continue
+        if parameter.device != device:
+            raise RuntimeError(f"The input is on {device}, but a parameter is on {parameter.device}")
+        if type(parameter) is not nn.Parameter and type(parameter) is not Tensor and parameter.data_ptr() == 0:
+            raise TypeError(f"A parameter is a {type(parameter).__name__}, and Ottava needs a tensor with its own data")
+        if parameter.dtype != dtype and (mixed is None or parameter.dtype not in _FLOATS):
+            raise TypeError(
+                f"The input is {dtype}, but a parameter is {parameter.dtype}. Cast one, or use torch.autocast"
+            )
+    return x if mixed is None or mixed == dtype else x.to(mixed)
+
+
+def shaped(name: str, parameter: Tensor | None, *shape: int) -> None:
+    if parameter is not None and parameter.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(parameter.shape)}")
+
+
+def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a parent may fuse this child's work with its own, which skips the child's `__call__`."""
+    return type(module) is kind and "forward" not in module.__dict__ and not _torch_internals.has_hooks(module)
+
+
+def not_compiled(function: _F) -> _F:
+    """Under `torch.compile`, break the graph and run as usual. Importing the compiler takes seconds, so that waits."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return cast(_F, wrapper)

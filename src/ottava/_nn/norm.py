@@ -1,0 +1,71 @@
+"""LayerNorm and RMSNorm."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ottava import _autograd
+from ottava._nn import checks
+from ottava._nn.base import Device, Module, gain_initializer
+from ottava._records import Norm
+
+
+class _Norm(Module):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    _centered: bool
+
+    def __init__(
+        self,
+        normalized_shape: int | Iterable[int] | None = None,
+        eps: float = 1e-5,
+        sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        sm_margin: int | dict[str, int] = 0,
+    ) -> None:
+        super().__init__()
+        if params_dtype is not None and dtype is not None:
+            raise RuntimeError("Give dtype or params_dtype, not both")
+        shape = hidden_size if normalized_shape is None else normalized_shape
+        if shape is None or (normalized_shape is not None and hidden_size is not None):
+            raise RuntimeError("Give either normalized_shape or hidden_size")
+        shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+        self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
+        self._add_parameter("weight", shape, gain_initializer(zero_centered_gamma), dtype or params_dtype, device)
+        if self._centered:
+            self._add_parameter("bias", shape, nn.init.zeros_, dtype or params_dtype, device)
+
+    @checks.not_compiled
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias, shape = self.weight, self.bias if self._centered else None, input.shape
+        checks.shaped("bias", bias, *weight.shape)
+        if shape[input.ndim - weight.ndim :] != weight.shape:
+            raise ValueError(f"The input's shape must end in {list(weight.shape)}, but it is {list(shape)}")
+        if weight.ndim != 1:
+            input = input.reshape(*shape[: input.ndim - weight.ndim], math.prod(weight.shape))
+            weight, bias = weight.flatten(), None if bias is None else bias.flatten()
+        x = checks.block_input(input.to(checks.autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
+        y = _autograd.normalize(x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma)))
+        return y if y.shape == shape else y.view(shape)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.weight.shape)}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`. With `zero_centered_gamma` the gain is `1 + weight`."""
+
+    _centered = True
+
+
+class RMSNorm(_Norm):
+    """`x / sqrt(mean(x^2) + eps) * weight`. With `zero_centered_gamma` the gain is `1 + weight`."""
+
+    _centered = False

@@ -1,0 +1,74 @@
+"""One quantizer for each recipe: the casts of a linear map, before any state is attached to them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ottava import _device
+from ottava._records import Cast
+from ottava._scaling.plan import GemmPlan, Promotion
+from ottava._scaling.region import Settings
+from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, Recipe
+
+
+def _casts(recipe: Recipe, headroom: float = 1.0, power_of_two: bool = False, block: int = 0) -> tuple[Cast, Cast]:
+    grad_dtype = torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else torch.float8_e4m3fn
+    forward_max, grad_max = recipe.fp8_format.value
+    return (
+        Cast(torch.float8_e4m3fn, forward_max / headroom, 0.0, power_of_two, block),
+        Cast(grad_dtype, grad_max / headroom, 0.0, power_of_two, block),
+    )
+
+
+def _delayed(recipe: DelayedScaling) -> GemmPlan:
+    forward, grad = _casts(recipe, headroom=2.0**recipe.margin)
+    return GemmPlan(forward, forward, grad)
+
+
+def _current(recipe: Float8CurrentScaling) -> GemmPlan:
+    forward, grad = _casts(recipe, power_of_two=bool(recipe.use_power_2_scales))
+    choices = recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad
+    return GemmPlan(forward, forward, grad, Promotion(*(choice and choice.use_split_accumulator for choice in choices)))
+
+
+def _block(recipe: Float8BlockScaling) -> GemmPlan:
+    forward, grad = _casts(recipe, power_of_two=not recipe.use_f32_scales, block=1)
+    return GemmPlan(forward, forward._replace(block=recipe.w_block_scaling_dim), grad, Promotion(True, True, True))
+
+
+_QUANTIZERS: dict[type, Callable[[Any], GemmPlan]] = {
+    DelayedScaling: _delayed,
+    Float8CurrentScaling: _current,
+    Float8BlockScaling: _block,
+}
+
+
+@functools.cache
+def _quantizer(kind: type) -> Callable[[Any], GemmPlan]:
+    for known, quantizer in _QUANTIZERS.items():
+        if issubclass(kind, known):
+            return quantizer
+    raise NotImplementedError(f"Ottava does not support the recipe {kind.__name__}")
+
+
+def gemm_plan(recipe: Recipe) -> GemmPlan:
+    return _quantizer(recipe.__class__)(recipe)  # type: ignore[arg-type]
+
+
+def runnable(settings: Settings, device: torch.device) -> Recipe | None:
+    """The recipe that runs on `device` when these settings are asked for. Warns if it is not FP8 as asked."""
+    recipe, path = settings.recipe, _device.path(device)
+    if recipe is None or settings.emulate:
+        return recipe
+    if device.type == "cpu":
+        _device.warn_once("FP8 on the CPU is emulated: exactly rounded, and slow. autocast(emulate=True) hides this.")
+    elif path.no_fp8:
+        instead = "fused kernels run" if path.kernels else "plain PyTorch runs"
+        _device.warn_once(f"FP8 was asked for, but {path.no_fp8}. In its place, {instead} in high precision.")
+        return None
+    elif path.no_block_scaling and isinstance(recipe, Float8BlockScaling):
+        _device.warn_once(f"Block scaling was asked for, but {path.no_block_scaling}. Current scaling runs instead.")
+        return Float8CurrentScaling()
+    return recipe

@@ -1,0 +1,149 @@
+"""The autocast region."""
+
+import copy
+import threading
+import warnings
+from contextlib import ContextDecorator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava import _device, _torch_internals
+from ottava._scaling.scales import Due, Scales, abandon, update
+from ottava.recipe import DelayedScaling, Recipe
+
+
+class Settings(NamedTuple):
+    recipe: Recipe | None = None  # None: high precision.
+    lean: bool = False
+    emulate: bool = False
+
+
+class Span:
+    """An outermost region: the autograd nodes made in it, and the forward scales that it used."""
+
+    def __init__(self) -> None:
+        self.backward_pass = _torch_internals.backward_pass_id()
+        self.start = _torch_internals.next_node_number()
+        self.end: int | None = None
+        self.due: dict[Scales, Due] = {}
+        self._before: dict[torch.device, Tensor] = {}
+        self._offsets: dict[Scales, int] = {}
+
+    def made(self, node: int) -> bool:
+        return self.start <= node and (self.end is None or node < self.end)
+
+    def scales_used(self, scales: Scales) -> tuple[Tensor, ...]:
+        if scales not in self._offsets:
+            return scales.slot_scales
+        offset = self._offsets[scales]
+        return self._before[scales.device][offset : offset + len(scales.scale)].unbind()
+
+    def close(self, failed: bool) -> None:
+        self.end = _torch_internals.next_node_number()
+        due, self.due = self.due, {}
+        if failed:
+            abandon(due)
+            return
+        for device in {scales.device for scales in due}:
+            group, offset = [scales for scales in due if scales.device == device], 0
+            self._before[device] = torch.cat([scales.scale for scales in group])
+            for scales in group:
+                self._offsets[scales], offset = offset, offset + len(scales.slot_scales)
+        update(due)
+
+
+class Region(NamedTuple):
+    settings: Settings
+    span: Span
+    training: bool  # Whether calls record their amaxes.
+    will_recompute: bool  # Gradients are off only because this is the first pass of a reentrant checkpoint.
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+
+
+_stack = _Stack()
+
+
+def current_region() -> Region | None:
+    """The innermost region, unless it was entered outside the backward pass that is now running."""
+    regions = _stack.regions
+    if regions and regions[-1].span.backward_pass == _torch_internals.backward_pass_id():
+        return regions[-1]
+    return None
+
+
+def get_default_recipe() -> Recipe:
+    """What `autocast(recipe=None)` uses."""
+    return DelayedScaling()
+
+
+class autocast(ContextDecorator):
+    """Run the GEMMs of Ottava's modules in FP8. Wrap the forward pass only. Regions nest.
+
+    `memory="lean"` keeps less for backward and makes it again there. `emulate=True` rounds to FP8 exactly but
+    computes in plain PyTorch, on any device.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: Any = None,
+        _graph: bool = False,
+        *,
+        memory: Literal["default", "lean"] = "default",
+        emulate: bool = False,
+    ) -> None:
+        if not isinstance(enabled, int):
+            raise TypeError(f"enabled must be True or False, not {enabled!r}. Pass a recipe as recipe=...")
+        if not isinstance(recipe, Recipe | None):
+            raise TypeError(f"recipe must come from ottava.recipe, not be {recipe!r}")
+        if memory not in ("default", "lean"):
+            raise ValueError(f"memory must be 'default' or 'lean', not {memory!r}")
+        if calibrating and not enabled:
+            raise NotImplementedError("Ottava needs no calibration: a tensor with no history is scaled by its own amax")
+        self._recipe = (recipe or get_default_recipe()) if enabled else None
+        self._group, self._lean, self._emulate = amax_reduction_group, memory == "lean", emulate
+
+    def __enter__(self) -> None:
+        recipe = copy.copy(self._recipe)  # Backward and recompute see it as it is now.
+        if recipe is not None:
+            recipe._check()
+            _check_reduction(recipe, self._group)
+        outer, hidden = current_region(), _torch_internals.inside_autograd_function()
+        training = torch.is_grad_enabled() or (hidden and outer is not None and outer.training)
+        span = Span() if outer is None else outer.span
+        _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate), span, training, hidden))
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        span = _stack.regions.pop().span
+        if not _stack.regions or _stack.regions[-1].span is not span:
+            span.close(failed=kind is not None)
+
+
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    _graph: bool = False,
+) -> autocast:
+    """The older name of `autocast`."""
+    warnings.warn("fp8_autocast is deprecated; use autocast(recipe=...)", DeprecationWarning, stacklevel=2)
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
+
+
+def _check_reduction(recipe: Recipe, group: Any) -> None:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and isinstance(recipe, DelayedScaling) and recipe.reduce_amax:
+        if torch.distributed.get_world_size(group) > 1:
+            _device.warn_once(
+                "Ottava does not share amaxes between ranks: each keeps its own scales, which is sound because no FP8 "
+                "data is exchanged. Pass DelayedScaling(reduce_amax=False) to say that you expect this."
+            )

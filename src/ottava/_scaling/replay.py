@@ -1,0 +1,61 @@
+"""Let a forward that is recomputed during backward find the settings and scales of its original.
+
+Activation checkpointing says nothing when it recomputes. But the autograd node that is running has a number, and
+each outermost region knows the numbers of the nodes that were made in it.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ottava._scaling.region import Settings, Span
+
+_REMEMBERED = 128
+
+
+class Call(NamedTuple):
+    span: Span
+    settings: Settings
+    in_hand: frozenset[int]  # The forward slots that took their scale from the tensor.
+    unrecorded: tuple[Tensor, ...] | None  # The scales, if the call recorded no amax and leaves that to its recompute.
+
+
+class CallLog:
+    """A module's latest calls. One entry stands for all those in a row with the same region and settings."""
+
+    def __init__(self) -> None:
+        self._calls: deque[Call] = deque()
+        self._forgotten_until = 0
+
+    def add(self, call: Call) -> None:
+        calls = self._calls
+        if calls and calls[-1].span is call.span and calls[-1].settings == call.settings:
+            return
+        if len(calls) == _REMEMBERED:
+            self._forgotten_until = calls.popleft().span.end or 0
+        calls.append(call)
+
+    def around(self, node: int) -> Call | None:
+        """The original of a recompute that enters no region itself. None means that it ran outside every region."""
+        found = [call for call in self._calls if call.span.made(node)]
+        if any(call.settings != found[0].settings for call in found):
+            raise RuntimeError(
+                "A checkpointed module ran with different precisions inside one outermost autocast, so its recompute "
+                "cannot tell which to use. Enter autocast inside the checkpointed function."
+            )
+        if not found and node < self._forgotten_until:
+            raise RuntimeError(f"A checkpointed module has run in more than {_REMEMBERED} regions since this forward.")
+        return found[0] if found else None
+
+    def beside(self, node: int, settings: Settings) -> Call | None:
+        """The original of a recompute that enters its region again."""
+        calls = [call for call in self._calls if call.settings == settings]
+        later = [call for call in calls if call.span.start > node]
+        earlier = calls[: len(calls) - len(later)]
+        if earlier and earlier[-1].span.made(node):
+            return earlier[-1]
+        # A reentrant checkpoint's node is made before its function runs. Any other that asks for a recompute, after.
+        if later and later[0].unrecorded is not None:
+            return later[0]
+        return earlier[-1] if earlier else None

@@ -1,0 +1,144 @@
+"""The delayed scales of one module in one direction, and their update."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava import _device, _ops
+from ottava._ops.twins.scales import next_scale, rolled
+from ottava._records import Update
+from ottava.recipe import DelayedScaling
+
+
+class Scales:
+    """`scale [slots]` and `amax_history [length, slots]`, which are updated in place. Row 0 collects this step's amax.
+
+    A slot is cold until it has seen an amax above zero. Until then a cast takes its scale from the tensor in hand.
+    """
+
+    def __init__(self, slots: int, length: int, device: torch.device) -> None:
+        self.cold = set(range(slots))
+        self.touched: set[int] = set()  # The slots that have been given an amax since the last update.
+        self.stale = False  # Training has gone on in another precision since the last update.
+        self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
+
+    @property
+    def scale(self) -> Tensor:
+        return self._scale
+
+    @scale.setter
+    def scale(self, value: Tensor) -> None:
+        self._scale.copy_(value)
+
+    @property
+    def amax_history(self) -> Tensor:
+        return self._history
+
+    @amax_history.setter
+    def amax_history(self, value: Tensor) -> None:
+        self._history.copy_(value)
+
+    def in_hand(self, slot: int) -> bool:
+        return self.stale or slot in self.cold
+
+    def fit(self, length: int, device: torch.device) -> None:
+        """Move to `device`, and keep the newest amaxes that fit in `length` rows."""
+        if length != self.length or device != self.device:
+            history = self._history.new_zeros(length, len(self._scale))
+            kept = min(length, self.length) - 1
+            history[0] = self._history[0]
+            history[length - kept :] = self._history[self.length - kept :]
+            self._adopt(self._scale, history, device)
+
+    def load(self, scale: Tensor, history: Tensor) -> None:
+        if len(history) == self.length:  # In place, for the sake of CUDA graphs.
+            self.scale, self.amax_history = scale, history
+        else:
+            self._adopt(scale, history, self.device)
+        warm = (history[1:] > 0).any(0) | (scale != 1)
+        self.cold, self.stale = {slot for slot, is_warm in enumerate(warm.tolist()) if not is_warm}, False
+
+    def _adopt(self, scale: Tensor, history: Tensor, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self._scale = scale.to(device, torch.float32, copy=True)
+            self._history = history.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+            self.slot_scales, self.slot_amaxes = self._scale.unbind(), self._history[0].unbind()
+        self.length, self.device = len(history), self._scale.device
+
+    def __getstate__(self) -> tuple[Tensor, Tensor, set[int], bool]:
+        return self._scale, self._history, self.cold, self.stale
+
+    def __setstate__(self, state: tuple[Tensor, Tensor, set[int], bool]) -> None:
+        scale, history, cold, self.stale = state
+        self.cold, self.touched = set(cold), set()
+        self._adopt(scale, history, scale.device)
+
+
+class Due(NamedTuple):
+    """How a `Scales` that has been touched is to be updated."""
+
+    recipe: DelayedScaling
+    fp8_max: float
+    emulate: bool
+
+    @property
+    def limit(self) -> float:
+        return self.fp8_max * 2.0**-self.recipe.margin
+
+
+def update(due: dict[Scales, Due]) -> None:
+    _notice_warm_slots([scales for scales in due if not scales.cold.isdisjoint(scales.touched)])
+    batches: dict[tuple[torch.device, bool, Update], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for scales, how in due.items():
+        scales.touched.clear()
+        scales.stale = False
+        algorithm = how.recipe.amax_compute_algo
+        if callable(algorithm) or how.recipe.scaling_factor_compute_algo is not None:
+            _update_by_callbacks(scales, how)
+        else:
+            batch = batches[scales.device, how.emulate, Update(how.limit, algorithm == "most_recent")]
+            batch.append((scales.scale, scales.amax_history))
+    for (_, emulate, rule), states in batches.items():
+        _ops.select(states[0][0], emulate).update_scales(states, rule)
+
+
+def abandon(due: dict[Scales, Due]) -> None:
+    """Forget the amaxes of a step that failed."""
+    for scales in due:
+        scales.touched.clear()
+        if not _device.is_capturing(scales.device):
+            scales.amax_history[0].zero_()
+
+
+def _notice_warm_slots(waiting: list[Scales]) -> None:
+    """The only place where the host waits for the GPU. It is not reached once every slot in use is warm."""
+    for scales in waiting:
+        if _device.is_capturing(scales.device):
+            _device.warn_once(
+                "This graph was captured before every FP8 scale had a history, so it reads some tensors twice. "
+                "Run a few steps before capturing it."
+            )
+        else:
+            scales.cold -= {slot for slot, amax in enumerate(scales.amax_history[0].tolist()) if amax > 0}
+
+
+_AMAX_ALGORITHMS: dict[object, Callable[[Tensor], Tensor]] = {
+    "max": lambda history: history.amax(0),
+    "most_recent": lambda history: history[0].clone(),
+}
+
+
+@torch.no_grad()
+def _update_by_callbacks(scales: Scales, how: Due) -> None:
+    """As in Transformer Engine, every slot's history moves on here, used or not."""
+    algorithm, custom_scale = how.recipe.amax_compute_algo, how.recipe.scaling_factor_compute_algo
+    amax = (algorithm if callable(algorithm) else _AMAX_ALGORITHMS[algorithm])(scales.amax_history)
+    if custom_scale is None:
+        scales.scale = next_scale(amax.float(), scales.scale, how.limit)
+    else:
+        scale = custom_scale(amax, scales.scale.clone(), how.fp8_max, how.recipe)
+        scales.scale = torch.where(scale.isfinite() & (scale > 0), scale, scales.scale)  # Unused slots divide by zero.
+    scales.amax_history = rolled(scales.amax_history)
