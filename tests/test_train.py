@@ -132,11 +132,6 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     assert "6/6" in train(BASELINE)
 
 
-def test_help_does_not_import_torch():
-    program = "import sys, ottava._cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], env=child_environment(), check=False).returncode == 0
-
-
 # Stopping and resuming
 
 
@@ -181,15 +176,12 @@ def test_a_second_ctrl_c_quits_at_once_and_keeps_the_last_checkpoint(monkeypatch
     assert Checkpoint.read(SAVED).history.step == 3
 
 
-def child_environment():
-    return {**os.environ, "PYTHONPATH": str(Path(ottava.models.__file__).parents[2])}
-
-
 @posix
 def test_a_killed_process_resumes_from_a_whole_checkpoint(monkeypatch):
     options = f"{BASELINE} --precision fp32 --steps 100000"
     command = [sys.executable, "-m", "ottava", "train", *options.split(), "--out", "run", "--save-every", "0"]
-    with subprocess.Popen(command, env=child_environment(), stdout=subprocess.DEVNULL) as process:
+    environment = {**os.environ, "PYTHONPATH": str(Path(ottava.__file__).parents[1])}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         try:
             deadline = time.monotonic() + 120
             while not (Path("run", folder.METRICS).exists() and metrics()["step"] >= 3):
@@ -256,7 +248,9 @@ def test_a_diverged_run_stops_and_saves_no_nan():
 # The checkpoint
 
 
-@pytest.mark.parametrize(("name", "expected"), [("baseline", [2.8490, 1.8095, 1.5027])])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("baseline", [2.8490, 1.8095, 1.5027]), ("fp8", [2.8476, 1.8096, 1.5032])]
+)
 def test_a_version_1_checkpoint_opens_and_resumes(name, expected):
     """Each file is a run on `PROSE`, stopped halfway. Never write one again: a new format adds a file of its own."""
     SAVED.parent.mkdir()

@@ -45,7 +45,8 @@ class Run:
     @property
     def fp8_hardware(self) -> bool:
         """Whether FP8 was asked for and the device has tensor cores for it."""
-        return self.settings.precision is Precision.FP8 and self.device.type == "cuda" and ottava.is_fp8_available()
+        asked = self.settings.precision is Precision.FP8
+        return asked and self.device.type == "cuda" and bool(ottava.is_fp8_available())
 
     def train(self, save_every: float, show: Callable[[History], None]) -> int | None:
         """Train to the last step, or until a signal, whose number is returned. Either way the run is saved."""

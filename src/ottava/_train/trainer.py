@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 import ottava
 from ottava._train.graph import GraphedStep
-from ottava._train.settings import Precision, Recipe, Settings
+from ottava._train.settings import Memory, Precision, Recipe, Settings
 from ottava.models import GPT, GPTConfig
 
 _BETAS = (0.9, 0.95)
@@ -37,7 +38,7 @@ class Trainer:
         )
         torch.manual_seed(settings.seed)
         self.model = GPT(config, baseline=settings.baseline, device=device, dtype=torch.float32)
-        self._fp8_region = _fp8_region(settings)
+        self._fp8_region = _fp8_region(settings, device)
         # A CUDA graph reads these two where they lie, so they are only ever written in place.
         self._lr = torch.tensor(settings.lr, dtype=torch.float32, device=device)
         self._batch = torch.zeros(settings.batch, settings.sequence + 1, dtype=torch.uint8, device=device)
@@ -114,7 +115,7 @@ class Trainer:
         return batch.pin_memory() if self.device.type == "cuda" else batch
 
 
-def _fp8_region(settings: Settings) -> Callable[[], AbstractContextManager[object]]:
+def _fp8_region(settings: Settings, device: torch.device) -> Callable[[], AbstractContextManager[object]]:
     if settings.precision is not Precision.FP8:
         return nullcontext
     recipe = {
@@ -122,4 +123,6 @@ def _fp8_region(settings: Settings) -> Callable[[], AbstractContextManager[objec
         Recipe.CURRENT: ottava.recipe.Float8CurrentScaling,
         Recipe.BLOCK: ottava.recipe.Float8BlockScaling,
     }[settings.recipe]()
-    return partial(ottava.autocast, enabled=True, recipe=recipe, memory=settings.memory.value)
+    memory: Literal["default", "lean"] = "lean" if settings.memory is Memory.LEAN else "default"
+    # A CPU emulates either way. Asking for it spares a warning about what the command has already said.
+    return partial(ottava.autocast, recipe=recipe, memory=memory, emulate=device.type == "cpu")

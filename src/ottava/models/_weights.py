@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from ottava._nn.multihead import MultiheadAttention
+
 # From the end of a parameter's name in `TransformerLayer` to the end of its name in `BaselineLayer`.
 _BASELINE_NAMES = {
     theirs + kind: ours + kind
@@ -31,6 +33,13 @@ def parameters_by_baseline_name(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: named[name] for name in sorted(named)}
 
 
+def _other_layout(module: nn.Module) -> str | None:
+    """The option, if any, under which this module's weights have the baseline's shapes but another meaning."""
+    if isinstance(module, MultiheadAttention) and module._heads.interleaved:
+        return "qkv_weight_interleaved"
+    return "zero_centered_gamma" if getattr(module, "zero_centered_gamma", False) else None
+
+
 def copy_weights(source: nn.Module, target: nn.Module) -> None:
     """Copy every parameter between two GPTs, or two layers, of the same size and of either kind.
 
@@ -43,8 +52,8 @@ def copy_weights(source: nn.Module, target: nn.Module) -> None:
             f"only one of the models has {unmatched[0]}: they need the same number of layers, "
             "and a TransformerLayer needs fuse_qkv_params=True"
         )
-    for option in ("qkv_weight_interleaved", "zero_centered_gamma"):
-        if any(getattr(module, option, False) for module in (*source.modules(), *target.modules())):
+    for module in (*source.modules(), *target.modules()):
+        if option := _other_layout(module):
             raise ValueError(f"{option} changes what the weights mean: build TransformerLayer with {option}=False")
     for name, parameter in sources.items():
         if parameter.shape != targets[name].shape:
