@@ -411,7 +411,7 @@ def test_a_run_resumed_on_the_gpu_follows_an_unbroken_one(mode, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_run_moves_between_the_cpu_and_the_gpu():
-    train(f"{SMALL} --hidden 64 --out run")
+    train(f"{SMALL} prose.txt --hidden 64 --out run")
     train("--resume --out run --device cuda --steps 12")
     train("--resume --out run --device cpu --steps 14")
     assert metrics()["validation"]["step"] == [6, 12, 14]
