@@ -13,6 +13,10 @@ from ottava._kernels.window import Window, get, get_vector, halves, window_at, z
 from ottava._records import Stash
 
 
+# Not None, because Triton 3.6 cannot ask `is None` of a tuple that holds a None.
+NO_STASH = Stash(None)  # type: ignore[arg-type]
+
+
 class Epilogue(NamedTuple):
     """The steps, by `kind`. A step whose field is None is left out.
 
@@ -26,7 +30,7 @@ class Epilogue(NamedTuple):
     dropout: Any = None
     residual: Any = None
     activation: Any = None
-    stash: Any = None
+    stash: Any = NO_STASH
     precision: str = "float32"  # The block's compute type. An activation's input is rounded to it.
 
 
@@ -38,7 +42,7 @@ def _preactivation(steps: Epilogue, at: Window, tile: tl.tensor) -> tl.tensor:
         tile = tile.to(tl.bfloat16).to(tl.float32)
     elif steps.precision == "float16":
         tile = tile.to(tl.float16).to(tl.float32)
-    if steps.stash is not None:
+    if steps.stash.data is not None:
         put_stash(steps.stash, at, tile)
     return tile
 

@@ -16,7 +16,7 @@ class Sum(NamedTuple):
 
 
 @Kernel
-def sum_partials_kernel(jobs: tuple[Sum, ...], ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def sum_partials_kernel(jobs: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     """The first programs take the first job's columns, the next take the second's, and so on."""
     column = tl.program_id(0) * COLUMNS
     for index in tl.static_range(len(jobs)):

@@ -59,7 +59,7 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     else:
         right = Tiles(b.data, (+columns, step)) if depth_major else Tiles(b.data.t(), (step, +columns))
 
-    if steps.stash is not None:
+    if steps.stash.data is not None:
         steps = steps._replace(stash=Stash(_sliced(steps.stash.data), steps.stash.scales))
     elif steps.residual is not None and steps.residual.data_ptr() % ALIGNMENT == 0:
         steps = steps._replace(residual=_sliced(steps.residual))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ottava._kernels.epilogue import Epilogue, epilogue_kernel
+from ottava._kernels.epilogue import NO_STASH, Epilogue, epilogue_kernel
 from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.sink import Sink
 from ottava._kernels.sums import Sum, sum_partials_kernel
@@ -43,7 +43,7 @@ def cast(
 
 
 def activation_steps(f: Activation, dtype: torch.dtype, bias: Tensor | None, stash: Stash | None) -> Epilogue:
-    return Epilogue("gate" if f.gated else "activate", bias, None, None, f, stash, PRECISIONS[dtype])
+    return Epilogue("gate" if f.gated else "activate", bias, None, None, f, stash or NO_STASH, PRECISIONS[dtype])
 
 
 def activate(

@@ -1,0 +1,43 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    from ottava import _device
+
+    torch.manual_seed(0)
+    _device._warned.clear()
+
+
+@pytest.fixture
+def device():
+    """The GPU, which runs the kernels, or else the CPU, which runs their twins."""
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def kernel_device(device, monkeypatch):
+    """A device that runs the kernels: the GPU, or else the CPU posing as a small Hopper chip in the interpreter."""
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    if not HAS_GPU:
+        from harness import interpreter, posing
+
+        posing.pose_as(monkeypatch, capability=90, processors=3, launch=interpreter.launch)
+    return device

@@ -1,0 +1,88 @@
+"""Compile, with no GPU, the kernels that training launches on a chip: `python -m harness.instances 90`.
+
+It prints a line of JSON for each instance. It needs a process of its own, in which Triton is not interpreting.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+import triton
+
+import ottava
+from harness.posing import pose_as
+from ottava._kernels.launch import Signature
+from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+
+GPT = {"hidden_dropout": 0.1}
+LLAMA = {"num_gqa_groups": 1, "activation": "swiglu", "normalization": "RMSNorm", "bias": False, "hidden_dropout": 0.0}
+
+
+def train(style, recipe, memory="default", steps=1):
+    layer = ottava.TransformerLayer(256, 512, 2, fuse_qkv_params=True, params_dtype=torch.bfloat16, device="cpu", **style)
+    angles = torch.zeros(128, 1, 1, 128) if style is LLAMA else None
+    for _ in range(steps):
+        x = torch.zeros(128, 2, 256, dtype=torch.bfloat16, requires_grad=True)
+        with ottava.autocast(recipe is not None, recipe=recipe, memory=memory):
+            y = layer(x, rotary_pos_emb=angles)
+        y.backward(torch.zeros_like(y))
+        for module in (layer.self_attention.layernorm_qkv, layer.self_attention.proj, layer.layernorm_mlp):
+            for scales in module._scaling.both_scales():
+                scales.cold.clear()
+
+
+def workload(capability):
+    train(GPT, None)
+    train(LLAMA, None, "lean")
+    for width, dtype in ((8192, torch.bfloat16), (4096, torch.float32)):  # The most shared memory that a norm takes.
+        layer = ottava.LayerNormLinear(width, 16, params_dtype=dtype, device="cpu")
+        layer(torch.zeros(4, width, dtype=dtype)).sum().backward()
+    if capability >= 89:
+        train(GPT, DelayedScaling(), steps=2)
+        train(LLAMA, Float8CurrentScaling(), "lean")
+    if capability == 90:
+        train(LLAMA, DelayedScaling(), "lean", steps=2)
+        train(GPT, Float8BlockScaling())
+
+
+def record(capability, run, processors=1):
+    """The distinct launches of `run()`. No kernel is executed."""
+    launches = {}
+
+    def launch(kernel, device, programs, options, *arguments):
+        signature = Signature(arguments)
+        key = repr((kernel.jit.__name__, options, signature.types, signature.constants, signature.hints))
+        launches.setdefault(key, (kernel, options, arguments))
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        pose_as(monkeypatch, capability, processors, launch)
+        run()
+    return list(launches.values())
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "name": compiled.metadata.name,
+        "shared": compiled.metadata.shared,
+        "scratch": compiled.metadata.global_scratch_size,
+        "registers": registers,
+        "spilled": stack,
+        "wgmma": "wgmma.mma_async" in compiled.asm["ptx"],
+        "parameters": len(re.findall(r"\.param ", compiled.asm["ptx"].split(".entry")[1].split(")")[0])),
+    }
+
+
+if __name__ == "__main__":
+    chip = int(sys.argv[1])
+    for kernel, options, arguments in record(chip, lambda: workload(chip)):
+        facts = describe(kernel.compile(chip, options, arguments))
+        print(json.dumps(facts | {"passed": len(Signature(arguments).formats) + 2}), flush=True)

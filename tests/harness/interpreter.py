@@ -1,0 +1,102 @@
+"""Run kernels in Triton's interpreter, with its arithmetic corrected to what a GPU does."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ottava._kernels.launch import Const, Stride, Tiles
+
+# NumPy lacks these types, so the interpreter holds them as unsigned integers.
+_NARROW = {
+    "bf16": (torch.bfloat16, torch.uint16, np.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8, np.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8, np.uint8),
+}
+_INSTRUCTIONS = {"tanh.approx.f32": np.tanh, "sin.approx.f32": np.sin, "cos.approx.f32": np.cos}
+
+
+def _values(handle):
+    if handle.dtype.scalar.name not in _NARROW:
+        return handle.data
+    dtype, _, bits = _NARROW[handle.dtype.scalar.name]
+    return torch.from_numpy(np.array(handle.data).view(bits)).view(dtype).float().numpy()
+
+
+def _convert(self, source, target, rounding=None):
+    """Round to nearest even. FP8 saturates, infinity included, and keeps NaN."""
+    values, target = _values(source), target.scalar
+    if target.name not in _NARROW:
+        return TensorHandle(values.astype(interpreter._get_np_dtype(target)), target)
+    dtype, bits, _ = _NARROW[target.name]
+    values = torch.from_numpy(np.array(values, dtype=np.float32))
+    if dtype.itemsize == 1:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return TensorHandle(values.to(dtype).view(bits).numpy(), target)
+
+
+def _dot(self, a, b, total, *options):
+    return TensorHandle(_values(a).astype(np.float32) @ _values(b).astype(np.float32) + total.data, total.dtype.scalar)
+
+
+def _fma(self, x, y, z):
+    return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
+class _Results(list):
+    get_result = list.__getitem__
+
+
+def _inline_asm(self, text, constraints, operands, *options):
+    return _Results([TensorHandle(_INSTRUCTIONS[text.split()[0]](operands[0].data), tl.float32)])
+
+
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """A loop bound is an array of one element, which recent NumPy does not take as an integer."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+interpreter._patch_lang_tensor = _patch_tensor
+InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
+InterpreterBuilder.create_dot = _dot
+InterpreterBuilder.create_fma = _fma
+InterpreterBuilder.create_inline_asm = _inline_asm
+InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+# `launch` patches the language. Doing so again at every call is most of the interpreter's time.
+InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+
+
+def _scalar(value, numpy_type, triton_type):
+    return tl.tensor(TensorHandle(np.array([value], dtype=numpy_type), triton_type), triton_type)
+
+
+def _translated(argument, nested):
+    if isinstance(argument, bool | Const):
+        value = argument if isinstance(argument, bool) else int(argument)
+        return tl.constexpr(value) if nested else value
+    if isinstance(argument, Stride):
+        return _scalar(argument, np.int64, tl.int64)
+    if isinstance(argument, int):
+        return _scalar(argument, np.int32, tl.int32)
+    if isinstance(argument, float):
+        return _scalar(argument, np.float32, tl.float32)
+    if isinstance(argument, Tiles):
+        return TensorDescriptor.from_tensor(argument.tensor.detach(), list(argument.box))
+    if isinstance(argument, tuple):
+        members = [_translated(member, nested=True) for member in argument]
+        return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
+    return argument.detach() if isinstance(argument, torch.Tensor) else argument
+
+
+def launch(kernel, device, programs, options, *arguments):
+    with np.errstate(all="ignore"), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # For the functions of Triton's own library.
+        warnings.filterwarnings("ignore", "All-NaN")
+        kernel.jit[(programs,)](*(_translated(argument, nested=False) for argument in arguments))

@@ -1,0 +1,34 @@
+"""Make the CPU take the path of a GPU, with something else in place of each launch."""
+
+import torch
+
+from ottava import _device
+from ottava._kernels.launch import Kernel
+from ottava._ops import twins
+from ottava._ops.fused import cublas
+from ottava._records import Chip
+from ottava._scaling import state
+
+
+def pose_as(monkeypatch, capability, processors, launch):
+    def product(a, b, dtype, promote, bias=None):
+        return twins.gemm(a, b, dtype, promote, bias)
+
+    monkeypatch.setattr(_device, "chip", lambda index: Chip(capability, processors))
+    monkeypatch.setattr(_device, "path", lambda device: _device.Path())
+    monkeypatch.setattr(state, "runnable", lambda settings, device: settings.recipe)
+    monkeypatch.setattr(cublas, "product", product)
+    monkeypatch.setattr(Kernel, "__call__", launch)
+    monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))
+
+
+def _poisoned(empty):
+    """New memory is full of NaN, so that reading what no kernel wrote shows."""
+
+    def poisoned_empty(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        if tensor.is_floating_point() and not tensor.is_meta:
+            tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        return tensor
+
+    return poisoned_empty

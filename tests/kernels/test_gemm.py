@@ -1,0 +1,118 @@
+"""The GEMMs and their epilogues against their twins, fused on Hopper and as a second pass elsewhere."""
+
+import pytest
+import torch
+
+from harness.compare import E4M3, E5M2, assert_as_accurate, distance, make_cast
+from ottava._nn.mlp import ACTIVATIONS
+from ottava._ops import twins
+from ottava._ops.twins.quantize import compress, dequantize, expand
+from ottava._records import Dropout, Matrix, Stash, Want
+
+fused = pytest.importorskip("ottava._ops.fused")
+hopper = pytest.importorskip("ottava._ops.fused.hopper")
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(params=["wide", "narrow", "two passes"])
+def route(request, monkeypatch):
+    if request.param == "two passes":
+        monkeypatch.setattr(hopper, "serves", lambda *arguments: False)
+    else:
+        monkeypatch.setattr(hopper, "choose_tiling", lambda *arguments: getattr(hopper, request.param.upper()))
+
+
+def operands(device, kind, tokens, width, depth, dtype=E4M3):
+    """Operands of small integers over 8, whose products sum exactly even on FP8 tensor cores."""
+    a, b = (torch.randint(-2, 3, (rows, depth), device=device).to(BF16) / 8 for rows in (tokens, width))
+    if kind == "plain":
+        return Matrix(a), Matrix(b)
+    if kind == "strips":
+        casts = make_cast("strips", device, dtype), make_cast("strips", device)._replace(block=2)
+    else:
+        casts = make_cast("given", device, dtype, scale=4.0), make_cast("given", device, scale=8.0)
+    return tuple(fused.cast(x, BF16, Want(cast)).rows for x, cast in zip((a, b), casts, strict=True))
+
+
+def in_float32(matrix):
+    return Matrix(dequantize(matrix))
+
+
+@pytest.mark.parametrize("kind", ["plain", "given"])
+@pytest.mark.parametrize(("tokens", "width", "depth"), [(1, 16, 16), (270, 336, 272)])
+def test_bias_dropout_and_residual(kernel_device, route, kind, tokens, width, depth):
+    a, b = operands(kernel_device, kind, tokens, width, depth)
+    bias, residual = (torch.randn(shape, device=kernel_device).to(BF16) for shape in (width, (tokens, width)))
+    steps = bias, Dropout(torch.tensor(12345, device=kernel_device), 0.25), residual
+    exact = twins.gemm(in_float32(a), in_float32(b), torch.float32, True, *steps)
+    assert distance(fused.gemm(a, b, BF16, False, *steps), exact) <= 1.1 * distance(exact.to(BF16), exact)
+
+
+@pytest.mark.parametrize("kind", ["plain", "given", "strips"])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("promote", [False, True])
+@pytest.mark.parametrize("depth", [144, 512])
+def test_product(kernel_device, kind, dtype, promote, depth):
+    a, b = operands(kernel_device, kind, 131, 144, depth, E5M2 if promote else E4M3)
+    bias = None if promote or kind == "plain" else torch.randint(-8, 8, (144,), device=kernel_device) / 8
+    assert torch.equal(fused.gemm(a, b, dtype, promote, bias), twins.gemm(a, b, dtype, promote, bias))
+
+
+def check_forward(device, name, kind, keep, width=192, dtype=BF16):
+    f = ACTIVATIONS[name]._replace(limit=0.5) if name == "clamped_swiglu" else ACTIVATIONS[name]
+    a, b = operands(device, kind, 150, width * (1 + f.gated), 144)
+    bias = torch.randint(-8, 8, (len(b.data),), device=device).to(dtype) / 8
+    wants = [Want(make_cast(kind, device), columns=True) for _ in range(2)]
+    ours, stash = fused.gemm_activate(a, b, dtype, False, bias, f, wants[0], keep)
+    twin, twin_stash = twins.gemm_activate(a, b, dtype, False, bias, f, wants[1], keep)
+    plain = Stash(twins.gemm(a, b, dtype, False, bias))
+    assert_as_accurate(ours, twin, twins.activate(plain, torch.float32, f, Want()).rows.data)
+    if kind in ("given", "in hand"):
+        assert distance(wants[0].cast.amax, wants[1].cast.amax) < 1e-3
+    if keep == "nothing":
+        assert stash is None
+        return
+    assert torch.equal(expand(stash, 1 + f.gated), expand(twin_stash, 1 + f.gated))
+    exact = twins.activate(stash, torch.float32, f, Want()).rows.data
+    assert_as_accurate(fused.activate(stash, dtype, f, wants[0]), twins.activate(stash, dtype, f, wants[1]), exact)
+
+
+def check_backward(device, name, kind, keep, width=192, dtype=BF16):
+    f = ACTIVATIONS[name]._replace(limit=0.5) if name == "clamped_swiglu" else ACTIVATIONS[name]
+    a, b = operands(device, kind, 150, width, 144, E5M2)
+    if kind == "plain":
+        b = Matrix(b.data.t().contiguous().t())  # As a weight is in backward.
+    x = torch.randn(150, width * (1 + f.gated), device=device).to(dtype)
+    stash = compress(x.float(), 1 + f.gated) if keep == "compressed" else Stash(x)
+    ours, twin = (
+        ops.gemm_activate_backward(a, b, dtype, False, f, stash, Want(make_cast(kind, device, E5M2), True, True, True))
+        for ops in (fused, twins)
+    )
+    exact = twins.gemm_activate_backward(in_float32(a), in_float32(b), torch.float32, True, f, stash, Want())
+    assert_as_accurate(ours, twin, exact.rows.data)
+
+
+CASES = [("plain", "plain"), ("given", "plain"), ("given", "compressed"), ("in hand", "compressed")]
+
+
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize("name", ["gelu", "swiglu"])
+@pytest.mark.parametrize(("kind", "keep"), CASES)
+def test_activation_epilogues(kernel_device, route, check, name, kind, keep):
+    check(kernel_device, name, kind, keep)
+
+
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_in_float32(kernel_device, check, name):
+    check(kernel_device, name, "plain", "plain", width=48, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize(("kind", "width"), [("given", 80), ("strips", 80), ("strips", 256)])
+def test_halves_that_split_a_tile_and_block_scaling(kernel_device, check, kind, width):
+    check(kernel_device, "geglu", kind, "compressed", width)
+
+
+def test_inference_keeps_nothing(kernel_device):
+    check_forward(kernel_device, "gelu", "given", "nothing")

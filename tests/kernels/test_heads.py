@@ -1,0 +1,55 @@
+"""Splitting and merging heads, with the rotary embedding, against the twins."""
+
+import pytest
+import torch
+
+from harness.compare import E5M2, assert_as_accurate, assert_identical, distance, make_cast
+from ottava._ops import twins
+from ottava._records import Heads, Rotary, Want
+
+fused = pytest.importorskip("ottava._ops.fused")
+
+LAYOUTS = [
+    Heads(4, 2, 16, interleaved=True, batch_first=True),
+    Heads(2, 2, 80, interleaved=True, batch_first=False),
+    Heads(2, 1, 128, interleaved=False, batch_first=True),
+]
+
+
+def rotary_for(kind, heads, device):
+    """Random angles, of many turns, so that no symmetry of the usual ones hides a mistake."""
+    channels = heads.dim // 2 if kind == "partial" else heads.dim
+    angles = torch.rand(2, 70, channels, device=device) * 1e5
+    return None if kind is None else Rotary(*angles, interleaved=kind == "pairs")
+
+
+def packed_for(heads, device, dtype):
+    return torch.randn(*((2, 70) if heads.batch_first else (70, 2)), heads.width, device=device).to(dtype)
+
+
+@pytest.mark.parametrize("heads", LAYOUTS)
+@pytest.mark.parametrize("rotation", [None, "halves", "pairs", "partial"])
+def test_split_and_its_adjoint(kernel_device, heads, rotation):
+    packed, rotary = packed_for(heads, kernel_device, torch.float32), rotary_for(rotation, heads, kernel_device)
+    expected = twins.split_heads(packed.requires_grad_(), heads, rotary)
+    for ours, twin in zip(fused.split_heads(packed.detach(), heads, rotary), expected, strict=True):
+        assert distance(ours, twin) < 2e-6
+    grads = [torch.randn(part.shape, device=kernel_device) for part in expected]
+    (adjoint,) = torch.autograd.grad(expected, packed, grads)
+    for ops in (fused, twins):
+        assert distance(ops.merge_heads(*grads, heads, rotary, Want()).rows.data, adjoint.flatten(0, 1)) < 2e-6
+
+
+@pytest.mark.parametrize("heads", LAYOUTS)
+@pytest.mark.parametrize("kind", ["given", "in hand", "strips"])
+@pytest.mark.parametrize("rotation", [None, "halves"])
+def test_merge_into_fp8(kernel_device, heads, kind, rotation):
+    grads = twins.split_heads(packed_for(heads, kernel_device, torch.bfloat16), heads, None)
+    rotary = rotary_for(rotation, heads, kernel_device)
+    ours, twin = (
+        ops.merge_heads(*grads, heads, rotary, Want(make_cast(kind, kernel_device, E5M2), columns=True, sums=True))
+        for ops in (fused, twins)
+    )
+    assert_as_accurate(ours, twin, twins.merge_heads(*(x.float() for x in grads), heads, rotary, Want()).rows.data)
+    if rotary is None:
+        assert_identical(ours, twin)
