@@ -39,5 +39,8 @@ def kernel_device(device, monkeypatch):
     if not HAS_GPU:
         from harness import interpreter, posing
 
+        from ottava._ops.fused import hopper
+
+        monkeypatch.setattr(hopper, "OVERLAPPED", False)  # The interpreter does not run Gluon.
         posing.pose_as(monkeypatch, capability=90, processors=3, launch=interpreter.launch)
     return device

@@ -1,6 +1,6 @@
 """Plain data that the layers of the library pass to each other."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,9 @@ from torch import Tensor
 BLOCK = 128  # Elements along each side of a scaling block.
 STASH_GROUP = 64  # Elements that share a scale in a compressed `Stash`.
 ALIGNMENT = 16  # FP8 GEMMs need their reduction and output widths to be multiples of this.
+
+# How a GEMM sums FP8 products: on the tensor cores alone, with an error under 0.4%, or promoted to FP32 throughout.
+Accumulate = Literal["fast", "bounded", "promoted"]
 
 
 def ceil_div(a: int, b: int) -> int:

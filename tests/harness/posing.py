@@ -12,7 +12,7 @@ from ottava._scaling import state
 
 def pose_as(monkeypatch, capability, processors, launch):
     def product(a, b, dtype, promote, bias=None):
-        return twins.gemm(a, b, dtype, promote, bias)
+        return twins.gemm(a, b, dtype, "promoted", bias)
 
     monkeypatch.setattr(_device, "chip", lambda index: Chip(capability, processors))
     monkeypatch.setattr(_device, "path", lambda device: _device.Path())

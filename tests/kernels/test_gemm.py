@@ -12,14 +12,20 @@ from ottava._records import Dropout, Matrix, Stash, Want
 fused = pytest.importorskip("ottava._ops.fused")
 hopper = pytest.importorskip("ottava._ops.fused.hopper")
 BF16 = torch.bfloat16
+GLUON_ROUTES = [pytest.param(f"gluon {tiling}", marks=pytest.mark.gpu) for tiling in ("WIDE", "NARROW")]
 
 
-@pytest.fixture(params=["wide", "narrow", "two passes"])
-def route(request, monkeypatch):
+@pytest.fixture(params=["two passes", "triton WIDE", "triton NARROW", *GLUON_ROUTES])
+def route(request, kernel_device, monkeypatch):
+    language, tiling = request.param.split()
     if request.param == "two passes":
         monkeypatch.setattr(hopper, "serves", lambda *arguments: False)
-    else:
-        monkeypatch.setattr(hopper, "choose_tiling", lambda *arguments: getattr(hopper, request.param.upper()))
+        return
+    if language == "gluon" and not hopper.OVERLAPPED:
+        pytest.skip("this Triton release takes the Triton kernel")
+    monkeypatch.setattr(hopper, "OVERLAPPED", language == "gluon")
+    monkeypatch.setattr(hopper, "choose_tiling", lambda *arguments: getattr(hopper, tiling))
+    monkeypatch.setattr(hopper, "fills_the_chip", lambda *arguments: True)
 
 
 def operands(device, kind, tokens, width, depth, dtype=E4M3):
@@ -44,18 +50,19 @@ def test_bias_dropout_and_residual(kernel_device, route, kind, tokens, width, de
     a, b = operands(kernel_device, kind, tokens, width, depth)
     bias, residual = (torch.randn(shape, device=kernel_device).to(BF16) for shape in (width, (tokens, width)))
     steps = bias, Dropout(torch.tensor(12345, device=kernel_device), 0.25), residual
-    exact = twins.gemm(in_float32(a), in_float32(b), torch.float32, True, *steps)
-    assert distance(fused.gemm(a, b, BF16, False, *steps), exact) <= 1.1 * distance(exact.to(BF16), exact)
+    exact = twins.gemm(in_float32(a), in_float32(b), torch.float32, "promoted", *steps)
+    assert distance(fused.gemm(a, b, BF16, "fast", *steps), exact) <= 1.1 * distance(exact.to(BF16), exact)
 
 
 @pytest.mark.parametrize("kind", ["plain", "given", "strips"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
-@pytest.mark.parametrize("promote", [False, True])
+@pytest.mark.parametrize("accumulate", ["fast", "promoted"])
 @pytest.mark.parametrize("depth", [144, 512])
-def test_product(kernel_device, kind, dtype, promote, depth):
+def test_product(kernel_device, kind, dtype, accumulate, depth):
+    promote = accumulate == "promoted"
     a, b = operands(kernel_device, kind, 131, 144, depth, E5M2 if promote else E4M3)
     bias = None if promote or kind == "plain" else torch.randint(-8, 8, (144,), device=kernel_device) / 8
-    assert torch.equal(fused.gemm(a, b, dtype, promote, bias), twins.gemm(a, b, dtype, promote, bias))
+    assert torch.equal(fused.gemm(a, b, dtype, accumulate, bias), twins.gemm(a, b, dtype, accumulate, bias))
 
 
 def check_forward(device, name, kind, keep, width=192, dtype=BF16):
@@ -63,9 +70,9 @@ def check_forward(device, name, kind, keep, width=192, dtype=BF16):
     a, b = operands(device, kind, 150, width * (1 + f.gated), 144)
     bias = torch.randint(-8, 8, (len(b.data),), device=device).to(dtype) / 8
     wants = [Want(make_cast(kind, device), columns=True) for _ in range(2)]
-    ours, stash = fused.gemm_activate(a, b, dtype, False, bias, f, wants[0], keep)
-    twin, twin_stash = twins.gemm_activate(a, b, dtype, False, bias, f, wants[1], keep)
-    plain = Stash(twins.gemm(a, b, dtype, False, bias))
+    ours, stash = fused.gemm_activate(a, b, dtype, "fast", bias, f, wants[0], keep)
+    twin, twin_stash = twins.gemm_activate(a, b, dtype, "fast", bias, f, wants[1], keep)
+    plain = Stash(twins.gemm(a, b, dtype, "fast", bias))
     assert_as_accurate(ours, twin, twins.activate(plain, torch.float32, f, Want()).rows.data)
     if kind in ("given", "in hand"):
         assert distance(wants[0].cast.amax, wants[1].cast.amax) < 1e-3
@@ -85,10 +92,10 @@ def check_backward(device, name, kind, keep, width=192, dtype=BF16):
     x = torch.randn(150, width * (1 + f.gated), device=device).to(dtype)
     stash = compress(x.float(), 1 + f.gated) if keep == "compressed" else Stash(x)
     ours, twin = (
-        ops.gemm_activate_backward(a, b, dtype, False, f, stash, Want(make_cast(kind, device, E5M2), True, True, True))
+        ops.gemm_activate_backward(a, b, dtype, "fast", f, stash, Want(make_cast(kind, device, E5M2), True, True, True))
         for ops in (fused, twins)
     )
-    exact = twins.gemm_activate_backward(in_float32(a), in_float32(b), torch.float32, True, f, stash, Want())
+    exact = twins.gemm_activate_backward(in_float32(a), in_float32(b), torch.float32, "promoted", f, stash, Want())
     assert_as_accurate(ours, twin, exact.rows.data)
 
 
@@ -110,7 +117,7 @@ def test_every_activation_in_float32(kernel_device, check, name):
 
 @pytest.mark.parametrize("check", [check_forward, check_backward])
 @pytest.mark.parametrize(("kind", "width"), [("given", 80), ("strips", 80), ("strips", 256)])
-def test_halves_that_split_a_tile_and_block_scaling(kernel_device, check, kind, width):
+def test_halves_that_split_a_tile_and_block_scaling(kernel_device, route, check, kind, width):
     check(kernel_device, "geglu", kind, "compressed", width)
 
 

@@ -60,11 +60,11 @@ class _MLP(torch.autograd.Function):
         remake = lean and needs.before_fc2
         want = Want(fc2.input, columns=needs.weight2 is not None and not remake)
         keep = "nothing" if not needs.before_fc2 else "compressed" if lean and fc2.input is not None else "plain"
-        hidden, stash = ops.gemm_activate(a, b, x.dtype, bool(fc1.promotion.fprop), bias1, spec.activation, want, keep)
+        hidden, stash = ops.gemm_activate(a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation, want, keep)
         del a, b
         b, kept_weight2 = steps.weight_rows(ops, fc2, weight2, source, needs.before_fc2, lean)
         residual = source if spec.residual else None
-        y = ops.gemm(hidden.rows, b, x.dtype, bool(fc2.promotion.fprop), bias2, spec.dropout, residual)
+        y = ops.gemm(hidden.rows, b, x.dtype, fc2.accumulation.fprop, bias2, spec.dropout, residual)
 
         ctx.spec, ctx.needs = spec, needs
         kept = *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
@@ -94,7 +94,7 @@ class _MLP(torch.autograd.Function):
             del source, hidden, columns
         if needs.before_fc2:
             want = steps.want_gradient(fc1, needs.before_fc1, needs.weight1 is not None, needs.bias1 is not None)
-            operands = rows, steps.weight_columns(ops, fc2, weight2, dtype), dtype, steps.promotes_dgrad(fc2, rows)
+            operands = rows, steps.weight_columns(ops, fc2, weight2, dtype), dtype, fc2.accumulation.dgrad
             rows, columns, bias1_sums = ops.gemm_activate_backward(*operands, f, stash, want)
             del operands, stash, weight2
         if needs.weight1 is not None:

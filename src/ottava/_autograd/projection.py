@@ -46,7 +46,7 @@ class _Projection(torch.autograd.Function):
         b, kept_weight = steps.weight_rows(ops, plan, weight, source, any(dtypes[:3]), lean, spec.temporary_weight)
         residual = None if residual is None else steps.as_matrix(residual)
         bias = None if bias is None else bias.contiguous()
-        y = ops.gemm(a, b, x.dtype, bool(plan.promotion.fprop), bias, spec.dropout, residual)
+        y = ops.gemm(a, b, x.dtype, plan.accumulation.fprop, bias, spec.dropout, residual)
 
         ctx.spec, ctx.dtypes, ctx.shape = spec, dtypes, x.shape
         ctx.save_for_backward(gamma, beta, stats, *kept_input, *kept_weight)

@@ -11,9 +11,6 @@ from ottava._ops import Ops
 from ottava._records import Cast, Dropout, Forms, Matrix, Norm, Want
 from ottava._scaling.plan import GemmPlan
 
-# A tensor core sums FP8 products in about 14 bits, so its error grows with the depth of the sum. Up to this depth it
-# stays under 0.4% on data with a mean. Deeper backward GEMMs promote their partial sums to FP32.
-FAST_DEPTH = 6144
 
 
 class NormOptions(NamedTuple):
@@ -133,16 +130,12 @@ def want_gradient(plan: GemmPlan, for_dgrad: bool, for_wgrad: bool, for_bias: bo
     return Want(plan.grad, for_dgrad, for_wgrad, for_bias)
 
 
-def promotes_dgrad(plan: GemmPlan, grad: Matrix) -> bool:
-    return grad.data.shape[1] > FAST_DEPTH if plan.promotion.dgrad is None else plan.promotion.dgrad
-
-
 def dgrad(ops: Ops, plan: GemmPlan, grad: Matrix, weight: Kept, dtype: torch.dtype) -> Tensor:
-    return ops.gemm(grad, weight_columns(ops, plan, weight, dtype), dtype, promotes_dgrad(plan, grad))
+    return ops.gemm(grad, weight_columns(ops, plan, weight, dtype), dtype, plan.accumulation.dgrad)
 
 
 def wgrad(ops: Ops, plan: GemmPlan, grad: Matrix, source: Matrix, dtype: torch.dtype) -> Tensor:
-    return ops.gemm(grad, source, dtype, plan.promotion.wgrad is not False)
+    return ops.gemm(grad, source, dtype, plan.accumulation.wgrad)
 
 
 def vector_gradients(ops: Ops, partials: Sequence[Tensor | None], dtypes: Sequence[Any]) -> list[Tensor | None]:

@@ -18,8 +18,8 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def drop(dropout: Dropout, at: Window, tile: tl.tensor) -> tl.tensor:
     seed = tl.load(dropout.seed)
-    row_keys = _mix(_mix((at.row + tl.arange(0, tile.shape[0])).to(tl.uint32)) ^ seed.to(tl.uint32))
-    column_keys = _mix((at.column + tl.arange(0, tile.shape[1])).to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
+    row_keys = _mix(_mix(at.rows.to(tl.uint32)) ^ seed.to(tl.uint32))
+    column_keys = _mix(at.columns.to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
     draws = _mix(row_keys[:, None] + column_keys[None, :]) >> 8
-    kept = draws >= (dropout.rate * 16777216.0).to(tl.uint32)
+    kept = draws >= tl.cast(dropout.rate * 16777216.0, tl.uint32)
     return tile * tl.where(kept, 1.0 / (1.0 - dropout.rate), 0.0)

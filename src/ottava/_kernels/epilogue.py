@@ -8,8 +8,8 @@ import triton.language as tl
 from ottava._kernels.activations import activate, activate_backward, gate, gate_backward
 from ottava._kernels.dropout import drop
 from ottava._kernels.launch import Kernel
-from ottava._kernels.sink import Sink, close_sink, emit, get_stash, open_sink, put_stash
-from ottava._kernels.window import Window, get, get_vector, halves, window_at, zero_past_end
+from ottava._kernels.sink import Sink, close_sink, emit, expand, get_stash, no_peaks, open_sink, put_stash
+from ottava._kernels.window import Window, get, get_vector, half, own_window
 from ottava._records import Stash
 
 
@@ -20,7 +20,7 @@ NO_STASH = Stash(None)  # type: ignore[arg-type]
 class Epilogue(NamedTuple):
     """The steps, by `kind`. A step whose field is None is left out.
 
-    linear           bias, dropout, residual
+    linear           bias, dropout, residual. With a bias, the sink takes plain rows only
     activate, gate   bias, write `stash`, activation. `gate` takes a tile from each half of its input
     backward         multiply by the derivative of the activation at `stash`
     """
@@ -35,9 +35,28 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
-def _preactivation(steps: Epilogue, at: Window, tile: tl.tensor) -> tl.tensor:
+def fetch(steps: Epilogue, at: Window) -> tuple[tl.tensor, ...]:
+    """Start every load that `finish` needs for this window, so that a caller can do so ahead of time."""
+    fetched = ()
+    if steps.kind == "backward":
+        if steps.activation.gated:
+            fetched = get_stash(steps.stash, half(at, 0)) + get_stash(steps.stash, half(at, 1))
+        else:
+            fetched = get_stash(steps.stash, at)
+    elif steps.bias is not None:
+        if steps.kind == "gate":
+            fetched = get_vector(steps.bias, half(at, 0)), get_vector(steps.bias, half(at, 1))
+        else:
+            fetched = (get_vector(steps.bias, at),)
+    if steps.residual is not None:
+        fetched = fetched + (get(steps.residual, at),)
+    return fetched
+
+
+@triton.jit
+def _preactivation(steps: Epilogue, at: Window, tile: tl.tensor, fetched: tl.tuple, WHICH: tl.constexpr) -> tl.tensor:
     if steps.bias is not None:
-        tile = zero_past_end(tile + get_vector(steps.bias, at, tile.shape[1]), at)
+        tile += fetched[WHICH].to(tl.float32)
     if steps.precision == "bfloat16":
         tile = tile.to(tl.bfloat16).to(tl.float32)
     elif steps.precision == "float16":
@@ -48,38 +67,34 @@ def _preactivation(steps: Epilogue, at: Window, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(steps: Epilogue, sink: Sink, at: Window, tile: tl.tensor, scale: tl.tensor, peaks: tl.tensor) -> tl.tensor:
-    """Take a tile through any kind of epilogue but `gate`, into the sink."""
-    ROWS: tl.constexpr = tile.shape[0]
-    COLUMNS: tl.constexpr = tile.shape[1]
+def finish(
+    steps: Epilogue, sink: Sink, at: Window, tiles: tl.tuple, fetched: tl.tuple, scale: tl.tensor, peaks: tl.tensor
+) -> tl.tensor:
+    """Take an FP32 tile, or for `gate` one from each half, through the steps and into the sink."""
     COARSE: tl.constexpr = steps.precision == "bfloat16"
+    tile = tiles[0]
     if steps.kind == "linear":
         if steps.bias is not None:
-            tile = zero_past_end(tile + get_vector(steps.bias, at, COLUMNS), at)
+            tile += fetched[0].to(tl.float32)
         if steps.dropout is not None:
             tile = drop(steps.dropout, at, tile)
         if steps.residual is not None:
-            tile += get(steps.residual, at, ROWS, COLUMNS)
-        return emit(sink, at, tile, scale, peaks)
+            tile += fetched[len(fetched) - 1].to(tl.float32)
     elif steps.kind == "activate":
-        return emit(sink, at, activate(steps.activation, _preactivation(steps, at, tile), COARSE), scale, peaks)
+        tile = activate(steps.activation, _preactivation(steps, at, tile, fetched, 0), COARSE)
+    elif steps.kind == "gate":
+        a = _preactivation(steps, half(at, 0), tile, fetched, 0)
+        tile = gate(steps.activation, a, _preactivation(steps, half(at, 1), tiles[1], fetched, 1), COARSE)
     elif steps.activation.gated:
-        first, second = halves(at)
-        a, b = get_stash(steps.stash, first, ROWS, COLUMNS), get_stash(steps.stash, second, ROWS, COLUMNS)
-        grad_a, grad_b = gate_backward(steps.activation, a, b, tile, COARSE)
-        return emit(sink, second, grad_b, scale, emit(sink, first, grad_a, scale, peaks))
+        a, b = expand(fetched[: len(fetched) // 2]), expand(fetched[len(fetched) // 2 :])
+        grad_a, tile = gate_backward(steps.activation, a, b, tile, COARSE)
+        peaks = emit(sink, half(at, 0), grad_a, scale, peaks)
+        at = half(at, 1)
     else:
-        x = get_stash(steps.stash, at, ROWS, COLUMNS)
-        return emit(sink, at, activate_backward(steps.activation, x, tile, COARSE), scale, peaks)
-
-
-@triton.jit
-def finish_gate(
-    steps: Epilogue, sink: Sink, at: Window, a: tl.tensor, b: tl.tensor, scale: tl.tensor, peaks: tl.tensor
-) -> tl.tensor:
-    first, second = halves(at)
-    a, b = _preactivation(steps, first, a), _preactivation(steps, second, b)
-    return emit(sink, at, gate(steps.activation, a, b, steps.precision == "bfloat16"), scale, peaks)
+        tile = activate_backward(steps.activation, expand(fetched), tile, COARSE)
+    if steps.bias is not None and steps.kind != "linear":  # Rows past the end now hold the activation of the bias.
+        tile = tl.where((at.rows < at.row_end)[:, None], tile, 0.0)
+    return emit(sink, at, tile, scale, peaks)
 
 
 @Kernel
@@ -93,13 +108,9 @@ def epilogue_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Casts, transposes, amaxes, activations and their gradients. `width` is that of one half, if there are two."""
-    across = tl.cdiv(width, COLUMNS)
-    at = window_at(tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS, tokens, width, width)
-    scale, peaks = open_sink(sink), tl.zeros((ROWS,), tl.float32)
+    at = own_window(tokens, width, ROWS, COLUMNS)
     if steps.kind == "gate":
-        first, second = halves(at)
-        a, b = get_stash(source, first, ROWS, COLUMNS), get_stash(source, second, ROWS, COLUMNS)
-        peaks = finish_gate(steps, sink, at, a, b, scale, peaks)
+        tiles = expand(get_stash(source, half(at, 0))), expand(get_stash(source, half(at, 1)))
     else:
-        peaks = finish(steps, sink, at, get_stash(source, at, ROWS, COLUMNS), scale, peaks)
-    close_sink(sink, peaks)
+        tiles = (expand(get_stash(source, at)),)
+    close_sink(sink, finish(steps, sink, at, tiles, fetch(steps, at), open_sink(sink), no_peaks(at)))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ottava._kernels.epilogue import Epilogue, finish, finish_gate
+from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, open_sink
 from ottava._kernels.window import window_at
@@ -12,11 +12,11 @@ _BAND = tl.constexpr(16)
 
 
 @triton.jit
-def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Tiles go down a band of rows before they go across, so that those in flight share their operands in L2."""
-    top = tile // (_BAND * across) * _BAND
+    top = tile // (across * _BAND) * _BAND
     height = tl.minimum(down - top, _BAND)
-    within = tile % (_BAND * across)
+    within = tile % (across * _BAND)
     return top + within % height, within // height
 
 
@@ -27,12 +27,12 @@ def _split(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _slices(tile: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+def slices_of(tile: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     if tile.shape[1] == WIDTH:
         return (tile,)
     else:
         left, right = _split(tile)
-        return _slices(left, WIDTH) + _slices(right, WIDTH)
+        return slices_of(left, WIDTH) + slices_of(right, WIDTH)
 
 
 @Kernel
@@ -66,7 +66,7 @@ def gemm_kernel(
     # The epilogue counts tiles for itself. That frees the pipeliner to load the next tile's operands meanwhile.
     finished = tl.program_id(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        i, j = _place(tile, down, across)
+        i, j = place(tile, down, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(tl.cdiv(depth, DEPTH)):
             left = a.load([i * ROWS, k * DEPTH])
@@ -78,15 +78,13 @@ def gemm_kernel(
                 right = b.load([k * DEPTH, j * STEP])
             total = tl.dot(left, right, total)
 
-        i, j = _place(finished, down, across)
+        i, j = place(finished, down, across)
         finished += tl.num_programs(0)
         if a_scales is not None:
             total *= descale
-        slices = _slices(total, SLICE)
+        slices = slices_of(total, SLICE)
         for s in tl.static_range(STEP // SLICE):
-            at = window_at(i * ROWS, j * STEP + s * SLICE, tokens, width, width)
-            if steps.kind == "gate":
-                peaks = finish_gate(steps, sink, at, slices[s], slices[s + STEP // SLICE], scale, peaks)
-            else:
-                peaks = finish(steps, sink, at, slices[s], scale, peaks)
+            at = window_at(i * ROWS, j * STEP + s * SLICE, tokens, width, ROWS, SLICE)
+            tiles = (slices[s], slices[s + STEP // SLICE]) if steps.kind == "gate" else (slices[s],)
+            peaks = finish(steps, sink, at, tiles, fetch(steps, at), scale, peaks)
     close_sink(sink, peaks)

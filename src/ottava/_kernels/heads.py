@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ottava._kernels.launch import Kernel
-from ottava._kernels.sink import Sink, close_sink, emit, open_sink
-from ottava._kernels.window import window_at
+from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
+from ottava._kernels.window import shifted, window_at
 
 _TURN_HIGH = tl.constexpr(6.2831854820251465)  # 2 pi in two parts.
 _TURN_LOW = tl.constexpr(-1.7484555314695172e-07)
@@ -107,5 +107,5 @@ def pack_heads_kernel(
             angles = rotation.query if member < members else rotation.key
             angles += (inner if rotation.by_inner else outer).to(tl.int64) * rotation.channels
             tile = _rotated(tile, starts, angles, channels, rows < tokens, rotation)
-    at = window_at(row, slot * DIM + chunk * COLUMNS, tokens, (slot + 1) * DIM, slots * DIM)
-    close_sink(sink, emit(sink, at, tile, open_sink(sink), tl.zeros((ROWS,), tl.float32)))
+    at = shifted(window_at(row, chunk * COLUMNS, tokens, DIM, ROWS, COLUMNS), slot * DIM, slots * DIM)
+    close_sink(sink, emit(sink, at, tile, open_sink(sink), no_peaks(at)))

@@ -20,6 +20,8 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime import JITFunction
 
 from ottava import _torch_internals
 from ottava._kernels import driver
@@ -48,10 +50,11 @@ class Stride(int):
 
 
 class Tiles(NamedTuple):
-    """A tensor that the kernel reads or writes in boxes of one shape, through TMA."""
+    """A tensor that the kernel reads in boxes of one shape, through TMA."""
 
     tensor: Tensor
     box: tuple[int, ...]
+    layout: str = ""  # For Gluon, the `repr` of a box's layout in shared memory.
 
 
 class Options(NamedTuple):
@@ -65,10 +68,10 @@ class _Instance(NamedTuple):
 
 
 class Kernel:
-    """A Triton kernel over a one-dimensional grid."""
+    """A Triton or Gluon kernel over a one-dimensional grid."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.jit = triton.jit(function)
+        self.jit = function if isinstance(function, JITFunction) else triton.jit(function)
         self._instances: dict[tuple[Any, ...], _Instance] = {}
 
     def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:
@@ -91,7 +94,7 @@ class Kernel:
         """Compile for arguments of these kinds. It needs no GPU, and the tensors may be anywhere."""
         signature = Signature(arguments)
         types = dict(zip(self.jit.arg_names, signature.types, strict=True))
-        source = ASTSource(self.jit, types, signature.constants, signature.hints)
+        source = (GluonASTSource if self.jit.is_gluon() else ASTSource)(self.jit, types, signature.constants, signature.hints)
         return triton.compile(source, GPUTarget("cuda", capability, 32), options._asdict())
 
     def _load(self, device: int, options: Options, arguments: tuple[Any, ...]) -> _Instance:
@@ -154,9 +157,9 @@ class Signature:
             self.formats.append(code)
             return name
         if isinstance(argument, Tiles):
-            rank = len(argument.box)
+            rank, layout = len(argument.box), argument.layout and f",{argument.layout}"
             self.formats += [f"{driver.TENSOR_MAP_BYTES}s", *"i" * rank, *"q" * rank]
-            return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}>"
+            return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}{layout}>"
         if isinstance(argument, tuple):
             members = [self._describe(member, (*path, index)) for index, member in enumerate(argument)]
             return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)

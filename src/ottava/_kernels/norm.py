@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from ottava._kernels.launch import Kernel
-from ottava._kernels.sink import Sink, close_sink, emit, open_sink
-from ottava._kernels.window import Window, get, get_vector, put, window_at, zero_past_end
+from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
+from ottava._kernels.window import Window, get, get_vector, own_window, put, put_vector, window_at
 from ottava._records import Norm
 
 
 @triton.jit
-def _gain(norm: Norm, at: Window, COLUMNS: tl.constexpr) -> tl.tensor:
-    gain = get_vector(norm.weight, at, COLUMNS)
+def _gain(norm: Norm, at: Window) -> tl.tensor:
+    gain = get_vector(norm.weight, at).to(tl.float32)
     if norm.zero_centered_gamma:
         gain += 1.0
     return gain
@@ -19,21 +19,21 @@ def _gain(norm: Norm, at: Window, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _affine(norm: Norm, at: Window, unit: tl.tensor) -> tl.tensor:
-    y = unit * _gain(norm, at, unit.shape[1])
+    y = unit * _gain(norm, at)
     if norm.bias is not None:
-        y = zero_past_end(y + get_vector(norm.bias, at, unit.shape[1]), at)
+        y = tl.where((at.rows < at.row_end)[:, None], y + get_vector(norm.bias, at).to(tl.float32), 0.0)
     return y
 
 
 @triton.jit
 def _minus(x: tl.tensor, mean: tl.tensor, at: Window) -> tl.tensor:
-    return tl.where((at.column + tl.arange(0, x.shape[1]) < at.column_end)[None, :], x - mean[:, None], 0.0)
+    return tl.where((at.columns < at.column_end)[None, :], x - mean[:, None], 0.0)
 
 
 @triton.jit
 def _standardized(norm: Norm, stats: tl.tensor, at: Window, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The tile before its gain and bias, and the reciprocal deviations, from saved statistics."""
-    rows = at.row + tl.arange(0, x.shape[0])
+    rows = at.rows
     if norm.centered:
         x = _minus(x, tl.load(stats + at.pitch + rows, rows < at.row_end, other=0.0), at)
     reciprocal = tl.load(stats + rows, rows < at.row_end, other=0.0)[:, None]
@@ -52,9 +52,9 @@ def normalize_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Each program holds whole rows, too few to transpose well; `renormalize_kernel` makes the columns."""
-    at = window_at(tl.program_id(0) * ROWS, 0, tokens, width, width)
-    rows = at.row + tl.arange(0, ROWS)
-    x = get(source, at, ROWS, COLUMNS)
+    at = window_at(tl.program_id(0) * ROWS, 0, tokens, width, ROWS, COLUMNS)
+    rows = at.rows
+    x = get(source, at).to(tl.float32)
     scale = open_sink(sink)
     if norm.centered:
         mean = tl.sum(x, 1) / width
@@ -62,7 +62,7 @@ def normalize_kernel(
         x = _minus(x, mean, at)
     reciprocal = tl.where(rows < tokens, tl.rsqrt(tl.sum(x * x, 1) / width + norm.eps), 0.0)
     tl.store(stats + rows, reciprocal, rows < tokens)
-    close_sink(sink, emit(sink, at, _affine(norm, at, x * reciprocal[:, None]), scale, tl.zeros((ROWS,), tl.float32)))
+    close_sink(sink, emit(sink, at, _affine(norm, at, x * reciprocal[:, None]), scale, no_peaks(at)))
 
 
 @Kernel
@@ -76,10 +76,9 @@ def renormalize_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(width, COLUMNS)
-    at = window_at(tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS, tokens, width, width)
-    unit, _ = _standardized(norm, stats, at, get(source, at, ROWS, COLUMNS))
-    close_sink(sink, emit(sink, at, _affine(norm, at, unit), open_sink(sink), tl.zeros((ROWS,), tl.float32)))
+    at = own_window(tokens, width, ROWS, COLUMNS)
+    unit, _ = _standardized(norm, stats, at, get(source, at).to(tl.float32))
+    close_sink(sink, emit(sink, at, _affine(norm, at, unit), open_sink(sink), no_peaks(at)))
 
 
 @Kernel
@@ -99,13 +98,13 @@ def normalize_backward_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """Adds `bypass`, the gradient that went around the norm. Each program leaves one row of partial sums."""
-    own = window_at(tl.program_id(0), 0, tl.num_programs(0), width, width)
-    gain = _gain(norm, own, COLUMNS)
+    first = window_at(0, 0, tokens, width, ROWS, COLUMNS)
+    gain = _gain(norm, first)
     weight_sum, bias_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for row in tl.range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES):
-        at = window_at(row, 0, tokens, width, width)
-        dy = get(grad, at, ROWS, COLUMNS)
-        unit, reciprocal = _standardized(norm, stats, at, get(source, at, ROWS, COLUMNS))
+        at = window_at(row, 0, tokens, width, ROWS, COLUMNS)
+        dy = get(grad, at).to(tl.float32)
+        unit, reciprocal = _standardized(norm, stats, at, get(source, at).to(tl.float32))
         weight_sum += dy * unit
         bias_sum += dy
         dy *= gain
@@ -114,8 +113,8 @@ def normalize_backward_kernel(
             dx -= (tl.sum(dy, 1) / width)[:, None]
         dx *= reciprocal
         if bypass is not None:
-            dx += get(bypass, at, ROWS, COLUMNS)
+            dx += get(bypass, at).to(tl.float32)
         put(source_grad, at, dx)
-    put(weight_sums, own, tl.sum(weight_sum, 0)[None, :])
+    put_vector(weight_sums + tl.program_id(0) * width, first, tl.sum(weight_sum, 0))
     if bias_sums is not None:
-        put(bias_sums, own, tl.sum(bias_sum, 0)[None, :])
+        put_vector(bias_sums + tl.program_id(0) * width, first, tl.sum(bias_sum, 0))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ottava import _records
-from ottava._kernels.window import Window, get, put, transposed
+from ottava._kernels.window import Window, get, put, put_vector, transposed
 
 _BLOCK = tl.constexpr(_records.BLOCK)
 _STASH_GROUP = tl.constexpr(_records.STASH_GROUP)
@@ -23,7 +23,7 @@ class Rule(NamedTuple):
 
 
 class Sink(NamedTuple):
-    """The outputs of a kernel. Each may be None, and `rows` and `columns` may be TMA descriptors.
+    """The outputs of a kernel. Each may be None.
 
     `scaling` is one of:
         none      no scale
@@ -83,12 +83,17 @@ def open_sink(sink: Sink) -> tl.tensor:
 
 
 @triton.jit
+def no_peaks(at: Window) -> tl.tensor:
+    """Each row's amax so far. It stays in registers until `close_sink`."""
+    return (at.rows * 0).to(tl.float32)
+
+
+@triton.jit
 def emit(sink: Sink, at: Window, tile: tl.tensor, scale: tl.tensor, peaks: tl.tensor) -> tl.tensor:
-    """Write an FP32 tile, which must be zero outside its window. Returns `peaks`, an amax for each row, updated."""
+    """Write an FP32 tile, which must be zero outside its window. Returns `peaks`, updated."""
     if sink.sums is not None:
-        columns = at.column + tl.arange(0, tile.shape[1])
-        part = (at.row // tile.shape[0]).to(tl.int64)
-        tl.store(sink.sums + part * at.stride + columns, tl.sum(tile, 0), columns < at.column_end)
+        if at.row < at.row_end:
+            put_vector(sink.sums + (at.row // at.rows.shape[0]).to(tl.int64) * at.stride, at, tl.sum(tile, 0))
     finite = _infinity_to_nan(tile)
     if sink.amax is not None:
         peaks = tl.maximum(peaks, tl.max(tl.abs(finite), 1))
@@ -98,10 +103,13 @@ def emit(sink: Sink, at: Window, tile: tl.tensor, scale: tl.tensor, peaks: tl.te
     else:
         if sink.scaling == "squares":
             scale = _scale_by(sink.rule, tl.max(tl.abs(finite)))
+        if sink.scaling != "strips":
+            finite *= scale
         if sink.rows is not None:
             _put_scaled(sink, sink.rows, sink.row_scales, at, finite, scale)
         if sink.columns is not None:
-            _put_scaled(sink, sink.columns, sink.column_scales, transposed(at), tl.trans(finite), scale)
+            at, finite = transposed(at, finite)
+            _put_scaled(sink, sink.columns, sink.column_scales, at, finite, scale)
     return peaks
 
 
@@ -109,35 +117,53 @@ def emit(sink: Sink, at: Window, tile: tl.tensor, scale: tl.tensor, peaks: tl.te
 def close_sink(sink: Sink, peaks: tl.tensor) -> None:
     if sink.amax is not None:
         # Floats that are not negative are ordered as their bits are.
-        bits = tl.max(peaks).to(tl.int32, bitcast=True)
+        bits = tl.max(peaks, 0).to(tl.int32, bitcast=True)
         tl.atomic_max(sink.amax.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
 
 
 @triton.jit
 def _put_scaled(sink: Sink, data: tl.tensor, scales: tl.tensor, at: Window, tile: tl.tensor, scale: tl.tensor) -> None:
     if sink.scaling == "strips":
-        groups = tl.reshape(tile, (tile.shape[0], tile.shape[1] // _BLOCK, _BLOCK))
-        _put_groups(data, scales, at, groups, _scale_by(sink.rule, tl.max(tl.abs(groups), 2)))
+        _put_groups(data, scales, at, tile, _scale_by(sink.rule, _group_amaxes(tile, _BLOCK)))
     else:
-        put(data, at, tile * scale)
+        put(data, at, tile)
         if sink.scaling == "squares":
             tl.store(scales + at.row // _BLOCK * tl.cdiv(at.stride, _BLOCK) + at.column // _BLOCK, _inverse(scale))
 
 
 @triton.jit
-def _group_scales(scales: tl.tensor, at: Window, groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to the scales of a tile `[rows, groups, size]`, and their mask."""
-    rows = at.row + tl.arange(0, groups.shape[0])[:, None]
-    starts = at.column + tl.arange(0, groups.shape[1])[None, :] * groups.shape[2]
-    index = tl.cdiv(starts, groups.shape[2]).to(tl.int64)
+def _group_amaxes(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The amax of each run of `SIZE` elements in a row, as `[rows, groups]`."""
+    if tile.shape[1] == SIZE:
+        return tl.max(tl.abs(tile), 1)[:, None]
+    else:
+        return tl.max(tl.abs(tl.reshape(tile, (tile.shape[0], tile.shape[1] // SIZE, SIZE))), 2)
+
+
+@triton.jit
+def _times_groups(tile: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    if factors.shape[1] == 1:
+        return tile * factors
+    else:
+        groups = tl.reshape(tile, (tile.shape[0], factors.shape[1], tile.shape[1] // factors.shape[1]))
+        return tl.reshape(groups * factors[:, :, None], tile.shape)
+
+
+@triton.jit
+def _group_scales(scales: tl.tensor, at: Window, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the scales of the tile's groups, and their mask."""
+    rows, starts = at.rows[:, None], at.column
+    if at.columns.shape[0] > SIZE:
+        starts += tl.arange(0, at.columns.shape[0] // SIZE)[None, :] * SIZE
+    index = tl.cast(tl.cdiv(starts, SIZE), tl.int64)
     return scales + index * at.pitch + rows, (rows < at.row_end) & (starts < at.column_end)
 
 
 @triton.jit
-def _put_groups(data: tl.tensor, scales: tl.tensor, at: Window, groups: tl.tensor, scale: tl.tensor) -> None:
-    put(data, at, tl.reshape(groups * scale[:, :, None], (groups.shape[0], groups.shape[1] * groups.shape[2])))
-    pointers, inside = _group_scales(scales, at, groups)
-    tl.store(pointers, _inverse(scale), inside)
+def _put_groups(data: tl.tensor, scales: tl.tensor, at: Window, tile: tl.tensor, scale: tl.tensor) -> None:
+    put(data, at, _times_groups(tile, scale))
+    pointers, mask = _group_scales(scales, at, at.columns.shape[0] // scale.shape[1])
+    tl.store(pointers, _inverse(scale), mask)
 
 
 @triton.jit
@@ -145,15 +171,23 @@ def put_stash(stash: _records.Stash, at: Window, tile: tl.tensor) -> None:
     if stash.scales is None:
         put(stash.data, at, tile)
     else:
-        groups = tl.reshape(_infinity_to_nan(tile), (tile.shape[0], tile.shape[1] // _STASH_GROUP, _STASH_GROUP))
-        _put_groups(stash.data, stash.scales, at, groups, scale_for(tl.max(tl.abs(groups), 2), _E4M3_MAX, False))
+        tile = _infinity_to_nan(tile)
+        _put_groups(stash.data, stash.scales, at, tile, scale_for(_group_amaxes(tile, _STASH_GROUP), _E4M3_MAX, False))
 
 
 @triton.jit
-def get_stash(stash: _records.Stash, at: Window, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    tile = get(stash.data, at, ROWS, COLUMNS)
-    if stash.scales is not None:
-        groups = tl.reshape(tile, (ROWS, COLUMNS // _STASH_GROUP, _STASH_GROUP))
-        pointers, inside = _group_scales(stash.scales, at, groups)
-        tile = tl.reshape(groups * tl.load(pointers, inside, other=0.0)[:, :, None], (ROWS, COLUMNS))
+def get_stash(stash: _records.Stash, at: Window) -> tuple[tl.tensor, ...]:
+    """Only start the loads. `expand` makes an FP32 tile of them."""
+    if stash.scales is None:
+        return (get(stash.data, at),)
+    else:
+        pointers, mask = _group_scales(stash.scales, at, _STASH_GROUP)
+        return get(stash.data, at), tl.load(pointers, mask, other=0.0)
+
+
+@triton.jit
+def expand(stored: tl.tuple) -> tl.tensor:
+    tile = stored[0].to(tl.float32)
+    if len(stored) == 2:
+        tile = _times_groups(tile, stored[1])
     return tile

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from ottava._kernels.launch import Kernel
-from ottava._kernels.window import get, put, window_at
+from ottava._kernels.window import get, put_vector, window_at
 
 
 class Sum(NamedTuple):
@@ -24,6 +24,6 @@ def sum_partials_kernel(jobs: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexp
         if column >= 0 and column < job.width:
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
             for row in range(0, job.parts, ROWS):
-                total += get(job.partials, window_at(row, column, job.parts, job.width, job.width), ROWS, COLUMNS)
-            put(job.total, window_at(0, column, 1, job.width, job.width), tl.sum(total, 0)[None, :])
+                total += get(job.partials, window_at(row, column, job.parts, job.width, ROWS, COLUMNS))
+            put_vector(job.total, window_at(0, column, 1, job.width, 1, COLUMNS), tl.sum(total, 0))
         column -= tl.cdiv(job.width, COLUMNS) * COLUMNS

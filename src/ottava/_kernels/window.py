@@ -1,9 +1,10 @@
-"""Reading and writing a tile of a matrix, through a pointer or a TMA descriptor alike."""
+"""Reading and writing a tile of a matrix, from Triton and from Gluon alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 
 class Window(NamedTuple):
@@ -15,70 +16,96 @@ class Window(NamedTuple):
     column_end: tl.tensor
     stride: tl.tensor  # The matrix's width.
     pitch: tl.tensor  # The width of its transpose: its height, rounded up to 16.
+    rows: tl.tensor  # The index of each row of the tile.
+    columns: tl.tensor
 
 
 @triton.jit
-def window_at(row: tl.tensor, column: tl.tensor, tokens: tl.tensor, column_end: tl.tensor, stride: tl.tensor) -> Window:
-    return Window(row, column, tokens, column_end, stride, tl.cdiv(tokens, 16) * 16)
-
-
-@triton.jit
-def transposed(at: Window) -> Window:
-    """The same tile in the transpose. It reaches into the padding, so that zeros are written there."""
-    return Window(at.column, at.row, at.column_end, at.pitch, at.pitch, at.stride)
-
-
-@triton.jit
-def halves(at: Window) -> tuple[Window, Window]:
-    """The tile's place in each half of a matrix that is twice as wide."""
-    width = at.stride
-    first = Window(at.row, at.column, at.row_end, width, 2 * width, at.pitch)
-    return first, Window(at.row, at.column + width, at.row_end, 2 * width, 2 * width, at.pitch)
-
-
-@triton.jit
-def _pointers(base: tl.tensor, at: Window, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    rows = at.row + tl.arange(0, ROWS)[:, None]
-    columns = at.column + tl.arange(0, COLUMNS)[None, :]
-    return base + rows.to(tl.int64) * at.stride + columns, (rows < at.row_end) & (columns < at.column_end)
-
-
-@triton.jit
-def _corner(at: Window) -> tuple[tl.tensor, tl.tensor]:
-    # TMA clips only at the matrix's edge, so a tile that lies past the window's end is sent there.
-    return tl.where(at.row < at.row_end, at.row, at.pitch), tl.where(at.column < at.column_end, at.column, at.stride)
-
-
-@triton.jit
-def get(source: tl.tensor, at: Window, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The tile in FP32, with zeros outside the window."""
-    if isinstance(source, tl.tensor_descriptor):
-        row, column = _corner(at)
-        tile = source.load([row, column])
+def window_at(
+    row: tl.tensor,
+    column: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
+) -> Window:
+    """In Gluon, `LAYOUT` says which thread holds which element."""
+    if LAYOUT is None:
+        rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     else:
-        pointers, inside = _pointers(source, at, ROWS, COLUMNS)
-        tile = tl.load(pointers, inside, other=0.0)
-    return tile.to(tl.float32)
+        rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return Window(row, column, tokens, width, width, tl.cdiv(tokens, 16) * 16, row + rows, column + columns)
+
+
+@triton.jit
+def own_window(tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Window:
+    """This program's tile, when there is a program for each."""
+    across = tl.cdiv(width, COLUMNS)
+    return window_at(tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS, tokens, width, ROWS, COLUMNS)
+
+
+@triton.jit
+def shifted(at: Window, shift: tl.tensor, width: tl.tensor) -> Window:
+    """The same tile, where its matrix is the columns from `shift` onward of one that has this `width`."""
+    return Window(at.row, at.column + shift, at.row_end, at.column_end + shift, width, at.pitch, at.rows, at.columns + shift)
+
+
+@triton.jit
+def half(at: Window, WHICH: tl.constexpr) -> Window:
+    return shifted(at, WHICH * at.stride, 2 * at.stride)
+
+
+@triton.constexpr_function
+def _transposed_layout(indices: Any) -> Any:
+    """None in Triton. In Gluon each thread keeps its own elements, and numbers them down what were the columns."""
+    if not hasattr(indices, "layout"):
+        return None
+    layout = indices.layout.parent
+    registers, lanes, warps = ([b[::-1] for b in bases] for bases in (layout.reg_bases, layout.lane_bases, layout.warp_bases))
+    return gl.DistributedLinearLayout(sorted(registers), lanes, warps, [], layout.shape[::-1])
+
+
+@triton.jit
+def transposed(at: Window, tile: tl.tensor) -> tuple[Window, tl.tensor]:
+    """The window reaches into the transpose's padding, so that zeros are written there."""
+    LAYOUT: tl.constexpr = _transposed_layout(at.rows.type)
+    rows, columns, tile = at.columns, at.rows, tl.trans(tile)
+    if LAYOUT is not None:
+        rows = gl.convert_layout(rows, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
+        columns = gl.convert_layout(columns, gl.SliceLayout(0, LAYOUT), assert_trivial=True)
+        tile = gl.convert_layout(tile, LAYOUT, assert_trivial=True)
+    return Window(at.column, at.row, at.column_end, at.pitch, at.pitch, at.stride, rows, columns), tile
+
+
+@triton.jit
+def inside(at: Window) -> tl.tensor:
+    return (at.rows < at.row_end)[:, None] & (at.columns < at.column_end)[None, :]
+
+
+@triton.jit
+def _pointers(base: tl.tensor, at: Window) -> tl.tensor:
+    return base + at.rows.to(tl.int64)[:, None] * at.stride + at.columns[None, :]
+
+
+@triton.jit
+def get(source: tl.tensor, at: Window) -> tl.tensor:
+    """The tile as it is stored, with zeros outside the window."""
+    return tl.load(_pointers(source, at), inside(at), other=0.0)
 
 
 @triton.jit
 def put(target: tl.tensor, at: Window, tile: tl.tensor) -> None:
     """Round the tile to the target's type and store it. FP8 saturates."""
-    if isinstance(target, tl.tensor_descriptor):
-        row, column = _corner(at)
-        target.store([row, column], tile.to(target.dtype))
-    else:
-        pointers, inside = _pointers(target, at, tile.shape[0], tile.shape[1])
-        tl.store(pointers, tile.to(target.dtype.element_ty), inside)
+    tl.store(_pointers(target, at), tile.to(target.dtype.element_ty), inside(at))
 
 
 @triton.jit
-def get_vector(source: tl.tensor, at: Window, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The tile's part of a vector that has a value for each column, as FP32 `[1, COLUMNS]`."""
-    columns = at.column + tl.arange(0, COLUMNS)
-    return tl.load(source + columns, columns < at.column_end, other=0.0).to(tl.float32)[None, :]
+def get_vector(source: tl.tensor, at: Window) -> tl.tensor:
+    """The tile's part of a vector that has a value for each column, as `[1, COLUMNS]`."""
+    return tl.load(source + at.columns, at.columns < at.column_end, other=0.0)[None, :]
 
 
 @triton.jit
-def zero_past_end(tile: tl.tensor, at: Window) -> tl.tensor:
-    return tl.where((at.row + tl.arange(0, tile.shape[0]) < at.row_end)[:, None], tile, 0.0)
+def put_vector(target: tl.tensor, at: Window, values: tl.tensor) -> None:
+    tl.store(target + at.columns, values, at.columns < at.column_end)

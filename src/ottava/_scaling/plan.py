@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ottava._records import Cast, Forms
+from ottava._records import Accumulate, Cast, Forms
 
 
 class WeightCache:
@@ -20,12 +20,10 @@ class WeightCache:
         return self.forms if same else None
 
 
-class Promotion(NamedTuple):
-    """Whether each GEMM promotes its partial sums to FP32. None leaves the choice to the block."""
-
-    fprop: bool | None = None
-    dgrad: bool | None = None
-    wgrad: bool | None = None
+class Accumulation(NamedTuple):
+    fprop: Accumulate = "fast"
+    dgrad: Accumulate = "bounded"
+    wgrad: Accumulate = "bounded"
 
 
 class GemmPlan(NamedTuple):
@@ -34,7 +32,7 @@ class GemmPlan(NamedTuple):
     input: Cast | None = None
     weight: Cast | None = None
     grad: Cast | None = None
-    promotion: Promotion = Promotion()
+    accumulation: Accumulation = Accumulation()
     on_grad: Callable[[], None] | None = None  # The block calls this when it casts the gradient.
     cache: WeightCache | None = None
 

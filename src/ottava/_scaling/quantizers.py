@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ottava import _device
-from ottava._records import Cast
-from ottava._scaling.plan import GemmPlan, Promotion
+from ottava._records import Accumulate, Cast
+from ottava._scaling.plan import Accumulation, GemmPlan
 from ottava._scaling.region import Settings
-from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, Recipe
+from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MMParams, Recipe
 
 
 def _casts(recipe: Recipe, headroom: float = 1.0, power_of_two: bool = False, block: int = 0) -> tuple[Cast, Cast]:
@@ -22,6 +22,10 @@ def _casts(recipe: Recipe, headroom: float = 1.0, power_of_two: bool = False, bl
     )
 
 
+def _accumulate(choice: MMParams | None, default: Accumulate) -> Accumulate:
+    return default if choice is None else "promoted" if choice.use_split_accumulator else "fast"
+
+
 def _delayed(recipe: DelayedScaling) -> GemmPlan:
     forward, grad = _casts(recipe, headroom=2.0**recipe.margin)
     return GemmPlan(forward, forward, grad)
@@ -30,12 +34,12 @@ def _delayed(recipe: DelayedScaling) -> GemmPlan:
 def _current(recipe: Float8CurrentScaling) -> GemmPlan:
     forward, grad = _casts(recipe, power_of_two=bool(recipe.use_power_2_scales))
     choices = recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad
-    return GemmPlan(forward, forward, grad, Promotion(*(choice and choice.use_split_accumulator for choice in choices)))
+    return GemmPlan(forward, forward, grad, Accumulation(*map(_accumulate, choices, Accumulation())))
 
 
 def _block(recipe: Float8BlockScaling) -> GemmPlan:
     forward, grad = _casts(recipe, power_of_two=not recipe.use_f32_scales, block=1)
-    return GemmPlan(forward, forward._replace(block=recipe.w_block_scaling_dim), grad, Promotion(True, True, True))
+    return GemmPlan(forward, forward._replace(block=recipe.w_block_scaling_dim), grad, Accumulation("promoted", "promoted", "promoted"))
 
 
 _QUANTIZERS: dict[type, Callable[[Any], GemmPlan]] = {
@@ -54,7 +58,7 @@ def _quantizer(kind: type) -> Callable[[Any], GemmPlan]:
 
 
 def gemm_plan(recipe: Recipe) -> GemmPlan:
-    return _quantizer(recipe.__class__)(recipe)  # type: ignore[arg-type]
+    return _quantizer(recipe.__class__)(recipe)
 
 
 def runnable(settings: Settings, device: torch.device) -> Recipe | None:

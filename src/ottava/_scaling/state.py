@@ -131,7 +131,7 @@ class ModuleScaling:
             scale = None if backward.in_hand(slot) else backward.slot_scales[slot]
             on_grad = partial(_note_gradient, backward, slot, Due(recipe, backward_max, settings.emulate))
             grad = _attached(casts.grad, scale, backward.slot_amaxes[slot])
-            return GemmPlan(forward_cast(first), forward_cast(first + 1), grad, casts.promotion, on_grad)
+            return GemmPlan(forward_cast(first), forward_cast(first + 1), grad, casts.accumulation, on_grad)
 
         return tuple(map(one_gemm, range(self._gemms)))
 

@@ -9,7 +9,7 @@ from ottava._kernels.launch import Const, Options
 from ottava._kernels.sink import Rule, Sink
 from ottava._records import BLOCK, STASH_GROUP, Cast, Forms, Matrix, Stash, Want, aligned, ceil_div
 
-TILE_ROWS = 128  # Every kernel that sums columns leaves one row of partial sums for this many tokens.
+TILE_ROWS = 128  # A kernel that sums columns leaves one row of partial sums for each row of tiles.
 _NARROW_TILE = Options(num_warps=4), Const(TILE_ROWS), Const(64)
 _SQUARE_TILE = Options(num_warps=8), Const(BLOCK), Const(BLOCK)
 
@@ -35,10 +35,11 @@ def produce(
     dtype: torch.dtype,
     device: torch.device,
     found: Tensor | None = None,
+    sum_rows: int = TILE_ROWS,
 ) -> Forms:
     """Run `launch` into new outputs. If the scale depends on an amax not yet `found`, a first run finds it."""
     cast = want.cast
-    sums = _floats((ceil_div(tokens, TILE_ROWS), width), device) if want.sums else None
+    sums = _floats((ceil_div(tokens, sum_rows), width), device) if want.sums else None
     if cast is None:
         data = torch.empty((tokens, width), dtype=dtype, device=device)
         launch(Sink(data, None, sums))

@@ -1,4 +1,4 @@
-"""`a @ b.T` and what follows it. `promote` asks a tensor core to sum FP8 products in FP32, as these always do."""
+"""`a @ b.T` and what follows it. These always sum in FP32, whatever `accumulate` allows."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ottava._ops.twins import activations
 from ottava._ops.twins.dropout import drop
 from ottava._ops.twins.quantize import compress, deliver, dequantize, expand
-from ottava._records import Activation, Dropout, Forms, Matrix, Stash, Want
+from ottava._records import Accumulate, Activation, Dropout, Forms, Matrix, Stash, Want
 
 Keep = Literal["nothing", "plain", "compressed"]
 
@@ -17,7 +17,7 @@ def gemm(
     a: Matrix,
     b: Matrix,
     dtype: torch.dtype,
-    promote: bool,
+    accumulate: Accumulate,
     bias: Tensor | None = None,
     dropout: Dropout | None = None,
     residual: Tensor | None = None,
@@ -30,7 +30,7 @@ def gemm(
 
 
 def gemm_activate(
-    a: Matrix, b: Matrix, dtype: torch.dtype, promote: bool, bias: Tensor | None, f: Activation, want: Want, keep: Keep
+    a: Matrix, b: Matrix, dtype: torch.dtype, accumulate: Accumulate, bias: Tensor | None, f: Activation, want: Want, keep: Keep
 ) -> tuple[Forms, Stash | None]:
     """`f(a @ b.T + bias)`, and the input of `f` as `keep` says."""
     stash = Stash(_product(a, b, bias).to(dtype))
@@ -46,7 +46,7 @@ def activate(stash: Stash, dtype: torch.dtype, f: Activation, want: Want) -> For
 
 
 def gemm_activate_backward(
-    a: Matrix, b: Matrix, dtype: torch.dtype, promote: bool, f: Activation, stash: Stash, want: Want
+    a: Matrix, b: Matrix, dtype: torch.dtype, accumulate: Accumulate, f: Activation, stash: Stash, want: Want
 ) -> Forms:
     """The gradient of the input of `f`, given `a @ b.T` as that of its output."""
     return deliver(activations.backward(f, expand(stash, 1 + f.gated), _product(a, b)), dtype, want)

@@ -1,0 +1,292 @@
+"""The Hopper GEMM in Gluon, with its epilogue hidden behind the next tile's products.
+
+Each program is a small factory whose warps have one job each:
+
+    loader        1 warp    TMA: operands into a ring of shared-memory stages
+    multipliers   2 x 4     wgmma: 64 rows of the tile each. They leave the result in shared memory, in 16 bits
+    finisher      4 warps   takes it from there, 64 x 64 at a time, through the epilogue
+
+The two multipliers never wait for each other, so one has the tensor cores while the other hands over.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+
+from ottava._kernels.epilogue import Epilogue, fetch, finish
+from ottava._kernels.gemm import place, slices_of
+from ottava._kernels.launch import Kernel
+from ottava._kernels.sink import Sink, close_sink, no_peaks, open_sink
+from ottava._kernels.window import Window, window_at
+
+SLICE = 64
+_SLICE = gl.constexpr(SLICE)
+
+# A thread of the finisher holds 4 rows of 8 columns, and a warp 32 x 32. It can then write FP8 both ways straight
+# from its registers, and every store fills whole 32-byte sectors.
+_FINISHER_LAYOUT = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], [1, 0], [2, 0]],
+        lane_bases=[[0, 8], [0, 16], [4, 0], [8, 0], [16, 0]],
+        warp_bases=[[0, 32], [32, 0]],
+        block_bases=[],
+        shape=[SLICE, SLICE],
+    )
+)
+
+
+class Job(NamedTuple):
+    tokens: gl.tensor
+    width: gl.tensor
+    steps_deep: gl.tensor  # Stages that make one tile.
+    step: gl.tensor  # Columns of the result in one tile.
+
+
+class Channel(NamedTuple):
+    """A barrier for each slot of a buffer, in each direction."""
+
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+
+class Operands(NamedTuple):
+    a: tma.tensor_descriptor
+    b: tma.tensor_descriptor
+    lefts: gl.shared_memory_descriptor  # Two slots for each stage, one for each multiplier.
+    rights: gl.shared_memory_descriptor
+    ring: Channel
+
+
+class Cursor(NamedTuple):
+    """The next load."""
+
+    tile: gl.tensor
+    row: gl.tensor
+    column: gl.tensor
+    step: gl.tensor
+    stage: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.jit
+def _channel(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(filled.index(slot), count=1)
+        mbarrier.init(emptied.index(slot), count=READERS)
+    return Channel(filled, emptied)
+
+
+@gluon.jit
+def _next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _tile_count(job: Job) -> gl.tensor:
+    return gl.cdiv(job.tokens, 2 * _SLICE) * gl.cdiv(job.width, job.step)
+
+
+@gluon.jit
+def _corner(job: Job, tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    i, j = place(tile, gl.cdiv(job.tokens, 2 * _SLICE), gl.cdiv(job.width, job.step))
+    return i * 2 * _SLICE, j * job.step
+
+
+@gluon.jit
+def _first_load(job: Job) -> Cursor:
+    row, column = _corner(job, gl.program_id(0))
+    return Cursor(gl.program_id(0), row, column, 0, 0, 1)  # Waiting for the phase before the first returns at once.
+
+
+@gluon.jit
+def _load(job: Job, operands: Operands, at: Cursor, B_IS_DEPTH_MAJOR: gl.constexpr) -> Cursor:
+    """Fill the next stage, once both multipliers are done with it."""
+    a, b, lefts, rights, ring = operands
+    tile, row, column, step, stage, phase = at
+    filled, k, more = ring.filled.index(stage), step * a.block_shape[1], tile < _tile_count(job)
+    mbarrier.wait(ring.emptied.index(stage), phase)
+    mbarrier.expect(filled, 2 * a.block_type.nbytes + b.block_type.nbytes, more)
+    for half in gl.static_range(2):
+        tma.async_copy_global_to_shared(a, [row + half * _SLICE, k], filled, lefts.index(2 * stage + half), more)
+    if len(b.block_shape) == 3:
+        tma.async_copy_global_to_shared(b, [0, column, k], filled, rights.index(stage), more)
+    else:
+        tma.async_copy_global_to_shared(b, [column, k] if B_IS_DEPTH_MAJOR else [k, column], filled, rights.index(stage), more)
+    step += 1
+    if step == job.steps_deep:
+        tile, step = tile + gl.num_programs(0), 0
+        row, column = _corner(job, gl.minimum(tile, _tile_count(job) - 1))
+    stage, phase = _next_stage(stage, phase, rights.shape[0])
+    return Cursor(tile, row, column, step, stage, phase)
+
+
+@gluon.jit
+def _loader(job: Job, operands: Operands, B_IS_DEPTH_MAJOR: gl.constexpr) -> None:
+    cursor = _first_load(job)
+    while cursor.tile < _tile_count(job):
+        cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
+
+
+@gluon.jit
+def _joined(slices: gl.tuple) -> gl.tensor:
+    if len(slices) == 1:
+        return slices[0]
+    else:
+        left, right = _joined(slices[: len(slices) // 2]), _joined(slices[len(slices) // 2 :])
+        return gl.reshape(gl.permute(gl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
+@gluon.jit
+def _hand_over(
+    total: gl.tensor,
+    results: gl.shared_memory_descriptor,
+    factor: gl.tensor,
+    has_carry: gl.tensor,
+    HALF: gl.constexpr,
+    CARRIES: gl.constexpr,
+) -> gl.tensor:
+    """Round the sum, times `factor`, into shared memory. Returns what the rounding lost, if `factor` is 1."""
+    slices, remainders = slices_of(total, _SLICE), ()
+    for index in gl.static_range(len(slices)):
+        result, exact = results.index(HALF * len(slices) + index), slices[index]
+        if CARRIES:
+            exact += gl.where(has_carry, result.load(exact.type.layout).to(gl.float32), 0.0)
+        rounded = (exact * factor).to(results.dtype)
+        result.store(rounded)
+        remainders = remainders + (exact - rounded.to(gl.float32),)
+    return gl.convert_layout(_joined(remainders), total.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _multiply(
+    job: Job,
+    operands: Operands,
+    results: gl.shared_memory_descriptor,
+    handover: Channel,
+    descale: gl.tensor,
+    HALF: gl.constexpr,
+    B_IS_DEPTH_MAJOR: gl.constexpr,
+    CHUNK: gl.constexpr,
+    MODE: gl.constexpr,
+) -> None:
+    lefts, rights, ring = operands.lefts, operands.rights, operands.ring
+    SLICES: gl.constexpr = results.shape[0] // 2
+    COLUMNS: gl.constexpr = SLICES * _SLICE
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if MODE == 0 else COLUMNS, lefts.shape[2] // 4])
+    stage, phase, handover_phase = 0, 0, 1
+    if MODE == 1 and HALF == 1:
+        cursor = _first_load(job)
+        for _ in range(rights.shape[0] - 1):
+            cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
+    chunks = 1 if CHUNK is None else gl.cdiv(job.steps_deep, CHUNK)
+    total = gl.zeros((_SLICE, COLUMNS), gl.float32, LAYOUT)
+    for _tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
+        start = 0
+        for chunk in range(chunks):
+            last = chunk == chunks - 1
+            end = gl.where(last, job.steps_deep, (chunk + 1) * job.steps_deep // chunks + 2 * HALF - 1)
+            for step in range(start, end):
+                right = rights.index(stage)
+                if len(right.shape) == 3:
+                    right = right.reshape((COLUMNS, right.shape[2]))
+                if B_IS_DEPTH_MAJOR:
+                    right = right.permute((1, 0))
+                mbarrier.wait(ring.filled.index(stage), phase)
+                pending = warpgroup_mma(lefts.index(2 * stage + HALF), right, total, use_acc=step > 0, is_async=True)
+                if MODE == 1 and HALF == 1:
+                    cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
+                total = warpgroup_mma_wait(0, deps=(pending,))
+                mbarrier.arrive(ring.emptied.index(stage))
+                stage, phase = _next_stage(stage, phase, rights.shape[0])
+            start = end
+            mbarrier.wait(handover.emptied.index(HALF), handover_phase)
+            remainder = _hand_over(total, results, gl.where(last, descale, 1.0), chunk > 0, HALF, CHUNK is not None)
+            if CHUNK is not None:
+                total = remainder
+        mbarrier.arrive(handover.filled.index(HALF))
+        handover_phase ^= 1
+
+
+@gluon.jit
+def _slice_window(job: Job, row: gl.tensor, column: gl.tensor, index: gl.tensor) -> Window:
+    across = job.step // _SLICE
+    tokens = gl.where(index < 2 * across, job.tokens, 0)  # Nothing is loaded for the slice after the last.
+    row, column = row + index // across * _SLICE, column + index % across * _SLICE
+    return window_at(row, column, tokens, job.width, _SLICE, _SLICE, _FINISHER_LAYOUT)
+
+
+@gluon.jit
+def _finish(job: Job, results: gl.shared_memory_descriptor, handover: Channel, steps: Epilogue, sink: Sink) -> None:
+    across = job.step // _SLICE
+    scale, peaks, phase = open_sink(sink), no_peaks(_slice_window(job, 0, 0, 0)), 0
+    for tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
+        row, column = _corner(job, tile)
+        fetched = fetch(steps, _slice_window(job, row, column, 0))
+        for index in range(2 * across):
+            half, within = index // across, index % across
+            following = fetch(steps, _slice_window(job, row, column, index + 1))
+            mbarrier.wait(handover.filled.index(half), phase, pred=within == 0)
+            slot = half * (results.shape[0] // 2) + within
+            tiles = (results.index(slot).load(_FINISHER_LAYOUT).to(gl.float32),)
+            if steps.kind == "gate":
+                tiles = tiles + (results.index(slot + across).load(_FINISHER_LAYOUT).to(gl.float32),)
+            mbarrier.arrive(handover.emptied.index(half), pred=within == across - 1)
+            peaks = finish(steps, sink, _slice_window(job, row, column, index), tiles, fetched, scale, peaks)
+            fetched = following
+        phase ^= 1
+    close_sink(sink, peaks)
+
+
+@Kernel
+@gluon.jit
+def overlapped_gemm_kernel(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    a_scales: gl.tensor,
+    b_scales: gl.tensor,
+    steps: Epilogue,
+    sink: Sink,
+    tokens: gl.tensor,
+    width: gl.tensor,
+    depth: gl.tensor,
+    B_IS_DEPTH_MAJOR: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    STAGES: gl.constexpr,
+    CHUNK: gl.constexpr,
+    MODE: gl.constexpr,
+) -> None:
+    """As `gemm_kernel`. With `CHUNK`, the tensor cores sum only about that many stages before they start again."""
+    RESULT: gl.constexpr = gl.bfloat16 if steps.precision == "bfloat16" else gl.float16
+    job = Job(tokens, width, gl.cdiv(depth, a.block_shape[1]), COLUMNS // 2 if steps.kind == "gate" else COLUMNS)
+    lefts = gl.allocate_shared_memory(a.dtype, [2 * STAGES] + a.block_shape, a.layout)
+    rights = gl.allocate_shared_memory(b.dtype, [STAGES] + b.block_shape, b.layout)
+    results = gl.allocate_shared_memory(RESULT, [2 * COLUMNS // _SLICE, _SLICE, _SLICE], gl.NVMMASharedLayout(128, 16, 2))
+    ring, handover = _channel(STAGES, 2), _channel(2, 1)
+    descale = gl.to_tensor(1.0) if a_scales is None else gl.load(a_scales) * gl.load(b_scales)
+    operands = Operands(a, b, lefts, rights, ring)
+    if MODE == 0:
+        gl.warp_specialize(
+            [
+                (_finish, (job, results, handover, steps, sink)),
+                (_multiply, (job, operands, results, handover, descale, 0, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
+                (_multiply, (job, operands, results, handover, descale, 1, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
+                (_loader, (job, operands, B_IS_DEPTH_MAJOR)),
+            ],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[160, 160, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_finish, (job, results, handover, steps, sink)),
+                (_multiply, (job, operands, results, handover, descale, 0, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
+                (_multiply, (job, operands, results, handover, descale, 1, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[176, 176],
+        )
