@@ -53,6 +53,9 @@ class _Results(list):
 
 
 def _inline_asm(self, text, constraints, operands, *options):
+    if "cvt.rn.satfinite" in text:
+        rounded = _convert(self, operands[0], tl.float8e4nv if "e4m3" in text else tl.float8e5)
+        return _Results([TensorHandle(rounded.data, tl.uint8)])
     return _Results([TensorHandle(_INSTRUCTIONS[text.split()[0]](operands[0].data), tl.float32)])
 
 

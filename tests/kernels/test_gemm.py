@@ -68,6 +68,8 @@ def test_product(kernel_device, kind, dtype, accumulate, depth):
 def check_forward(device, name, kind, keep, width=192, dtype=BF16):
     f = ACTIVATIONS[name]._replace(limit=0.5) if name == "clamped_swiglu" else ACTIVATIONS[name]
     a, b = operands(device, kind, 150, width * (1 + f.gated), 144)
+    if dtype != BF16:
+        a, b = in_float32(a), in_float32(b)
     bias = torch.randint(-8, 8, (len(b.data),), device=device).to(dtype) / 8
     wants = [Want(make_cast(kind, device), columns=True) for _ in range(2)]
     ours, stash = fused.gemm_activate(a, b, dtype, "fast", bias, f, wants[0], keep)
@@ -119,6 +121,27 @@ def test_every_activation_in_float32(kernel_device, check, name):
 @pytest.mark.parametrize(("kind", "width"), [("given", 80), ("strips", 80), ("strips", 256)])
 def test_halves_that_split_a_tile_and_block_scaling(kernel_device, route, check, kind, width):
     check(kernel_device, "geglu", kind, "compressed", width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [128, 400, 4736, 12304])
+def test_many_tiles_for_each_program(kernel_device, route, depth):
+    a, b = operands(kernel_device, "given", 4100, 2576, depth, E5M2)
+    exact = twins.gemm(a, b, torch.float32, "promoted")
+    assert distance(fused.gemm(a, b, BF16, "bounded"), exact) <= 1.5 * distance(exact.to(BF16), exact) + 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [hopper.FAST_DEPTH, 16384, 65536])
+@pytest.mark.parametrize("mean", [0.5, 3.0])
+def test_bounded_accumulation_on_data_with_a_mean(kernel_device, route, depth, mean):
+    a, b = (
+        fused.cast(torch.randn(2048, depth, device=kernel_device) + mean, BF16, Want(make_cast("in hand", kernel_device, dtype))).rows
+        for dtype in (E5M2, E4M3)
+    )
+    error = distance(fused.gemm(a, b, BF16, "bounded"), twins.gemm(a, b, torch.float32, "promoted"))
+    print(f"depth {depth}, mean {mean}: {error:.5f}")
+    assert error < 0.004
 
 
 def test_inference_keeps_nothing(kernel_device):

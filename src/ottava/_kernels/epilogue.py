@@ -106,9 +106,10 @@ def epilogue_kernel(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """Casts, transposes, amaxes, activations and their gradients. `width` is that of one half, if there are two."""
-    at = own_window(tokens, width, ROWS, COLUMNS)
+    at = own_window(tokens, width, ROWS, COLUMNS, WARPS)
     if steps.kind == "gate":
         tiles = expand(get_stash(source, half(at, 0))), expand(get_stash(source, half(at, 1)))
     else:

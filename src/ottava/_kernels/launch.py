@@ -20,8 +20,7 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime import JITFunction
+from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
 
 from ottava import _torch_internals
 from ottava._kernels import driver
@@ -60,6 +59,7 @@ class Tiles(NamedTuple):
 class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
+    gluon: bool = False  # Compile the same source as Gluon, in which it says which thread holds what.
 
 
 class _Instance(NamedTuple):
@@ -71,7 +71,7 @@ class Kernel:
     """A Triton or Gluon kernel over a one-dimensional grid."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.jit = function if isinstance(function, JITFunction) else triton.jit(function)
+        self.jit, self._gluon = triton.jit(function), GluonJITFunction(function)
         self._instances: dict[tuple[Any, ...], _Instance] = {}
 
     def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:
@@ -94,8 +94,9 @@ class Kernel:
         """Compile for arguments of these kinds. It needs no GPU, and the tensors may be anywhere."""
         signature = Signature(arguments)
         types = dict(zip(self.jit.arg_names, signature.types, strict=True))
-        source = (GluonASTSource if self.jit.is_gluon() else ASTSource)(self.jit, types, signature.constants, signature.hints)
-        return triton.compile(source, GPUTarget("cuda", capability, 32), options._asdict())
+        kind, function = (GluonASTSource, self._gluon) if options.gluon else (ASTSource, self.jit)
+        source = kind(function, types, signature.constants, signature.hints)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": options.num_warps, "num_stages": options.num_stages})
 
     def _load(self, device: int, options: Options, arguments: tuple[Any, ...]) -> _Instance:
         major, minor = torch.cuda.get_device_capability(device)

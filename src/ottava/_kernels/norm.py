@@ -75,8 +75,9 @@ def renormalize_kernel(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
-    at = own_window(tokens, width, ROWS, COLUMNS)
+    at = own_window(tokens, width, ROWS, COLUMNS, WARPS)
     unit, _ = _standardized(norm, stats, at, get(source, at).to(tl.float32))
     close_sink(sink, emit(sink, at, _affine(norm, at, unit), open_sink(sink), no_peaks(at)))
 

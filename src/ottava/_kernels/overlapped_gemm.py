@@ -243,7 +243,6 @@ def _finish(job: Job, results: gl.shared_memory_descriptor, handover: Channel, s
 
 
 @Kernel
-@gluon.jit
 def overlapped_gemm_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,

@@ -102,7 +102,7 @@ def emit(sink: Sink, at: Window, tile: tl.tensor, scale: tl.tensor, peaks: tl.te
             put(sink.rows, at, tile)
     else:
         if sink.scaling == "squares":
-            scale = _scale_by(sink.rule, tl.max(tl.abs(finite)))
+            scale = _scale_by(sink.rule, tl.max(tl.max(tl.abs(finite), 1), 0))
         if sink.scaling != "strips":
             finite *= scale
         if sink.rows is not None:

@@ -38,11 +38,26 @@ def window_at(
     return Window(row, column, tokens, width, width, tl.cdiv(tokens, 16) * 16, row + rows, column + columns)
 
 
+@triton.constexpr_function
+def patch_layout(rows: int, columns: int, warps: int | None) -> Any:
+    """A Gluon layout in which a thread holds 4 rows of 8 columns, and a warp 32 x 32.
+
+    FP8 can then be written both ways straight from the registers, and every store fills whole 32-byte sectors.
+    """
+    if warps is None:
+        return None
+    patches = [[0, 32 << i] for i in range((columns // 32).bit_length() - 1)]
+    patches += [[32 << i, 0] for i in range((rows // 32).bit_length() - 1)]
+    split = warps.bit_length() - 1
+    registers, lanes = [[0, 1], [0, 2], [0, 4], [1, 0], [2, 0]], [[0, 8], [0, 16], [4, 0], [8, 0], [16, 0]]
+    return gl.DistributedLinearLayout(registers + patches[split:], lanes, patches[:split], [], [rows, columns])
+
+
 @triton.jit
-def own_window(tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Window:
+def own_window(tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr) -> Window:
     """This program's tile, when there is a program for each."""
     across = tl.cdiv(width, COLUMNS)
-    return window_at(tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS, tokens, width, ROWS, COLUMNS)
+    return window_at(tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS, tokens, width, ROWS, COLUMNS, patch_layout(ROWS, COLUMNS, WARPS))
 
 
 @triton.jit
@@ -94,10 +109,28 @@ def get(source: tl.tensor, at: Window) -> tl.tensor:
     return tl.load(_pointers(source, at), inside(at), other=0.0)
 
 
+@triton.constexpr_function
+def _four_to_fp8(dtype: tl.dtype) -> str:
+    """PTX that rounds four floats into one word.
+
+    ptxas before 13.3 drops a conversion whose result is both merged into a word and split into bytes, as happens
+    when a tile is stored both ways. Multiplying by the grid's depth, which is 1, hides where the bytes came from.
+    """
+    convert = f"cvt.rn.satfinite.{'e4m3' if dtype.is_fp8e4nv() else 'e5m2'}x2.f32"
+    return (
+        f"{{ .reg .b16 low, high; .reg .b32 word, one; {convert} low, $2, $1; {convert} high, $4, $3; "
+        "mov.b32 word, {low, high}; mov.u32 one, %nctaid.z; mul.lo.u32 $0, word, one; }"
+    )
+
+
 @triton.jit
 def put(target: tl.tensor, at: Window, tile: tl.tensor) -> None:
-    """Round the tile to the target's type and store it. FP8 saturates."""
-    tl.store(_pointers(target, at), tile.to(target.dtype.element_ty), inside(at))
+    """Round an FP32 tile to the target's type and store it. FP8 saturates."""
+    DTYPE: tl.constexpr = target.dtype.element_ty
+    if DTYPE.is_fp8():
+        bits = tl.inline_asm_elementwise(_four_to_fp8(DTYPE), "=r,f,f,f,f", [tile], tl.uint8, is_pure=True, pack=4)
+        tile = bits.to(DTYPE, bitcast=True)
+    tl.store(_pointers(target, at), tile.to(DTYPE), inside(at))
 
 
 @triton.jit

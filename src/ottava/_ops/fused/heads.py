@@ -80,6 +80,7 @@ def _pack(
     sources: tuple[Strided, ...], outer: int, inner: int, heads: Heads, rotation: Rotation | None, sink: Sink
 ) -> None:
     options, rows, columns = tile_for(sink)
+    options = options._replace(gluon=False)
     programs = ceil_div(outer * inner, rows) * (heads.heads + 2 * heads.groups) * ceil_div(heads.dim, columns)
     sizes = (
         Count(outer * inner),

@@ -90,7 +90,7 @@ def run_gemm(a: Matrix, b: Matrix, accumulate: Accumulate, steps: Epilogue, sink
 
         operands = Tiles(a.data, (SLICE, step), _swizzled(itemsize, 2)), Tiles(right, box, _swizzled(itemsize, len(box)))
         chunk = _CHUNK if a.scales is not None and is_deep(a, accumulate) else None
-        overlapped_gemm_kernel(device, programs, Options(num_warps=4), *operands, *shared, stages, chunk, MODE)
+        overlapped_gemm_kernel(device, programs, Options(gluon=True), *operands, *shared, stages, chunk, MODE)
     else:
         operands = Tiles(a.data, (_ROWS, step)), Tiles(right, box)
         gemm_kernel(device, programs, Options(8, +stages), *operands, *shared, Const(STASH_GROUP))
