@@ -9,6 +9,7 @@ from ottava._availability import (
     is_nvfp4_available,
 )
 from ottava._device import FallbackWarning
+from ottava._graphs import make_graphed_callables
 from ottava._nn.attention import DotProductAttention
 from ottava._nn.linear import LayerNormLinear, Linear
 from ottava._nn.mlp import LayerNormMLP
@@ -39,5 +40,6 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "recipe",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 
 def raw_stream(device: int) -> int:
@@ -69,3 +70,17 @@ def take_saved_tensors(ctx: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     ctx.maybe_clear_saved_tensors()
     return saved
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested tuples, lists and dicts, and the structure that `unflatten` needs."""
+    return _pytree.tree_flatten(tree)
+
+
+def unflatten(leaves: list[Any], structure: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, structure)
+
+
+def copies(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """Clone many tensors in a few launches."""
+    return tuple(torch._foreach_mul(tensors, 1))

@@ -23,7 +23,9 @@ LLAMA = {"num_gqa_groups": 1, "activation": "swiglu", "normalization": "RMSNorm"
 
 
 def train(style, recipe, memory="default", steps=1):
-    layer = ottava.TransformerLayer(256, 4864, 2, fuse_qkv_params=True, params_dtype=torch.bfloat16, device="cpu", **style)
+    layer = ottava.TransformerLayer(
+        256, 4864, 2, fuse_qkv_params=True, params_dtype=torch.bfloat16, device="cpu", **style
+    )
     angles = torch.zeros(128, 1, 1, 128) if style is LLAMA else None
     for _ in range(steps):
         x = torch.zeros(128, 2, 256, dtype=torch.bfloat16, requires_grad=True)

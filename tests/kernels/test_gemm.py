@@ -136,7 +136,11 @@ def test_many_tiles_for_each_program(kernel_device, route, depth):
 @pytest.mark.parametrize("mean", [0.5, 3.0])
 def test_bounded_accumulation_on_data_with_a_mean(kernel_device, route, depth, mean):
     a, b = (
-        fused.cast(torch.randn(2048, depth, device=kernel_device) + mean, BF16, Want(make_cast("in hand", kernel_device, dtype))).rows
+        fused.cast(
+            torch.randn(2048, depth, device=kernel_device) + mean,
+            BF16,
+            Want(make_cast("in hand", kernel_device, dtype)),
+        ).rows
         for dtype in (E5M2, E4M3)
     )
     error = distance(fused.gemm(a, b, BF16, "bounded"), twins.gemm(a, b, torch.float32, "promoted"))

@@ -22,7 +22,10 @@ def test_normalize_and_again(kernel_device, kind, tokens, width, centered):
     x, norm = problem(kernel_device, tokens, width, centered)
     exact = twins.normalize(x.float(), norm, Want())[0].rows.data
     casts = make_cast(kind, x.device), make_cast(kind, x.device)
-    (ours, stats), (twin, twin_stats) = fused.normalize(x, norm, Want(casts[0])), twins.normalize(x, norm, Want(casts[1]))
+    (ours, stats), (twin, twin_stats) = (
+        fused.normalize(x, norm, Want(casts[0])),
+        twins.normalize(x, norm, Want(casts[1])),
+    )
     assert_as_accurate(ours, twin, exact)
     assert distance(stats[: 1 + centered, :tokens], twin_stats[: 1 + centered, :tokens]) < 1e-6
     if kind in ("given", "in hand"):

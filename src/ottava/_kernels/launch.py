@@ -96,7 +96,11 @@ class Kernel:
         types = dict(zip(self.jit.arg_names, signature.types, strict=True))
         kind, function = (GluonASTSource, self._gluon) if options.gluon else (ASTSource, self.jit)
         source = kind(function, types, signature.constants, signature.hints)
-        return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": options.num_warps, "num_stages": options.num_stages})
+        return triton.compile(
+            source,
+            GPUTarget("cuda", capability, 32),
+            {"num_warps": options.num_warps, "num_stages": options.num_stages},
+        )
 
     def _load(self, device: int, options: Options, arguments: tuple[Any, ...]) -> _Instance:
         major, minor = torch.cuda.get_device_capability(device)

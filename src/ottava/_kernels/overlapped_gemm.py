@@ -116,7 +116,9 @@ def _load(job: Job, operands: Operands, at: Cursor, B_IS_DEPTH_MAJOR: gl.constex
     if len(b.block_shape) == 3:
         tma.async_copy_global_to_shared(b, [0, column, k], filled, rights.index(stage), more)
     else:
-        tma.async_copy_global_to_shared(b, [column, k] if B_IS_DEPTH_MAJOR else [k, column], filled, rights.index(stage), more)
+        tma.async_copy_global_to_shared(
+            b, [column, k] if B_IS_DEPTH_MAJOR else [k, column], filled, rights.index(stage), more
+        )
     step += 1
     if step == job.steps_deep:
         tile, step = tile + gl.num_programs(0), 0
@@ -177,7 +179,9 @@ def _multiply(
     lefts, rights, ring = operands.lefts, operands.rights, operands.ring
     SLICES: gl.constexpr = results.shape[0] // 2
     COLUMNS: gl.constexpr = SLICES * _SLICE
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if MODE == 0 else COLUMNS, lefts.shape[2] // 4])
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, 128 if MODE == 0 else COLUMNS, lefts.shape[2] // 4]
+    )
     stage, phase, handover_phase = 0, 0, 1
     if MODE == 1 and HALF == 1:
         cursor = _first_load(job)
@@ -264,7 +268,9 @@ def overlapped_gemm_kernel(
     job = Job(tokens, width, gl.cdiv(depth, a.block_shape[1]), COLUMNS // 2 if steps.kind == "gate" else COLUMNS)
     lefts = gl.allocate_shared_memory(a.dtype, [2 * STAGES] + a.block_shape, a.layout)
     rights = gl.allocate_shared_memory(b.dtype, [STAGES] + b.block_shape, b.layout)
-    results = gl.allocate_shared_memory(RESULT, [2 * COLUMNS // _SLICE, _SLICE, _SLICE], gl.NVMMASharedLayout(128, 16, 2))
+    results = gl.allocate_shared_memory(
+        RESULT, [2 * COLUMNS // _SLICE, _SLICE, _SLICE], gl.NVMMASharedLayout(128, 16, 2)
+    )
     ring, handover = _channel(STAGES, 2), _channel(2, 1)
     descale = gl.to_tensor(1.0) if a_scales is None else gl.load(a_scales) * gl.load(b_scales)
     operands = Operands(a, b, lefts, rights, ring)

@@ -54,16 +54,28 @@ def patch_layout(rows: int, columns: int, warps: int | None) -> Any:
 
 
 @triton.jit
-def own_window(tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr) -> Window:
+def own_window(
+    tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr
+) -> Window:
     """This program's tile, when there is a program for each."""
     across = tl.cdiv(width, COLUMNS)
-    return window_at(tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS, tokens, width, ROWS, COLUMNS, patch_layout(ROWS, COLUMNS, WARPS))
+    return window_at(
+        tl.program_id(0) // across * ROWS,
+        tl.program_id(0) % across * COLUMNS,
+        tokens,
+        width,
+        ROWS,
+        COLUMNS,
+        patch_layout(ROWS, COLUMNS, WARPS),
+    )
 
 
 @triton.jit
 def shifted(at: Window, shift: tl.tensor, width: tl.tensor) -> Window:
     """The same tile, where its matrix is the columns from `shift` onward of one that has this `width`."""
-    return Window(at.row, at.column + shift, at.row_end, at.column_end + shift, width, at.pitch, at.rows, at.columns + shift)
+    return Window(
+        at.row, at.column + shift, at.row_end, at.column_end + shift, width, at.pitch, at.rows, at.columns + shift
+    )
 
 
 @triton.jit
@@ -77,7 +89,9 @@ def _transposed_layout(indices: Any) -> Any:
     if not hasattr(indices, "layout"):
         return None
     layout = indices.layout.parent
-    registers, lanes, warps = ([b[::-1] for b in bases] for bases in (layout.reg_bases, layout.lane_bases, layout.warp_bases))
+    registers, lanes, warps = (
+        [b[::-1] for b in bases] for bases in (layout.reg_bases, layout.lane_bases, layout.warp_bases)
+    )
     return gl.DistributedLinearLayout(sorted(registers), lanes, warps, [], layout.shape[::-1])
 
 

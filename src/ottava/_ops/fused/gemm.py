@@ -25,9 +25,13 @@ def gemm(
 ) -> Tensor:
     more_steps = dropout is not None or residual is not None
     # With nothing to fuse, cuBLAS is the faster in 16 bits. In FP8 the two are level, and ours is cheaper to launch.
-    if hopper.serves(a, b, dtype, accumulate) and (more_steps or (a.scales is not None and hopper.fills_the_chip(a, b))):
+    if hopper.serves(a, b, dtype, accumulate) and (
+        more_steps or (a.scales is not None and hopper.fills_the_chip(a, b))
+    ):
         y = torch.empty((a.data.shape[0], b.data.shape[0]), dtype=dtype, device=a.data.device)
-        hopper.run_gemm(a, b, accumulate, Epilogue("linear", bias, dropout, residual, precision=PRECISIONS[dtype]), Sink(y))
+        hopper.run_gemm(
+            a, b, accumulate, Epilogue("linear", bias, dropout, residual, precision=PRECISIONS[dtype]), Sink(y)
+        )
     elif more_steps or (bias is not None and not cublas.takes_bias(a, dtype)):
         y = cublas.product(a, b, dtype, hopper.is_deep(a, accumulate))
         run_epilogue(Stash(y), Epilogue("linear", bias, dropout, residual), Sink(y))
@@ -37,7 +41,14 @@ def gemm(
 
 
 def gemm_activate(
-    a: Matrix, b: Matrix, dtype: torch.dtype, accumulate: Accumulate, bias: Tensor | None, f: Activation, want: Want, keep: Keep
+    a: Matrix,
+    b: Matrix,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    bias: Tensor | None,
+    f: Activation,
+    want: Want,
+    keep: Keep,
 ) -> tuple[Forms, Stash | None]:
     halves, device = 1 + f.gated, a.data.device
     tokens, width = a.data.shape[0], b.data.shape[0] // halves
@@ -69,7 +80,15 @@ def gemm_activate_backward(
             return cast(plain.data, dtype, want)
         return produce(launch, want, tokens, width, dtype, device)
     if not needs_amax_first(want.cast):
-        return produce(partial(hopper.run_gemm, a, b, accumulate, steps), want, tokens, width, dtype, device, sum_rows=hopper.sum_rows())
+        return produce(
+            partial(hopper.run_gemm, a, b, accumulate, steps),
+            want,
+            tokens,
+            width,
+            dtype,
+            device,
+            sum_rows=hopper.sum_rows(),
+        )
     grad, found = torch.empty((tokens, width), dtype=dtype, device=device), new_amax(device)
     hopper.run_gemm(a, b, accumulate, steps, Sink(grad, amax=found))
     return cast(grad, dtype, want, found=found)

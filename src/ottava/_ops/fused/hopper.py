@@ -23,7 +23,7 @@ FAST_DEPTH = 4608
 _STAGE_BYTES = 128  # Each stage holds this much of each row: one swizzled line of shared memory.
 _CHUNK = Const(4096 // _STAGE_BYTES)
 _ROWS = 128
-MODE = Const(int(__import__('os').environ.get('MODE', 1)))
+MODE = Const(int(__import__("os").environ.get("MODE", 1)))
 
 
 class Tiling(NamedTuple):
@@ -88,7 +88,10 @@ def run_gemm(a: Matrix, b: Matrix, accumulate: Accumulate, steps: Epilogue, sink
     if OVERLAPPED:
         from ottava._kernels.overlapped_gemm import SLICE, overlapped_gemm_kernel
 
-        operands = Tiles(a.data, (SLICE, step), _swizzled(itemsize, 2)), Tiles(right, box, _swizzled(itemsize, len(box)))
+        operands = (
+            Tiles(a.data, (SLICE, step), _swizzled(itemsize, 2)),
+            Tiles(right, box, _swizzled(itemsize, len(box))),
+        )
         chunk = _CHUNK if a.scales is not None and is_deep(a, accumulate) else None
         overlapped_gemm_kernel(device, programs, Options(gluon=True), *operands, *shared, stages, chunk, MODE)
     else:

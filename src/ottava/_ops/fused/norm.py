@@ -51,7 +51,20 @@ def renormalize(x: Tensor, norm: Norm, stats: Tensor, want: Want) -> Forms:
     def launch(sink: Sink) -> None:
         options, rows, columns = tile_for(sink)
         programs = ceil_div(tokens, rows) * ceil_div(width, columns)
-        renormalize_kernel(x.get_device(), programs, options, x, norm, stats, sink, Count(tokens), width, rows, columns, Const(options.num_warps) if options.gluon else None)
+        renormalize_kernel(
+            x.get_device(),
+            programs,
+            options,
+            x,
+            norm,
+            stats,
+            sink,
+            Count(tokens),
+            width,
+            rows,
+            columns,
+            Const(options.num_warps) if options.gluon else None,
+        )
 
     return produce(launch, want, tokens, width, x.dtype, x.device)
 

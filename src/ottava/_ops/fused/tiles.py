@@ -24,7 +24,17 @@ def run_epilogue(source: Stash, steps: Epilogue, sink: Sink) -> None:
     options, rows, columns = tile_for(sink)
     programs = ceil_div(tokens, rows) * ceil_div(width, columns)
     epilogue_kernel(
-        source.data.get_device(), programs, options, source, steps, sink, Count(tokens), width, rows, columns, Const(options.num_warps) if options.gluon else None
+        source.data.get_device(),
+        programs,
+        options,
+        source,
+        steps,
+        sink,
+        Count(tokens),
+        width,
+        rows,
+        columns,
+        Const(options.num_warps) if options.gluon else None,
     )
 
 

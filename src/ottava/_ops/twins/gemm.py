@@ -30,7 +30,14 @@ def gemm(
 
 
 def gemm_activate(
-    a: Matrix, b: Matrix, dtype: torch.dtype, accumulate: Accumulate, bias: Tensor | None, f: Activation, want: Want, keep: Keep
+    a: Matrix,
+    b: Matrix,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    bias: Tensor | None,
+    f: Activation,
+    want: Want,
+    keep: Keep,
 ) -> tuple[Forms, Stash | None]:
     """`f(a @ b.T + bias)`, and the input of `f` as `keep` says."""
     stash = Stash(_product(a, b, bias).to(dtype))

@@ -1,0 +1,136 @@
+"""The public function, with Transformer Engine's signature."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ottava._graphs.capture import Capture, restoring
+from ottava._graphs.replay import Replay
+from ottava._nn import checks
+from ottava._scaling.region import autocast, current_region, get_default_recipe
+from ottava.recipe import Recipe
+
+
+def make_graphed_callables(
+    modules: Any,
+    sample_args: tuple[Any, ...],
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    sample_kwargs: Any = None,
+    fp8_enabled: bool | tuple[bool, ...] | None = None,
+    fp8_calibrating: bool | None = None,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    fp8_weight_caching: bool | None = None,
+    enabled: bool | tuple[bool, ...] | None = None,
+    calibrating: bool | None = None,
+    recipe: Recipe | None = None,
+    amax_reduction_group: Any = None,
+    cache_quantized_params: bool | None = None,
+    _order: list[int] | None = None,
+    _num_layers_per_chunk: list[int] | None = None,
+    pool: Any = None,
+    retain_graph_in_backward: bool = False,
+    _reuse_graph_input_output_buffers: bool = False,
+    clone_param_grads_on_return: bool = True,
+    pre_warmup_hook: Callable[[], Any] | None = None,
+    post_warmup_hook: Callable[[], Any] | None = None,
+    capture_time_hooks: Any = None,
+    *,
+    memory: Literal["default", "lean"] = "default",
+) -> Any:
+    """Make a module, or each of a tuple of modules, replay CUDA graphs in place of its forward and backward.
+
+    Call the result inside an `autocast` with the same recipe. Its outputs are overwritten by its next call. It
+    quantizes its weights on every replay, whatever `is_first_microbatch` says. The `fp8_` arguments are older names.
+    """
+    checks.unsupported(
+        _order=_order, _num_layers_per_chunk=_num_layers_per_chunk, capture_time_hooks=capture_time_hooks
+    )
+    if not torch.cuda.is_available():
+        raise RuntimeError("CUDA graphs need a GPU, and PyTorch finds none")
+    if current_region() is not None:
+        raise RuntimeError("Call make_graphed_callables outside autocast, and give it enabled and recipe")
+    single = not isinstance(modules, tuple | list)
+    functions, all_args = ([modules], [sample_args]) if single else (modules, sample_args)
+    all_kwargs = [sample_kwargs or {}] * len(functions) if single or not sample_kwargs else sample_kwargs
+    enabled = _either("enabled", enabled, fp8_enabled)
+    recipe = copy.copy(_either("recipe", recipe, fp8_recipe) or get_default_recipe())
+    recipes = [recipe if on else None for on in (enabled if isinstance(enabled, tuple) else [enabled] * len(functions))]
+    if not len(functions) == len(all_args) == len(all_kwargs) == len(recipes):
+        raise ValueError("sample_args, sample_kwargs and enabled must each have one entry for each module")
+
+    calibrating = bool(_either("calibrating", calibrating, fp8_calibrating))
+    group = _either("amax_reduction_group", amax_reduction_group, fp8_group)
+    captures = []
+    for function, args, kwargs, own in zip(functions, all_args, all_kwargs, recipes, strict=True):
+        kwargs = {name: value for name, value in kwargs.items() if name != "is_first_microbatch"}
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"The sample arguments of a module must be a tuple, not a {type(args).__name__}")
+        region = _capture_region(autocast(own is not None, calibrating, own, group, memory=memory))
+        captures.append(Capture(function, args, kwargs, region, allow_unused_input))
+
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle() if pool is None else pool
+    with restoring(functions), torch.enable_grad():
+        _warm_up(captures, max(num_warmup_iters, 2), stream, pre_warmup_hook, post_warmup_hook)
+        for capture in captures:
+            capture.capture_forward(pool, stream)
+        for capture in reversed(captures):
+            capture.capture_backward(pool, stream, retain_graph_in_backward)
+
+    pending: list[object] = [None] * len(captures)
+    results = [
+        _installed(
+            Replay(capture, recipes[index], pending, index, retain_graph_in_backward, clone_param_grads_on_return)
+        )
+        for index, capture in enumerate(captures)
+    ]
+    return results[0] if single else tuple(results)
+
+
+def _either(name: str, new: Any, old: Any) -> Any:
+    if new is not None and old is not None:
+        raise ValueError(f"Give {name} or its older name, not both")
+    return old if new is None else new
+
+
+def _capture_region(region: autocast) -> Callable[[], Any]:
+    @contextmanager
+    def entered() -> Iterator[None]:
+        # A cached cast of a weight would stay out of the graph, and so go stale.
+        mixed = torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False)
+        with mixed, region:
+            yield
+
+    return entered
+
+
+def _warm_up(
+    captures: list[Capture],
+    steps: int,
+    stream: torch.cuda.Stream,
+    before: Callable[[], Any] | None,
+    after: Callable[[], Any] | None,
+) -> None:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        if before is not None:
+            before()
+        for capture in captures:
+            for _ in range(steps):
+                capture.warm_up()
+        if after is not None:
+            after()
+    torch.cuda.synchronize()
+
+
+def _installed(replay: Replay) -> Any:
+    module = replay.capture.function
+    if not isinstance(module, nn.Module):
+        return replay
+    module.forward = replay
+    return module

@@ -1,0 +1,97 @@
+"""Replay a capture when the call is like the one that was captured, and otherwise run it as usual."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava import _device, _torch_internals
+from ottava._graphs.capture import Capture
+from ottava._scaling.region import current_region
+from ottava.recipe import Recipe
+
+
+def _kind(leaf: Any) -> Any:
+    return (leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+
+
+class Replay:
+    """`pending` is shared by the captures in one memory pool: for each, a token of the forward whose tensors it holds."""
+
+    def __init__(
+        self, capture: Capture, recipe: Recipe | None, pending: list[object], index: int, retain: bool, clone: bool
+    ) -> None:
+        self.capture, self.pending, self.index, self.retain, self.clone = capture, pending, index, retain, clone
+        self._recipe, self._mode, self._storage = recipe, self._current_mode(), self._current_storage()
+        self._kinds = list(map(_kind, capture.leaves))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        capture = self.capture
+        named = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
+        leaves, structure = _torch_internals.flatten((args, named))
+        if not torch.is_grad_enabled() or self._current_mode() != self._mode:
+            return capture.forward(*args, **kwargs)
+        if difference := self._difference(leaves, structure):
+            _device.warn_once(f"A graphed callable runs without its graph, because {difference}.")
+            return capture.forward(*args, **kwargs)
+        if any(scales.stale or not scales.cold.isdisjoint(slots) for scales, slots in capture.delayed_slots):
+            return capture.forward(*args, **kwargs)  # This step gives the scales the history that the graph relies on.
+
+        results = list(_Replay.apply(self, *(leaf for leaf in leaves if isinstance(leaf, Tensor)), *capture.parameters))
+        for index, constant in capture.constants.items():
+            results.insert(index, constant)
+        return _torch_internals.unflatten(results, capture.output_structure)
+
+    def overwrite(self, token: object) -> None:
+        """A graph may reuse the memory of those that were captured after it."""
+        self.pending[self.index :] = [token] + [None] * (len(self.pending) - self.index - 1)
+
+    def _current_mode(self) -> bool:
+        return not isinstance(self.capture.function, nn.Module) or self.capture.function.training
+
+    def _current_storage(self) -> list[Any]:
+        parameters = [(parameter.data_ptr(), parameter.requires_grad) for parameter in self.capture.parameters]
+        histories = [scales.amax_history.data_ptr() for scales, _ in self.capture.delayed_slots]
+        return [parameters, histories, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")]
+
+    def _difference(self, leaves: list[Any], structure: Any) -> str:
+        region = current_region()
+        if (region.settings.recipe if region else None) != self._recipe:
+            return "the FP8 recipe in force is not the one that it was captured with"
+        if structure != self.capture.input_structure or list(map(_kind, leaves)) != self._kinds:
+            return "its arguments are unlike the samples"
+        if self._current_storage() != self._storage:
+            return "its parameters, its scales or torch.autocast have changed since the capture"
+        return ""
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, *tensors: Tensor) -> tuple[Tensor, ...]:
+        capture = replay.capture
+        for static, given in zip(capture.inputs, tensors, strict=False):
+            static.copy_(given)
+        capture.forward_graph.replay()
+        ctx.replay, ctx.token = replay, object()
+        replay.overwrite(ctx.token)
+        outputs = tuple(output.detach() for output in capture.outputs)
+        ctx.mark_non_differentiable(*(y for y, grad in zip(outputs, capture.output_grads, strict=True) if grad is None))
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        replay, capture = ctx.replay, ctx.replay.capture
+        if replay.pending[replay.index] is not ctx.token:
+            raise RuntimeError(
+                "This graphed forward has been overwritten. Run graphed callables in the order in which they were "
+                "given, and follow each forward by one backward before the next."
+            )
+        for static, given in zip(capture.output_grads, output_grads, strict=True):
+            if static is not None:
+                static.copy_(given)
+        capture.backward_graph.replay()
+        replay.overwrite(ctx.token if replay.retain else None)
+        present = [grad for grad in capture.grads if grad is not None]
+        results = iter(_torch_internals.copies(present) if replay.clone and present else (g.detach() for g in present))
+        return None, *(None if grad is None else next(results) for grad in capture.grads)
