@@ -1,9 +1,11 @@
-"""The `ottava` command. A command imports PyTorch only when it runs, so that `--help` is quick."""
+"""The `ottava` command, and the subcommands that it has."""
 
 from typing import Annotated
 
 import typer
 
+from ottava._cli.bench import bench
+from ottava._cli.doctor import doctor
 from ottava._cli.train import train
 from ottava._version import __version__
 
@@ -11,6 +13,8 @@ __all__ = ["main"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(bench)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:

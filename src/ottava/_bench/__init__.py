@@ -1,0 +1,1 @@
+"""What `ottava bench` does."""

@@ -1,0 +1,36 @@
+"""`ottava doctor`: what it prints."""
+
+import typer
+from rich.console import Console
+
+from ottava import _doctor
+from ottava._cli.train import _say
+
+
+def doctor() -> None:
+    """Show what Ottava runs on this machine and why, and try it on each GPU."""
+    console, driver = Console(), _doctor.find_driver()
+    _say(console, "Versions", "bold")
+    _show(console, _doctor.versions(driver))
+    failed = False
+    for device in _doctor.devices():
+        found = _doctor.examine(device)
+        _say(console, "")
+        _say(console, found.title, "bold")
+        _show(console, found.facts)
+        if found.failure:
+            _show(console, {"Trial": f"FAILED: {found.failure}"}, "red")
+            failed = True
+    if advice := _doctor.advice(driver):
+        _say(console, "")
+        _say(console, "To do", "bold")
+        for line in advice:
+            _say(console, f"  - {line}")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _show(console: Console, facts: dict[str, str], style: str = "") -> None:
+    for label, text in facts.items():
+        for number, line in enumerate(text.splitlines()):
+            _say(console, f"  {'' if number else label:<15}{line}", style)
