@@ -12,7 +12,6 @@ from ottava._records import Cast, Dropout, Forms, Matrix, Norm, Want
 from ottava._scaling.plan import GemmPlan
 
 
-
 class NormOptions(NamedTuple):
     """The fields of a `Norm` that are not tensors."""
 
@@ -111,8 +110,8 @@ def weight_rows(
         small = cast is None or 2 * weight.shape[0] <= x.shape[0]
         columns = for_dgrad and (cache is not None or temporary or (small and not lean))
         forms = ops.cast(weight.detach().contiguous(), x.dtype, Want(cast, columns=columns))
-        if cache is not None:
-            cache.cast, cache.forms = cast, forms
+        if cache is not None and cast is not None:
+            cache.store(cast, forms)
     return present(forms.rows), keep(forms, weight) if for_dgrad else Kept()
 
 
@@ -125,9 +124,7 @@ def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype) -> 
 def want_gradient(plan: GemmPlan, for_dgrad: bool, for_wgrad: bool, for_bias: bool) -> Want:
     if not (for_dgrad or for_wgrad):
         return Want(sums=for_bias)
-    if plan.on_grad is not None:
-        plan.on_grad()
-    return Want(plan.grad, for_dgrad, for_wgrad, for_bias)
+    return Want(plan.grad if plan.live_grad is None else plan.live_grad(), for_dgrad, for_wgrad, for_bias)
 
 
 def dgrad(ops: Ops, plan: GemmPlan, grad: Matrix, weight: Kept, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ottava._nn import checks
@@ -42,6 +43,14 @@ def merged(context: Tensor, batch_first: bool) -> Tensor:
     return context.permute((0, 2, 1, 3) if batch_first else (2, 0, 1, 3)).flatten(2)
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """The fused attention kernels load 16 bytes at a time, and assume that each head starts at such a step."""
+    *strides, last = x.stride()
+    if last == 1 and not any(elements * x.itemsize % 16 for elements in (x.storage_offset(), *strides)):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 class DotProductAttention(Module):
     """`softmax(q @ k.T * softmax_scale) @ v` over `[sequence, batch, heads, dim]`, or batch first with "bshd".
 
@@ -77,6 +86,7 @@ class DotProductAttention(Module):
         super().__init__()
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.unsupported(
+            attention_type=attention_type == "cross",
             softcap=softcap,
             cp_group=cp_group,
             softmax_type=softmax_type != "vanilla",
@@ -93,20 +103,16 @@ class DotProductAttention(Module):
             raise ValueError(f"A head must have at least one channel, not {kv_channels}")
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
         self.attention_dropout = checks.rate("attention_dropout", attention_dropout)
-        self.qkv_format, self.attn_mask_type, self.layer_number, self.name = (
-            qkv_format,
-            attn_mask_type,
-            layer_number,
-            name,
-        )
+        self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
+        self.layer_number, self.name = layer_number, name
         self.softmax_scale = self._dims[0] ** -0.5 if softmax_scale is None else softmax_scale
 
     @checks.not_compiled
     def forward(
         self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
         attention_mask: Any = None,
         qkv_format: str | None = None,
         cu_seqlens_q: Tensor | None = None,
@@ -127,6 +133,17 @@ class DotProductAttention(Module):
         inference_params: Any = None,
         pad_between_seqs: bool | None = None,
         fp8_output: bool = False,
+        bf16_backward: bool = False,
+        num_splits: int = 1,
+        score_mod: Any = None,
+        score_mod_bprop: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+        thd_attention_policies: Any = None,
+        thd_attention_policy_dispatch: str = "auto",
     ) -> Tensor:
         checks.unsupported(
             attention_mask=attention_mask,
@@ -140,13 +157,28 @@ class DotProductAttention(Module):
             alibi_slopes=alibi_slopes,
             inference_params=inference_params,
             fp8_output=fp8_output,
+            score_mod=score_mod,
+            score_mod_bprop=score_mod_bprop,
+            score_mod_tensors=score_mod_tensors,
+            score_mod_bprop_tensors=score_mod_bprop_tensors,
+            qkv_layer=qkv_layer,
+            kv_layer=kv_layer,
+            thd_attention_policies=thd_attention_policies,
         )
+        if query_layer is None or key_layer is None or value_layer is None:
+            raise TypeError("query_layer, key_layer and value_layer are all required")
         batch_first = is_batch_first(qkv_format or self.qkv_format)
         self._check_shapes(query_layer, key_layer, value_layer, batch_first)
         dtype, order = checks.autocast_dtype(query_layer), (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
-        query, key, value = (x.to(dtype or x.dtype).permute(order) for x in (query_layer, key_layer, value_layer))
+        query, key, value = (
+            _aligned(x.to(dtype or x.dtype)).permute(order) for x in (query_layer, key_layer, value_layer)
+        )
         causal = is_causal(attn_mask_type or self.attn_mask_type, window_size)
         return merged(self._attend(query, key, value, causal), batch_first)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.pop(prefix + "fused_attention._extra_state", None)  # Older Transformer Engines saved this.
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
         return attend(query, key, value, causal, self.attention_dropout if self.training else 0.0, self.softmax_scale)

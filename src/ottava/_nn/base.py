@@ -1,6 +1,7 @@
 """What the modules share: parameters, scaling state, and `_extra_state`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -74,7 +75,11 @@ class _Initializers(dict[str, Initializer]):
         return dict(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ({name: _lost if "<" in getattr(f, "__qualname__", "") else f for name, f in self.items()},)
+        return dict, ({name: _lost if _is_local(f) else f for name, f in self.items()},)
+
+
+def _is_local(function: Initializer) -> bool:
+    return "<" in getattr(function.func if isinstance(function, partial) else function, "__qualname__", "")
 
 
 def _lost(weight: Tensor) -> None:

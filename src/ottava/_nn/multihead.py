@@ -82,12 +82,8 @@ class MultiheadAttention(torch.nn.Module):
             heads, groups, dim, bool(fuse_qkv_params and qkv_weight_interleaved), is_batch_first(qkv_format)
         )
         self.hidden_size, self.num_attention_heads, self.num_gqa_groups = hidden_size, heads, groups
-        self.attn_mask_type, self.qkv_format, self.layer_number, self.name = (
-            attn_mask_type,
-            qkv_format,
-            layer_number,
-            name,
-        )
+        self.attn_mask_type, self.qkv_format = attn_mask_type, qkv_format
+        self.layer_number, self.name = layer_number, name
         self.input_layernorm, self.rotary_pos_interleaved = input_layernorm, rotary_pos_interleaved
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output and input_layernorm
 

@@ -13,8 +13,8 @@ from ottava._records import Norm
 
 
 class _Norm(Module):
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+    weight: Tensor
+    bias: Tensor | None
     _centered: bool
 
     def __init__(

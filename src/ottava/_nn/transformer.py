@@ -154,6 +154,8 @@ class TransformerLayer(torch.nn.Module):
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
     ) -> Tensor:
+        if enc_dec_attn_mask is not None:
+            checks.unsupported(enc_dec_attn_mask=enc_dec_attn_mask)
         attention, mlp, rate = self.self_attention, self.layernorm_mlp, self.hidden_dropout if self.training else 0.0
         x = hidden_states
         if (dtype := checks.autocast_dtype(x)) is not None:

@@ -10,14 +10,20 @@ class WeightCache:
     """A quantized weight that `is_first_microbatch` keeps between calls."""
 
     def __init__(self) -> None:
-        self.cast: Cast | None = None
-        self.forms: Forms | None = None
+        self._kept: dict[Cast, Forms] = {}
 
     def lookup(self, cast: Cast) -> Forms | None:
-        same = self.cast is not None and self.cast._replace(scale=None, amax=None) == cast._replace(
-            scale=None, amax=None
-        )
-        return self.forms if same else None
+        return self._kept.get(_stateless(cast))
+
+    def store(self, cast: Cast, forms: Forms) -> None:
+        self._kept = {_stateless(cast): forms}
+
+    def clear(self) -> None:
+        self._kept = {}
+
+
+def _stateless(cast: Cast) -> Cast:
+    return Cast(cast.dtype, cast.limit, cast.epsilon, cast.power_of_two, cast.block)
 
 
 class Accumulation(NamedTuple):
@@ -33,7 +39,7 @@ class GemmPlan(NamedTuple):
     weight: Cast | None = None
     grad: Cast | None = None
     accumulation: Accumulation = Accumulation()
-    on_grad: Callable[[], None] | None = None  # The block calls this when it casts the gradient.
+    live_grad: Callable[[], Cast] | None = None  # Called in backward, for a cast with state to replace `grad`.
     cache: WeightCache | None = None
 
 

@@ -39,7 +39,8 @@ def _current(recipe: Float8CurrentScaling) -> GemmPlan:
 
 def _block(recipe: Float8BlockScaling) -> GemmPlan:
     forward, grad = _casts(recipe, power_of_two=not recipe.use_f32_scales, block=1)
-    return GemmPlan(forward, forward._replace(block=recipe.w_block_scaling_dim), grad, Accumulation("promoted", "promoted", "promoted"))
+    weight = forward._replace(block=recipe.w_block_scaling_dim)
+    return GemmPlan(forward, weight, grad, Accumulation("promoted", "promoted", "promoted"))
 
 
 _QUANTIZERS: dict[type, Callable[[Any], GemmPlan]] = {
@@ -58,7 +59,8 @@ def _quantizer(kind: type) -> Callable[[Any], GemmPlan]:
 
 
 def gemm_plan(recipe: Recipe) -> GemmPlan:
-    return _quantizer(recipe.__class__)(recipe)
+    kind: type = type(recipe)
+    return _quantizer(kind)(recipe)
 
 
 def runnable(settings: Settings, device: torch.device) -> Recipe | None:

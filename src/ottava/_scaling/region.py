@@ -58,7 +58,10 @@ class Region(NamedTuple):
     settings: Settings
     span: Span
     training: bool  # Whether calls record their amaxes.
-    will_recompute: bool  # Gradients are off only because this is the first pass of a reentrant checkpoint.
+
+    def may_recompute(self) -> bool:
+        """Whether a call made now can have a backward pass, as one in a reentrant checkpoint's first pass can."""
+        return self.training or torch.is_grad_enabled() or _torch_internals.inside_autograd_function()
 
 
 class _Stack(threading.local):
@@ -110,16 +113,20 @@ class autocast(ContextDecorator):
             raise NotImplementedError("Ottava needs no calibration: a tensor with no history is scaled by its own amax")
         self._recipe = (recipe or get_default_recipe()) if enabled else None
         self._group, self._lean, self._emulate = amax_reduction_group, memory == "lean", emulate
+        self._calibrating = bool(calibrating)
 
     def __enter__(self) -> None:
         recipe = copy.copy(self._recipe)  # Backward and recompute see it as it is now.
         if recipe is not None:
             recipe._check()
             _check_reduction(recipe, self._group)
-        outer, hidden = current_region(), _torch_internals.inside_autograd_function()
-        training = torch.is_grad_enabled() or (hidden and outer is not None and outer.training)
+        outer = current_region()
+        if _torch_internals.inside_autograd_function():  # It hides the caller's gradient mode.
+            training = torch.is_grad_enabled() or (outer is not None and outer.training)
+        else:
+            training = torch.is_grad_enabled() or self._calibrating
         span = Span() if outer is None else outer.span
-        _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate), span, training, hidden))
+        _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate), span, training))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         span = _stack.regions.pop().span
@@ -141,9 +148,9 @@ def fp8_autocast(
 
 def _check_reduction(recipe: Recipe, group: Any) -> None:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and isinstance(recipe, DelayedScaling) and recipe.reduce_amax:
-        if torch.distributed.get_world_size(group) > 1:
-            _device.warn_once(
-                "Ottava does not share amaxes between ranks: each keeps its own scales, which is sound because no FP8 "
-                "data is exchanged. Pass DelayedScaling(reduce_amax=False) to say that you expect this."
-            )
+    reduces = distributed and isinstance(recipe, DelayedScaling) and recipe.reduce_amax
+    if reduces and torch.distributed.get_world_size(group) > 1:
+        _device.warn_once(
+            "Ottava does not share amaxes between ranks: each keeps its own scales, which is sound because no FP8 "
+            "data is exchanged. Pass DelayedScaling(reduce_amax=False) to say that you expect this."
+        )

@@ -30,8 +30,12 @@ class CallLog:
 
     def add(self, call: Call) -> None:
         calls = self._calls
-        if calls and calls[-1].span is call.span and calls[-1].settings == call.settings:
-            return
+        if calls and calls[-1].span is call.span:
+            if calls[-1].settings == call.settings:
+                return
+        elif calls and call.span.start < (calls[-1].span.end or 0):  # Each thread numbers its nodes from zero.
+            calls.clear()
+            self._forgotten_until = 0
         if len(calls) == _REMEMBERED:
             self._forgotten_until = calls.popleft().span.end or 0
         calls.append(call)

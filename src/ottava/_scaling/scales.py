@@ -23,6 +23,7 @@ class Scales:
         self.cold = set(range(slots))
         self.touched: set[int] = set()  # The slots that have been given an amax since the last update.
         self.stale = False  # Training has gone on in another precision since the last update.
+        self.fp8_max: float | None = None  # That of the last update, if it is known.
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
 
     @property
@@ -53,13 +54,18 @@ class Scales:
             history[length - kept :] = self._history[self.length - kept :]
             self._adopt(self._scale, history, device)
 
+    def save(self) -> tuple[Tensor, Tensor]:
+        """Stale scales are saved as ones, which `load` takes for none."""
+        return torch.ones_like(self._scale) if self.stale else self._scale, self._history
+
     def load(self, scale: Tensor, history: Tensor) -> None:
         if len(history) == self.length:  # In place, for the sake of CUDA graphs.
             self.scale, self.amax_history = scale, history
         else:
             self._adopt(scale, history, self.device)
-        warm = (history[1:] > 0).any(0) | (scale != 1)
-        self.cold, self.stale = {slot for slot, is_warm in enumerate(warm.tolist()) if not is_warm}, False
+        warm = ((history[1:] > 0).any(0) | (scale != 1)) & (scale != 1).any()
+        self.cold = {slot for slot, is_warm in enumerate(warm.tolist()) if not is_warm}
+        self.stale, self.fp8_max = False, None
 
     def _adopt(self, scale: Tensor, history: Tensor, device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -68,11 +74,11 @@ class Scales:
             self.slot_scales, self.slot_amaxes = self._scale.unbind(), self._history[0].unbind()
         self.length, self.device = len(history), self._scale.device
 
-    def __getstate__(self) -> tuple[Tensor, Tensor, set[int], bool]:
-        return self._scale, self._history, self.cold, self.stale
+    def __getstate__(self) -> tuple[Tensor, Tensor, set[int], bool, float | None]:
+        return self._scale, self._history, self.cold, self.stale, self.fp8_max
 
-    def __setstate__(self, state: tuple[Tensor, Tensor, set[int], bool]) -> None:
-        scale, history, cold, self.stale = state
+    def __setstate__(self, state: tuple[Tensor, Tensor, set[int], bool, float | None]) -> None:
+        scale, history, cold, self.stale, self.fp8_max = state
         self.cold, self.touched = set(cold), set()
         self._adopt(scale, history, scale.device)
 
@@ -94,7 +100,7 @@ def update(due: dict[Scales, Due]) -> None:
     batches: dict[tuple[torch.device, bool, Update], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for scales, how in due.items():
         scales.touched.clear()
-        scales.stale = False
+        scales.stale, scales.fp8_max = False, how.fp8_max
         algorithm = how.recipe.amax_compute_algo
         if callable(algorithm) or how.recipe.scaling_factor_compute_algo is not None:
             _update_by_callbacks(scales, how)

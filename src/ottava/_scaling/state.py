@@ -1,6 +1,5 @@
 """A module's scaling state, and the plan for each of its calls."""
 
-import weakref
 from functools import partial
 from typing import Any
 
@@ -10,11 +9,12 @@ from torch import Tensor
 from ottava import _torch_internals
 from ottava._extra_state import SavedScales
 from ottava._records import Cast
+from ottava._scaling.backward import is_nested_in, running_pass
 from ottava._scaling.plan import GemmPlan, Plan, WeightCache
 from ottava._scaling.quantizers import gemm_plan, runnable
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.replay import Call, CallLog
-from ottava._scaling.scales import Due, Scales, update
+from ottava._scaling.scales import Due, Scales
 from ottava.recipe import DelayedScaling
 
 # Transformer Engine's layout. Each GEMM has forward slots for its input, weight and output, and backward slots for
@@ -22,6 +22,7 @@ from ottava.recipe import DelayedScaling
 _FORWARD_SLOTS, _BACKWARD_SLOTS = 3, 2
 _NO_REGION = Settings()
 _NO_SLOTS: frozenset[int] = frozenset()
+_NESTED = "Under autocast, checkpoints nest only if each has use_reentrant=False"
 
 
 class ModuleScaling:
@@ -31,7 +32,9 @@ class ModuleScaling:
         self.meta: dict[str, Any] = {"num_gemms": gemms}
         self.ran_in_fp8 = False
         self._gemms = gemms
-        self._forget()
+        self._log = CallLog()
+        self._caches = [WeightCache() for _ in range(gemms)]
+        self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
 
     def plan(self, device: torch.device, is_first_microbatch: bool | None) -> Plan:
         region = current_region()
@@ -42,16 +45,16 @@ class ModuleScaling:
         gemms = (GemmPlan() if recipe is None else gemm_plan(recipe),) * self._gemms
         if isinstance(recipe, DelayedScaling):
             gemms = self._delayed(gemms[0], recipe, settings, device, region, original)
-        elif original is None:
-            if region is not None and (region.training or region.will_recompute):
+        else:
+            if original is None and region is not None and region.may_recompute():
                 self._log.add(Call(region.span, settings, _NO_SLOTS, None))
             if "scaling_fwd" in self.meta and torch.is_grad_enabled():
                 self.meta["scaling_fwd"].stale = self.meta["scaling_bwd"].stale = True
+        if is_first_microbatch:
+            self._clear_caches()
         if recipe is not None:
             self.meta["recipe"] = recipe
             if is_first_microbatch is not None:
-                if is_first_microbatch or not self._caches:
-                    self._caches = [WeightCache() for _ in gemms]
                 gemms = tuple(gemm._replace(cache=cache) for gemm, cache in zip(gemms, self._caches, strict=True))
         return Plan(gemms, settings.lean, settings.emulate)
 
@@ -59,12 +62,12 @@ class ModuleScaling:
         return (self.meta["scaling_fwd"], self.meta["scaling_bwd"]) if "scaling_fwd" in self.meta else ()
 
     def save(self) -> SavedScales | None:
-        tensors = [tensor for scales in self.both_scales() for tensor in (scales.scale, scales.amax_history)]
+        tensors = [tensor for scales in self.both_scales() for tensor in scales.save()]
         return SavedScales(*tensors) if tensors else None
 
     def load(self, saved: SavedScales | None, device: torch.device) -> None:
         """New weights come with this, so the old scales go even if there are no new ones."""
-        self._caches = []
+        self._clear_caches()
         if saved is None:
             for scales in self.both_scales():
                 scales.load(torch.ones_like(scales.scale), torch.zeros_like(scales.amax_history))
@@ -77,20 +80,24 @@ class ModuleScaling:
         backward.load(saved.scale_bwd, saved.amax_history_bwd)
 
     def move(self, device: torch.device) -> None:
-        self._caches = []
+        self._clear_caches()
         for scales in self.both_scales():
             if device not in (scales.device, torch.device("meta")):
                 scales.fit(scales.length, device)
-                self._forget()
+                self._log = CallLog()
 
     def _original(self, region: Region | None) -> Call | None:
         """The call that this one recomputes, if it does."""
         node = _torch_internals.running_node_number()
         if node is None:
             return None
+        if is_nested_in(self._recomputed_in):
+            raise NotImplementedError(_NESTED)
         original = self._log.around(node) if region is None else self._log.beside(node, region.settings)
-        if original is not None and _torch_internals.inside_autograd_function():
-            raise NotImplementedError("Nested reentrant checkpoints are not supported; pass use_reentrant=False")
+        if original is not None:
+            if _torch_internals.inside_autograd_function():
+                raise NotImplementedError(_NESTED)
+            self._recomputed_in = running_pass().identity
         return original
 
     def _delayed(
@@ -114,7 +121,7 @@ class ModuleScaling:
             in_hand, values = original.in_hand, original.unrecorded or original.span.scales_used(forward)
         else:
             in_hand, values = frozenset(filter(forward.in_hand, slots)), forward.slot_scales
-            if region is not None and (training or region.will_recompute):
+            if region is not None and region.may_recompute():
                 self._log.add(
                     Call(region.span, settings, in_hand, None if training else forward.scale.clone().unbind())
                 )
@@ -126,12 +133,12 @@ class ModuleScaling:
             amax = forward.slot_amaxes[slot] if training else None
             return _attached(casts.input, None if slot in in_hand else values[slot], amax)
 
+        due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in
+
         def one_gemm(gemm: int) -> GemmPlan:
-            first, slot = _FORWARD_SLOTS * gemm, _BACKWARD_SLOTS * gemm
-            scale = None if backward.in_hand(slot) else backward.slot_scales[slot]
-            on_grad = partial(_note_gradient, backward, slot, Due(recipe, backward_max, settings.emulate))
-            grad = _attached(casts.grad, scale, backward.slot_amaxes[slot])
-            return GemmPlan(forward_cast(first), forward_cast(first + 1), grad, casts.accumulation, on_grad)
+            first = _FORWARD_SLOTS * gemm
+            live_grad = partial(_gradient_cast, casts.grad, backward, _BACKWARD_SLOTS * gemm, due, outer)
+            return GemmPlan(forward_cast(first), forward_cast(first + 1), casts.grad, casts.accumulation, live_grad)
 
         return tuple(map(one_gemm, range(self._gemms)))
 
@@ -143,12 +150,15 @@ class ModuleScaling:
         self.meta["scaling_fwd"], self.meta["scaling_bwd"] = (Scales(n, length, device) for n in self._slot_counts())
         return self.both_scales()
 
-    def _forget(self) -> None:
-        self._log = CallLog()
-        self._caches: list[WeightCache] = []
+    def _clear_caches(self) -> None:
+        """In place, because an autograd graph that is still alive refers to them."""
+        for cache in self._caches:
+            cache.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_log": CallLog(), "_caches": []}
+        """A copy has the scales and nothing of past calls. Their recipe may hold a function that cannot be pickled."""
+        meta = {key: value for key, value in self.meta.items() if key != "recipe"}
+        return vars(ModuleScaling(self._gemms)) | {"meta": meta, "ran_in_fp8": self.ran_in_fp8}
 
 
 def _attached(cast: Cast | None, scale: Tensor | None, amax: Tensor | None) -> Cast:
@@ -156,24 +166,8 @@ def _attached(cast: Cast | None, scale: Tensor | None, amax: Tensor | None) -> C
     return Cast(cast.dtype, cast.limit, scale=scale, amax=amax)
 
 
-class _BackwardPass:
-    """The callback that ends a backward pass. Autograd alone owns it, so a pass that fails leaves nothing behind."""
-
-    def __init__(self) -> None:
-        self.due: dict[Scales, Due] = {}
-
-    def __call__(self) -> None:
-        update(self.due)
-
-
-_backward_passes: weakref.WeakValueDictionary[int, _BackwardPass] = weakref.WeakValueDictionary()
-
-
-def _note_gradient(scales: Scales, slot: int, due: Due) -> None:
-    identity = _torch_internals.backward_pass_id()
-    running = _backward_passes.get(identity)
-    if running is None:
-        running = _backward_passes[identity] = _BackwardPass()
-        _torch_internals.after_backward_pass(running)
-    running.due[scales] = due
+def _gradient_cast(cast: Cast | None, scales: Scales, slot: int, due: Due, outer: int | None) -> Cast:
+    running_pass(outer).due[scales] = due
     scales.touched.add(slot)
+    in_hand = scales.in_hand(slot) or scales.fp8_max not in (None, due.fp8_max)  # E5M2's scales would saturate E4M3.
+    return _attached(cast, None if in_hand else scales.slot_scales[slot], scales.slot_amaxes[slot])

@@ -1,0 +1,40 @@
+"""The backward passes that are running, and the update of gradient scales that ends each."""
+
+import weakref
+
+from ottava import _torch_internals
+from ottava._scaling.scales import Due, Scales, update
+
+
+class BackwardPass:
+    """The callback that ends a backward pass. Autograd alone owns it, so a pass that fails leaves nothing behind."""
+
+    def __init__(self, identity: int) -> None:
+        self.identity = identity
+        self.due: dict[Scales, Due] = {}
+
+    def __call__(self) -> None:
+        del _running[self.identity]
+        update(self.due)
+
+
+_running: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+
+
+def running_pass(outer: int | None = None) -> BackwardPass:
+    """The pass that this thread is in, or the `outer` one if that has not ended.
+
+    A reentrant checkpoint runs a pass of its own for each segment, inside the one that its recompute ran in.
+    """
+    if outer is not None and (found := _running.get(outer)) is not None:
+        return found
+    identity = _torch_internals.backward_pass_id()
+    found = _running.get(identity)
+    if found is None:
+        found = _running[identity] = BackwardPass(identity)
+        _torch_internals.after_backward_pass(found)
+    return found
+
+
+def is_nested_in(outer: int | None) -> bool:
+    return outer is not None and outer in _running and outer != _torch_internals.backward_pass_id()
