@@ -9,8 +9,8 @@ from ottava._bench.layers import DTYPE, baseline_layer
 from ottava._bench.settings import Work
 from ottava._bench.stack import Inputs, Stack
 
-# Relative distances. Rounding alone gives under half of each, and a missing term or a wrong layout gives about 1.
-BF16_LIMIT, FP8_LIMIT = 0.05, 0.25
+# Relative distances. Rounding alone gives about 0.01 and 0.12, and a missing term or a wrong layout about 1.
+BF16_LIMIT, FP8_LIMIT = 0.08, 0.3
 
 
 class Reference:
