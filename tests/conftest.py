@@ -38,9 +38,8 @@ def kernel_device(device, monkeypatch):
         pytest.skip("needs Triton")
     if not HAS_GPU:
         from harness import interpreter, posing
-
         from ottava._ops.fused import hopper
 
         monkeypatch.setattr(hopper, "OVERLAPPED", False)  # The interpreter does not run Gluon.
-        posing.pose_as(monkeypatch, capability=90, processors=3, launch=interpreter.launch)
+        posing.pose_as(monkeypatch, capability=90, processors=3, load=interpreter.load)
     return device

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def raw_stream(device: int) -> int:
@@ -84,3 +85,32 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
 def copies(tensors: list[Tensor]) -> tuple[Tensor, ...]:
     """Clone many tensors in a few launches."""
     return tuple(torch._foreach_mul(tensors, 1))
+
+
+class WatchOperators(TorchDispatchMode):
+    """Tells `watcher` of each operator that this thread runs, with its arguments and its result."""
+
+    def __init__(self, watcher: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator would import the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._watcher(func, args, kwargs or {}, result)
+        return result
+
+
+def operators_are_watched() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def only_changes_geometry(operator: Any) -> bool:
+    return operator.is_view or operator is torch.ops.aten.resize_.default
+
+
+def only_allocates(operator: Any) -> bool:
+    return operator.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)

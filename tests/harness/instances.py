@@ -53,17 +53,16 @@ def workload(capability):
 
 def record(capability, run, processors=1):
     """The distinct launches of `run()`. No kernel is executed."""
-    launches = {}
+    instances = []
 
-    def launch(kernel, device, programs, options, *arguments):
-        signature = Signature(arguments)
-        key = repr((kernel.jit.__name__, options, signature.types, signature.constants, signature.hints))
-        launches.setdefault(key, (kernel, options, arguments))
+    def load(*instance):
+        instances.append(instance)
+        return lambda programs, values: None
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        pose_as(monkeypatch, capability, processors, launch)
+        pose_as(monkeypatch, capability, processors, load)
         run()
-    return list(launches.values())
+    return instances
 
 
 def describe(compiled):

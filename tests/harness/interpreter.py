@@ -1,6 +1,8 @@
 """Run kernels in Triton's interpreter, with its arithmetic corrected to what a GPU does."""
 
 import contextlib
+import ctypes
+import functools
 import warnings
 
 import numpy as np
@@ -10,7 +12,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ottava._kernels.launch import Const, Stride, Tiles
+from ottava._kernels.launch import Const, Signature, Tiles
 
 # NumPy lacks these types, so the interpreter holds them as unsigned integers.
 _NARROW = {
@@ -72,7 +74,7 @@ InterpreterBuilder.create_fma = _fma
 InterpreterBuilder.create_inline_asm = _inline_asm
 InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
 InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
-# `launch` patches the language. Doing so again at every call is most of the interpreter's time.
+# `load` patches the language. Doing so again at every call is most of the interpreter's time.
 InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
 
 
@@ -80,26 +82,36 @@ def _scalar(value, numpy_type, triton_type):
     return tl.tensor(TensorHandle(np.array([value], dtype=numpy_type), triton_type), triton_type)
 
 
-def _translated(argument, nested):
-    if isinstance(argument, bool | Const):
-        value = argument if isinstance(argument, bool) else int(argument)
-        return tl.constexpr(value) if nested else value
-    if isinstance(argument, Stride):
-        return _scalar(argument, np.int64, tl.int64)
-    if isinstance(argument, int):
-        return _scalar(argument, np.int32, tl.int32)
-    if isinstance(argument, float):
-        return _scalar(argument, np.float32, tl.float32)
+def _descriptor(dtype, box, values):
+    address, shape, strides = next(values), [next(values) for _ in box], [next(values) for _ in box]
+    memory = (ctypes.c_char * (shape[0] * strides[0] * dtype.itemsize)).from_address(address)
+    return TensorDescriptor(torch.frombuffer(memory, dtype=dtype), shape, strides, list(box))
+
+
+def _builder(argument, kind, nested):
+    """A function that makes an argument like this one from the flat values that the driver would be given."""
+    if kind == "constexpr":
+        value = int(argument) if isinstance(argument, Const) else argument
+        return lambda values: tl.constexpr(value) if nested and isinstance(value, int) else value
     if isinstance(argument, Tiles):
-        return TensorDescriptor.from_tensor(argument.tensor.detach(), list(argument.box))
+        return functools.partial(_descriptor, argument.tensor.dtype, argument.box)
     if isinstance(argument, tuple):
-        members = [_translated(member, nested=True) for member in argument]
-        return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
-    return argument.detach() if isinstance(argument, torch.Tensor) else argument
+        members = [_builder(member, its_kind, True) for member, its_kind in zip(argument, kind, strict=True)]
+        make = getattr(type(argument), "_make", tuple)
+        return lambda values: make([member(values) for member in members])
+    numpy_type = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(kind, np.uint64)
+    return lambda values: _scalar(next(values), numpy_type, tl.str_to_ty(kind, None))
 
 
-def launch(kernel, device, programs, options, *arguments):
-    with np.errstate(all="ignore"), warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # For the functions of Triton's own library.
-        warnings.filterwarnings("ignore", "All-NaN")
-        kernel.jit[(programs,)](*(_translated(argument, nested=False) for argument in arguments))
+def load(kernel, options, arguments):
+    """Returns a function of the grid size and the flat argument values."""
+    builders = [_builder(*pair, False) for pair in zip(arguments, Signature(arguments).types, strict=True)]
+
+    def run(programs, values):
+        values = iter(values)
+        with np.errstate(all="ignore"), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+            stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # For the functions of Triton's own library.
+            warnings.filterwarnings("ignore", "All-NaN")
+            kernel.jit[(programs,)](*[build(values) for build in builders])
+
+    return run

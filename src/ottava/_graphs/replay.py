@@ -16,7 +16,7 @@ def _kind(leaf: Any) -> Any:
 
 
 class Replay:
-    """`pending` is shared by the captures in one memory pool: for each, a token of the forward whose tensors it holds."""
+    """The captures in one memory pool share `pending`: for each, a token of the forward whose tensors it holds."""
 
     def __init__(
         self, capture: Capture, recipe: Recipe | None, pending: list[object], index: int, retain: bool, clone: bool

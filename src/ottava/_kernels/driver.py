@@ -14,7 +14,8 @@ _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
 _LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes.
-TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_BYTES = 128
+POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
 
 
 @functools.cache
@@ -46,6 +47,10 @@ def _call_on(device: int, doing: str, function: Any, *arguments: Any) -> None:
         library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
+def pointer_indices(formats: Sequence[str]) -> list[int]:
+    return [index for index, code in enumerate(formats) if code in (POINTER, TENSOR_MAP)]
+
+
 class Function:
     """A kernel loaded on one device. `formats` has the `struct` code of each of its parameters."""
 
@@ -67,8 +72,12 @@ class Function:
         pointers = (c_void_p * len(offsets))(*(ctypes.addressof(self._buffer) + offset for offset in offsets))
         self._launch = functools.partial(cuda.cuLaunchKernelEx, self._buffer, handle, pointers, None)
         self._lock = threading.Lock()
+        self.pointers = pointer_indices(formats)
 
-    def launch(self, programs: int, stream: int, arguments: Sequence[Any], is_current: bool) -> None:
+    def launch(self, programs: int, arguments: list[Any], maps: Sequence[Any], stream: int, is_current: bool) -> None:
+        """Each of `maps` is the index of an address in `arguments`, and the rest of what `tensor_map` needs."""
+        for at, description in maps:
+            arguments[at] = tensor_map(self._device, arguments[at], *description)
         with self._lock:
             self._pack(self._buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *arguments)
             status = self._launch() if is_current else _INVALID_CONTEXT
@@ -90,8 +99,8 @@ def tensor_map(
 ) -> bytes:
     """A TMA descriptor. It holds only what is passed here, and a training step meets the same ones each time."""
     rank = len(shape)
-    space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-    start = -ctypes.addressof(space) % TENSOR_MAP_BYTES
+    space = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    start = -ctypes.addressof(space) % _TENSOR_MAP_BYTES
     _call_on(
         device,
         f"describing a tensor of shape {shape}",
@@ -109,4 +118,4 @@ def tensor_map(
         _L2_PROMOTION_128B,
         0,  # Zeros outside the tensor.
     )
-    return space.raw[start : start + TENSOR_MAP_BYTES]
+    return space.raw[start : start + _TENSOR_MAP_BYTES]

@@ -12,7 +12,6 @@ from ottava._kernels.sink import Sink, close_sink, emit, expand, get_stash, no_p
 from ottava._kernels.window import Window, get, get_vector, half, own_window
 from ottava._records import Stash
 
-
 # Not None, because Triton 3.6 cannot ask `is None` of a tuple that holds a None.
 NO_STASH = Stash(None)  # type: ignore[arg-type]
 

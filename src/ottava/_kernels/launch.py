@@ -12,7 +12,9 @@ An argument's Python type says how it is passed:
     any other tuple          its members, by these same rules
 """
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +69,28 @@ class _Instance(NamedTuple):
     boxes: list[tuple[tuple[int, ...], int]]  # For each descriptor, the box and swizzle that the compiler chose.
 
 
+class _Thread(threading.local):
+    watcher: Callable[..., None] | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def watching(watcher: Callable[..., None]) -> Iterator[None]:
+    """Tell `watcher` of each launch that this thread makes."""
+    _thread.watcher = watcher
+    try:
+        yield
+    finally:
+        _thread.watcher = None
+
+
+def destination(device: int) -> tuple[int, bool]:
+    """The device's current stream, and whether it is the current device."""
+    return _torch_internals.raw_stream(device), _torch_internals.current_device() == device
+
+
 class Kernel:
     """A Triton or Gluon kernel over a one-dimensional grid."""
 
@@ -83,12 +107,14 @@ class Kernel:
         instance = self._instances.get(key)
         if instance is None:
             instance = self._instances[key] = self._load(device, options, arguments)
-        for (at, tensor), (box, swizzle) in zip(tiles, instance.boxes, strict=True):
-            shape, strides = tensor.shape, tensor.stride()
-            values[at] = driver.tensor_map(device, tensor.data_ptr(), tensor.itemsize, shape, strides, box, swizzle)
+        maps = [
+            (at, (tensor.itemsize, tensor.shape, tensor.stride(), *box))
+            for (at, tensor), box in zip(tiles, instance.boxes, strict=True)
+        ]
         values += (0, 0)  # Triton's two scratch pointers, which no kernel here uses.
-        stream, is_current = _torch_internals.raw_stream(device), _torch_internals.current_device() == device
-        instance.function.launch(programs, stream, values, is_current)
+        if _thread.watcher is not None:
+            _thread.watcher(instance.function, programs, values, maps)
+        instance.function.launch(programs, values, maps, *destination(device))
 
     def compile(self, capability: int, options: Options, arguments: tuple[Any, ...]) -> Any:
         """Compile for arguments of these kinds. It needs no GPU, and the tensors may be anywhere."""
@@ -108,7 +134,7 @@ class Kernel:
         meta = compiled.metadata
         if meta.global_scratch_size or meta.profile_scratch_size:
             raise RuntimeError(f"{meta.name} was compiled to use scratch memory, which Ottava's launcher does not give")
-        formats = [*Signature(arguments).formats, "Q", "Q"]
+        formats = [*Signature(arguments).formats, driver.POINTER, driver.POINTER]
         function = driver.Function(device, meta.name, compiled.asm["cubin"], 32 * meta.num_warps, meta.shared, formats)
         return _Instance(function, [(tuple(m["block_size"]), m["swizzle"]) for m in meta.tensordesc_meta or ()])
 
@@ -129,7 +155,7 @@ def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tile
             tensor = argument.tensor
             kinds += (argument.box, tensor.dtype)
             tiles.append((len(values), tensor))
-            values += (None, *tensor.shape, *tensor.stride())
+            values += (tensor.data_ptr(), *tensor.shape, *tensor.stride())
         elif isinstance(argument, tuple):
             kinds.append(kind)
             _flatten(argument, kinds, values, tiles)
@@ -163,12 +189,12 @@ class Signature:
             return name
         if isinstance(argument, Tiles):
             rank, layout = len(argument.box), argument.layout and f",{argument.layout}"
-            self.formats += [f"{driver.TENSOR_MAP_BYTES}s", *"i" * rank, *"q" * rank]
+            self.formats += [driver.TENSOR_MAP, *"i" * rank, *"q" * rank]
             return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}{layout}>"
         if isinstance(argument, tuple):
             members = [self._describe(member, (*path, index)) for index, member in enumerate(argument)]
             return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
         if argument.ndim and argument.data_ptr() % 16 == 0:
             self.hints[path] = _DIVISIBLE
-        self.formats.append("Q")
+        self.formats.append(driver.POINTER)
         return f"*{_TYPE_NAMES[argument.dtype]}"

@@ -37,8 +37,8 @@ def _suits_cudnn(query: Tensor, key: Tensor) -> bool:
     if shapes not in _cudnn_shapes:
         if len(_cudnn_shapes) == _MOST_CUDNN_SHAPES:
             _device.warn_once(
-                f"Attention has met more than {_MOST_CUDNN_SHAPES} shapes. New ones use flash attention, which needs no "
-                "set-up for each shape but is slower than cuDNN on long sequences. Pad to a few lengths to avoid this."
+                f"Attention has met more than {_MOST_CUDNN_SHAPES} shapes. New ones use flash attention, which needs "
+                "no set-up for each shape but is slower than cuDNN on long sequences. Pad to a few lengths to avoid this."
             )
             return False
         _cudnn_shapes.add(shapes)

@@ -61,8 +61,6 @@ def gemm_activate_backward(
 
 def _product(a: Matrix, b: Matrix, bias: Tensor | None = None) -> Tensor:
     with torch.autocast(a.data.device.type, enabled=False):
-        if a.scales is None and a.data.is_cuda:
-            y = (a.data @ b.data.t()).float()  # A GPU without our kernels still has its 16-bit tensor cores.
-        else:
-            y = dequantize(a) @ dequantize(b).t()
+        native = a.scales is None and a.data.is_cuda  # A GPU without our kernels still has its 16-bit tensor cores.
+        y = (a.data @ b.data.t()).float() if native else dequantize(a) @ dequantize(b).t()
     return y if bias is None else y + bias
