@@ -114,3 +114,8 @@ def only_changes_geometry(operator: Any) -> bool:
 
 def only_allocates(operator: Any) -> bool:
     return operator.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+
+
+def no_autocast() -> Any:
+    """Turns `torch.autocast` off on every device, much faster than the public way."""
+    return torch._C._DisableAutocast()

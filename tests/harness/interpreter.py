@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -111,6 +112,7 @@ def load(kernel, options, arguments):
         values = iter(values)
         with np.errstate(all="ignore"), warnings.catch_warnings(), contextlib.ExitStack() as stack:
             stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # For the functions of Triton's own library.
+            stack.enter_context(_disable_current_modes())  # What happens inside a kernel is hidden from PyTorch.
             warnings.filterwarnings("ignore", "All-NaN")
             kernel.jit[(programs,)](*[build(values) for build in builders])
 

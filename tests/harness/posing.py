@@ -1,5 +1,6 @@
 """Make the CPU take the path of a GPU, with something else in place of each launch."""
 
+import ctypes
 from types import SimpleNamespace
 
 import torch
@@ -42,8 +43,8 @@ def _poisoned(empty):
 
     def poisoned_empty(*args, **kwargs):
         tensor = empty(*args, **kwargs)
-        if tensor.is_floating_point() and not tensor.is_meta:
-            tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        if tensor.is_cpu:
+            ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)
         return tensor
 
     return poisoned_empty

@@ -38,7 +38,7 @@ def _suits_cudnn(query: Tensor, key: Tensor) -> bool:
         if len(_cudnn_shapes) == _MOST_CUDNN_SHAPES:
             _device.warn_once(
                 f"Attention has met more than {_MOST_CUDNN_SHAPES} shapes. New ones use flash attention, which needs "
-                "no set-up for each shape but is slower than cuDNN on long sequences. Pad to a few lengths to avoid this."
+                "no set-up for a shape but is slower than cuDNN on long sequences. Padding to a few lengths avoids it."
             )
             return False
         _cudnn_shapes.add(shapes)

@@ -76,6 +76,7 @@ def run_gemm(a: Matrix, b: Matrix, accumulate: Accumulate, steps: Epilogue, sink
     columns, stages, _ = choose_tiling(tokens, width, processors)
     itemsize, depth_major = a.data.itemsize, b.data.stride(1) == 1
     step = _STAGE_BYTES // itemsize
+    box: tuple[int, ...]
     if steps.kind == "gate":
         width //= 2
         right, box, across = b.data.view(2, width, depth), (2, columns // 2, step), ceil_div(width, columns // 2)

@@ -29,7 +29,7 @@ class _View(NamedTuple):
     """How to make a tensor again from its source. No `geometry` means the source itself."""
 
     source: int
-    geometry: tuple[torch.Size, tuple[int, ...], int] | None
+    geometry: tuple[tuple[int, ...], tuple[int, ...], int] | None
 
     def of(self, tensors: list[Any]) -> Tensor:
         tensor = tensors[self.source]
@@ -59,7 +59,7 @@ class _Call(NamedTuple):
 class _Source(NamedTuple):
     start: int
     end: int
-    shape: torch.Size
+    shape: tuple[int, ...]  # Not a `torch.Size`, which PyTorch takes longer to parse.
     strides: tuple[int, ...]
     dtype: torch.dtype
 
@@ -102,14 +102,14 @@ class _Recorder:
             self.problem = "it reinterprets a tensor"
         elif not offset and (source.shape, source.strides) == (tensor.shape, tensor.stride()):
             return _View(index, None)
-        return _View(index, (tensor.shape, tensor.stride(), offset // tensor.itemsize))
+        return _View(index, (tuple(tensor.shape), tensor.stride(), offset // tensor.itemsize))
 
     def _add(self, tensor: Tensor | None, new: bool = False) -> int:
         source, index = None, len(self.sources)
         if tensor is not None:
             start, strides = tensor.data_ptr(), tensor.stride()
             span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-            source = _Source(start, start + span * tensor.itemsize, tensor.shape, strides, tensor.dtype)
+            source = _Source(start, start + span * tensor.itemsize, tuple(tensor.shape), strides, tensor.dtype)
             if new:  # Whatever lay here has been freed.
                 self._live = {i: s for i, s in self._live.items() if s.end <= source.start or s.start >= source.end}
             self._live[index] = source
@@ -131,14 +131,14 @@ class _Tape:
         self._results = [None if tensor is None else recorder.view(tensor) for tensor in results]
         self._steps, self._device, self._count = recorder.steps, device, len(recorder.sources)
         # What only kernels touch shares one allocation.
-        self._separate: list[tuple[int, torch.Size, torch.dtype]] = []
+        self._separate: list[tuple[int, _Source]] = []
         self._shared: list[tuple[int, int]] = []
         self._shared_bytes = 0
         for index in recorder.allocated:
             source = recorder.sources[index]
             assert source is not None
             if index in recorder.as_tensors:
-                self._separate.append((index, source.shape, source.dtype))
+                self._separate.append((index, source))
             else:
                 self._shared.append((index, self._shared_bytes))
                 self._shared_bytes += ceil_div(source.end - source.start, _ALIGNMENT) * _ALIGNMENT
@@ -147,8 +147,8 @@ class _Tape:
         device, spare = self._device, self._count - len(tensors)
         tensors += [None] * spare
         addresses += [0] * spare
-        for index, shape, dtype in self._separate:
-            tensor = tensors[index] = torch.empty(shape, dtype=dtype, device=device)
+        for index, (_, _, shape, strides, dtype) in self._separate:
+            tensor = tensors[index] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             addresses[index] = tensor.data_ptr()
         if self._shared:
             scratch = torch.empty(self._shared_bytes, dtype=torch.uint8, device=device)
@@ -165,7 +165,9 @@ class _Tape:
                     values[at] = addresses[source] + offset
                 function.launch(programs, values, maps, *where)
             elif isinstance(step, _Call):
-                result = step.operator(*[x.of(tensors) if type(x) is _View else x for x in step.args], **step.kwargs)
+                args = [x.of(tensors) if type(x) is _View else x for x in step.args]
+                with _torch_internals.no_autocast():  # Any casts that it made are on the tape.
+                    result = step.operator(*args, **step.kwargs)
                 if step.result is not None:
                     tensors[step.result], addresses[step.result] = result, result.data_ptr()
         return [view and view.of(tensors) for view in self._results]
@@ -175,17 +177,15 @@ _SEEN_ONCE, _UNTRACEABLE = "seen once", "untraceable"
 _tapes: dict[Hashable, _Tape | str] = {}
 
 
-def repeat(run: Callable[[], Tensors], key: Hashable, inputs: Tensors, scalars: Tensors) -> Tensors:
+def repeat(run: Callable[[], Tensors], key: Hashable, inputs: Sequence[Any], scalars: Tensors) -> Tensors:
     """The result of `run()`, which may use only these tensors, and whose course must follow from `key` and their kinds.
 
     `scalars` are FP32 and have no dimensions. The first input must be a tensor.
     """
     tensors = [*inputs, *scalars]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    kinds = [
-        t if t is None else (t.shape, t.stride(), t.dtype, a & 15) for t, a in zip(inputs, addresses, strict=False)
-    ]
-    first: Any = inputs[0]
+    kinds = [a and (t.shape, t.stride(), t.dtype, a & 15) for t, a in zip(inputs, addresses, strict=False)]
+    first = inputs[0]
     key = key, first.device, tuple(kinds), tuple(map(addresses.index, addresses)), tuple(map(bool, addresses))
     tape = _tapes.get(key)
     if _torch_internals.operators_are_watched() or tape is _UNTRACEABLE:
@@ -204,5 +204,5 @@ def repeat(run: Callable[[], Tensors], key: Hashable, inputs: Tensors, scalars: 
     tape = _Tape(recorder, results, first.device)
     _tapes[key] = _UNTRACEABLE if recorder.problem else tape
     if recorder.problem:
-        _device.warn_once(f"A small layer takes more host time than it need, because {recorder.problem}.")
+        _device.warn_once(f"A small layer takes more host time than it should, because {recorder.problem}.")
     return results
