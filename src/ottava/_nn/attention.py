@@ -9,6 +9,7 @@ from torch import Tensor
 from ottava._nn import checks
 from ottava._nn.base import Module
 from ottava._ops.attention import attend
+from ottava._scaling.eager import not_compiled
 
 Window = tuple[int, int] | None
 _OTHER_MASKS = (
@@ -107,7 +108,7 @@ class DotProductAttention(Module):
         self.layer_number, self.name = layer_number, name
         self.softmax_scale = self._dims[0] ** -0.5 if softmax_scale is None else softmax_scale
 
-    @checks.not_compiled
+    @not_compiled
     def forward(
         self,
         query_layer: Tensor | None = None,

@@ -1,8 +1,7 @@
 """Checks of arguments and inputs that the modules share."""
 
-import functools
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar, cast
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from ottava import _torch_internals
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def unsupported(**options: object) -> None:
@@ -72,13 +70,3 @@ def shaped(name: str, parameter: Tensor | None, *shape: int) -> None:
 def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a parent may fuse this child's work with its own, which skips the child's `__call__`."""
     return type(module) is kind and "forward" not in module.__dict__ and not _torch_internals.has_hooks(module)
-
-
-def not_compiled(function: _F) -> _F:
-    """Under `torch.compile`, break the graph and run as usual. Importing the compiler takes seconds, so that waits."""
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
-
-    return cast(_F, wrapper)

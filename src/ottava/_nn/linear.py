@@ -10,6 +10,7 @@ from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, GemmModule, Initializer, normal, results
 from ottava._records import Norm
+from ottava._scaling.eager import not_compiled
 from ottava._scaling.plan import Plan
 
 Split = Sequence[str] | Mapping[str, int] | None
@@ -52,7 +53,7 @@ class Projection(GemmModule):
         for name, rows in zip(self.bias_names, parts.values(), strict=True):
             self._add_bias(name, rows, bias, dtype, device)
 
-    @checks.not_compiled
+    @not_compiled
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
@@ -82,7 +83,13 @@ class Projection(GemmModule):
         return Operands(plan, x, norm, weight, bias, len(self.weight_names) > 1)
 
     def _joined(self, names: list[str]) -> Tensor:
-        return getattr(self, names[0]) if len(names) == 1 else torch.cat([getattr(self, name) for name in names])
+        if len(names) == 1:
+            return getattr(self, names[0])
+        parts = [getattr(self, name) for name in names]
+        if not parts[0].is_cpu:
+            return torch.cat(parts)
+        with torch.autocast("cpu", enabled=False):  # It refuses to join tensors of the other 16-bit type.
+            return torch.cat(parts)
 
 
 def _parts(split: Split, rows: int) -> dict[str, int]:

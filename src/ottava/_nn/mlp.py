@@ -10,6 +10,7 @@ from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, GemmModule, Initializer, normal, results
 from ottava._records import Activation
+from ottava._scaling.eager import not_compiled
 
 ACTIVATIONS = {
     "gelu": Activation("gelu"),
@@ -97,7 +98,7 @@ class LayerNormMLP(GemmModule):
         self._add_parameter("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method or normal, *where)
         self._add_bias("fc2_bias", hidden_size, bias, *where)
 
-    @checks.not_compiled
+    @not_compiled
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         plan, x, norm, fc1, activation, (weight, bias) = self._operands(inp, is_first_microbatch)
         normalized = None

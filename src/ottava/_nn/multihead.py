@@ -14,6 +14,7 @@ from ottava._nn.linear import LayerNormLinear, Linear, Projection
 from ottava._nn.rotary import Angles, checked_rotary
 from ottava._ops import twins
 from ottava._records import Heads, Rotary
+from ottava._scaling.eager import not_compiled
 
 
 class MultiheadAttention(torch.nn.Module):
@@ -107,7 +108,7 @@ class MultiheadAttention(torch.nn.Module):
             heads * dim, hidden_size, init_method=output_layer_init_method, return_bias=return_bias, **shared
         )
 
-    @checks.not_compiled
+    @not_compiled
     def forward(
         self,
         hidden_states: Tensor,

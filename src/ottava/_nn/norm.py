@@ -10,6 +10,7 @@ from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, Module, gain_initializer
 from ottava._records import Norm
+from ottava._scaling.eager import not_compiled
 
 
 class _Norm(Module):
@@ -42,7 +43,7 @@ class _Norm(Module):
         if self._centered:
             self._add_parameter("bias", shape, nn.init.zeros_, dtype or params_dtype, device)
 
-    @checks.not_compiled
+    @not_compiled
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, shape = self.weight, self.bias if self._centered else None, input.shape
         checks.shaped("bias", bias, *weight.shape)

@@ -14,6 +14,7 @@ from ottava._nn.base import Device, Initializer
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.rotary import Angles
+from ottava._scaling.eager import not_compiled
 
 
 class TransformerLayer(torch.nn.Module):
@@ -122,7 +123,7 @@ class TransformerLayer(torch.nn.Module):
             **shared,
         )
 
-    @checks.not_compiled
+    @not_compiled
     def forward(
         self,
         hidden_states: Tensor,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ottava import _device, _torch_internals
+from ottava._scaling.eager import not_compiled
 from ottava._scaling.scales import Due, Scales, abandon, update
 from ottava.recipe import DelayedScaling, Recipe
 
@@ -115,6 +116,7 @@ class autocast(ContextDecorator):
         self._group, self._lean, self._emulate = amax_reduction_group, memory == "lean", emulate
         self._calibrating = bool(calibrating)
 
+    @not_compiled
     def __enter__(self) -> None:
         recipe = copy.copy(self._recipe)  # Backward and recompute see it as it is now.
         if recipe is not None:
@@ -128,6 +130,7 @@ class autocast(ContextDecorator):
         span = Span() if outer is None else outer.span
         _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate), span, training))
 
+    @not_compiled
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         span = _stack.regions.pop().span
         if not _stack.regions or _stack.regions[-1].span is not span:

@@ -1,0 +1,143 @@
+"""Each private part of PyTorch still does what Ottava relies on."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ottava import _torch_internals as internals
+
+
+def in_backward(*functions):
+    """Call each function from the backward of a node of its own, all in one pass, and return the results."""
+    results, y = [], torch.zeros((), requires_grad=True)
+    for function in reversed(functions):
+        y = y * 2
+        y.grad_fn.register_prehook(lambda grads, function=function: results.append(function()))
+    y.backward()
+    return results
+
+
+def test_backward_pass_id():
+    first, same = in_backward(internals.backward_pass_id, internals.backward_pass_id)
+    assert first == same != -1
+    assert in_backward(internals.backward_pass_id) != [first]
+    assert internals.backward_pass_id() == -1
+
+
+def test_after_backward_pass_runs_last_and_lets_go():
+    events = []
+
+    def queue():
+        def callback():
+            events.append("end")
+
+        internals.after_backward_pass(callback)
+        return weakref.ref(callback)
+
+    callback, _ = in_backward(queue, lambda: events.append("later node"))
+    assert events == ["later node", "end"]
+    assert callback() is None
+
+
+def test_node_numbers():
+    start = internals.next_node_number()
+    assert in_backward(internals.running_node_number, internals.running_node_number) == [start + 1, start]
+    assert internals.next_node_number() == start + 2
+    assert internals.running_node_number() is None
+
+
+def test_inside_autograd_function():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return torch.tensor(internals.inside_autograd_function())
+
+    assert Probe.apply()
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with context():
+            assert not internals.inside_autograd_function()
+    assert in_backward(internals.inside_autograd_function) == [False]
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind):
+    module = torch.nn.Identity()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert internals.has_hooks(module)
+    assert not internals.has_hooks(module)
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_take_saved_tensors(retain):
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.full((), 3.0))
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            (saved,) = internals.take_saved_tensors(ctx)
+            result, reference = grad * saved, weakref.ref(saved)
+            del saved
+            assert (reference() is not None) == retain
+            return result
+
+    x = torch.zeros((), requires_grad=True)
+    assert torch.autograd.grad(Probe.apply(x), x, retain_graph=retain)[0] == 3
+
+
+def test_flatten_and_unflatten():
+    value = ((1, [2]), {"a": None})
+    leaves, structure = internals.flatten(value)
+    assert leaves == [1, 2, None]
+    assert internals.unflatten([3, 4, 5], structure) == ((3, [4]), {"a": 5})
+
+
+def test_copies():
+    tensors = [torch.tensor([1.5, -2.0]), torch.tensor(3.0, dtype=torch.bfloat16)]
+    for copy, tensor in zip(internals.copies(tensors), tensors, strict=True):
+        torch.testing.assert_close(copy, tensor, rtol=0, atol=0)
+        assert copy.data_ptr() != tensor.data_ptr()
+
+
+def test_watching_operators():
+    x, seen = torch.ones(2, 3), []
+
+    def watcher(operator, args, kwargs, result):
+        seen.append((internals.only_allocates(operator), internals.only_changes_geometry(operator), result.shape))
+
+    with internals.WatchOperators(watcher):
+        assert internals.operators_are_watched()
+        torch.empty_like(x).resize_(6)
+        x.t() + 1
+    assert not internals.operators_are_watched()
+    assert seen == [(True, False, (2, 3)), (False, True, (6,)), (False, True, (3, 2)), (False, False, (3, 2))]
+
+
+def test_scaled_mm(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    a, b = torch.randint(-2, 3, (2, 32, 32), device=device).to(torch.float8_e4m3fn)
+    scales, bias = torch.tensor([[0.5], [4.0]]), torch.arange(32, device=device).bfloat16()
+    y = internals.scaled_mm(a, b.t(), *(scale.to(device) for scale in scales), bias, torch.bfloat16, False)
+    assert torch.equal(y, (2 * a.float() @ b.float().t() + bias).bfloat16())
+
+
+@pytest.mark.gpu
+def test_current_device_and_stream():
+    assert internals.current_device() == torch.cuda.current_device()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.raw_stream(stream.device.index) == stream.cuda_stream
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cudnn_attention", "flash_attention"])
+def test_attention_backends(backend):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("is used from compute capability 9.0")
+    q, k, v = torch.randn(3, 2, 2, 256, 64, device="cuda", dtype=torch.bfloat16)
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True, scale=0.2)
+    assert (getattr(internals, backend)(q, k, v, 0.0, True, 0.2) - exact).norm() < 2**-7 * exact.norm()
