@@ -117,6 +117,14 @@ def test_watching_operators():
     assert seen == [(True, False, (2, 3)), (False, True, (6,)), (False, True, (3, 2)), (False, False, (3, 2))]
 
 
+def test_no_autocast(device):
+    x = torch.ones(2, 2, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        with internals.no_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
+
+
 def test_scaled_mm(device):
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("needs FP8 tensor cores")
