@@ -2,13 +2,13 @@ import importlib.util
 import os
 
 import pytest
-import torch
 
+# One thread everywhere, so that a sum is the same in each of a test's threads. PyTorch reads this as it is imported.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+torch = importlib.import_module("torch")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,20 +10,11 @@ from ottava import _ops
 from ottava._autograd import steps
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.padding import needs_padding, padded
+from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._ops import Ops
-from ottava._records import Activation, Dropout, Norm, Stash, Want
-from ottava._scaling.plan import Plan
-
-
-class _Spec(NamedTuple):
-    ops: Ops
-    plan: Plan
-    differentiable: bool
-    norm: NormOptions | None
-    activation: Activation
-    dropout: Dropout | None
-    residual: bool
+from ottava._records import Activation, Norm, Stash, Want
+from ottava._scaling.plan import GemmPlan, Plan
 
 
 class _Gradients(NamedTuple):
@@ -46,72 +37,89 @@ class _Gradients(NamedTuple):
         return any(self[:5])
 
 
+class _Spec(NamedTuple):
+    ops: Ops
+    small: bool
+    lean: bool
+    needs: _Gradients
+    norm: NormOptions | None
+    activation: Activation
+    dropout: float
+    residual: bool
+
+
+def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    """The result, and then what to keep for backward."""
+    x, gamma, beta, weight1, bias1, weight2, bias2, seed = tensors
+    ops, (fc1, fc2), needs, lean = spec.ops, gemms, spec.needs, spec.lean
+    source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
+    bias1, bias2 = (None if bias is None else bias.contiguous() for bias in (bias1, bias2))
+
+    a, kept_input, stats = steps.input_rows(ops, fc1, source, norm, needs.weight1 is not None, lean)
+    b, kept_weight1 = steps.weight_rows(ops, fc1, weight1, source, needs.before_fc1, lean)
+    want = Want(fc2.input, columns=needs.weight2 is not None and not (lean and needs.before_fc2))
+    keep = "nothing" if not needs.before_fc2 else "compressed" if lean and fc2.input is not None else "plain"
+    hidden, stash = ops.gemm_activate(a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation, want, keep)
+    del a, b
+    b, kept_weight2 = steps.weight_rows(ops, fc2, weight2, source, needs.before_fc2, lean)
+    dropout, residual = steps.dropout_of(seed, spec.dropout), source if spec.residual else None
+    y = ops.gemm(hidden.rows, b, x.dtype, fc2.accumulation.fprop, bias2, dropout, residual)
+    return y, stats, *(stash or (None, None)), *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
+
+
+def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    output_grad, gamma, beta, seed, stats = tensors[:5]
+    stash = Stash(*tensors[5:7])
+    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(7, 19, 3)]
+    tensors.clear()  # From here on, each is freed as soon as it has been used.
+    ops, (fc1, fc2), needs, f = spec.ops, gemms, spec.needs, spec.activation
+    dy, dtype, norm = steps.as_matrix(output_grad), output_grad.dtype, steps.norm_of(spec.norm, gamma, beta)
+    dx = weight1_grad = weight2_grad = gamma_sums = beta_sums = bias1_sums = None
+
+    want = steps.want_gradient(fc2, needs.before_fc2, needs.weight2 is not None, needs.bias2 is not None)
+    rows, columns, bias2_sums = ops.cast(dy, dtype, want, steps.dropout_of(seed, spec.dropout))
+    if needs.weight2 is not None:
+        source = steps.kept_columns(fc2.input, hidden)
+        if source is None:
+            source = ops.activate(stash, dtype, f, steps.columns_again(fc2.input, hidden)).columns
+        weight2_grad = steps.wgrad(ops, fc2, columns, source, needs.weight2)
+        del source, hidden, columns
+    if needs.before_fc2:
+        want = steps.want_gradient(fc1, needs.before_fc1, needs.weight1 is not None, needs.bias1 is not None)
+        operands = rows, steps.weight_columns(ops, fc2, weight2, dtype), dtype, fc2.accumulation.dgrad
+        rows, columns, bias1_sums = ops.gemm_activate_backward(*operands, f, stash, want)
+        del operands, stash, weight2
+    if needs.weight1 is not None:
+        source = steps.input_columns(ops, fc1, kept_input, norm, stats)
+        weight1_grad = steps.wgrad(ops, fc1, columns, source, needs.weight1)
+        del source, columns
+    if needs.before_fc1:
+        dx = steps.dgrad(ops, fc1, rows, weight1, dtype)
+        if norm is not None:
+            bypass = dy if spec.residual else None
+            dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
+
+    gamma_grad, beta_grad, bias1_grad, bias2_grad = steps.vector_gradients(
+        ops, (gamma_sums, beta_sums, bias1_sums, bias2_sums), (needs.gamma, needs.beta, needs.bias1, needs.bias2)
+    )
+    return dx if needs.x else None, gamma_grad, beta_grad, weight1_grad, bias1_grad, weight2_grad, bias2_grad
+
+
 class _MLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, spec: _Spec, x: Tensor, *parameters: Any) -> Tensor:
-        gamma, beta, weight1, bias1, weight2, bias2 = parameters
-        ops, (fc1, fc2), lean = spec.ops, spec.plan.gemms, spec.plan.lean
-        needs = _Gradients(*steps.gradient_dtypes(spec.differentiable, x, *parameters))
-        source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
-        bias1, bias2 = (None if bias is None else bias.contiguous() for bias in (bias1, bias2))
-
-        a, kept_input, stats = steps.input_rows(ops, fc1, source, norm, needs.weight1 is not None, lean)
-        b, kept_weight1 = steps.weight_rows(ops, fc1, weight1, source, needs.before_fc1, lean)
-        remake = lean and needs.before_fc2
-        want = Want(fc2.input, columns=needs.weight2 is not None and not remake)
-        keep = "nothing" if not needs.before_fc2 else "compressed" if lean and fc2.input is not None else "plain"
-        hidden, stash = ops.gemm_activate(a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation, want, keep)
-        del a, b
-        b, kept_weight2 = steps.weight_rows(ops, fc2, weight2, source, needs.before_fc2, lean)
-        residual = source if spec.residual else None
-        y = ops.gemm(hidden.rows, b, x.dtype, fc2.accumulation.fprop, bias2, spec.dropout, residual)
-
-        ctx.spec, ctx.needs = spec, needs
-        kept = *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
-        ctx.save_for_backward(gamma, beta, stats, *(stash or (None, None)), *kept)
-        return steps.reshaped(y, x.shape)
+    def forward(ctx: Any, spec: _Spec, gemms: tuple[GemmPlan, ...], *tensors: Any) -> Tensor:
+        x, gamma, beta, *_, seed = tensors
+        y, *kept = run(_forward, spec, gemms, list(tensors))
+        ctx.spec, ctx.gemms = spec, gemms
+        ctx.save_for_backward(gamma, beta, seed, *kept)
+        return steps.as_output(y, x.shape)
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        gamma, beta, stats, *saved = steps.begin_backward(ctx)
-        stash, (kept_input, weight1, hidden, weight2) = (
-            Stash(*saved[:2]),
-            (Kept(*saved[i : i + 3]) for i in (2, 5, 8, 11)),
-        )
-        del saved
-        spec, needs, dtype = ctx.spec, ctx.needs, output_grad.dtype
-        ops, (fc1, fc2), f, norm = spec.ops, spec.plan.gemms, spec.activation, steps.norm_of(spec.norm, gamma, beta)
-        dy = steps.as_matrix(output_grad)
-        dx = weight1_grad = weight2_grad = gamma_sums = beta_sums = bias1_sums = None
-
-        want = steps.want_gradient(fc2, needs.before_fc2, needs.weight2 is not None, needs.bias2 is not None)
-        rows, columns, bias2_sums = ops.cast(dy, dtype, want, spec.dropout)
-        if needs.weight2 is not None:
-            source = steps.kept_columns(fc2.input, hidden)
-            if source is None:
-                source = ops.activate(stash, dtype, f, steps.columns_again(fc2.input, hidden)).columns
-            weight2_grad = steps.wgrad(ops, fc2, columns, source, needs.weight2)
-            del source, hidden, columns
-        if needs.before_fc2:
-            want = steps.want_gradient(fc1, needs.before_fc1, needs.weight1 is not None, needs.bias1 is not None)
-            operands = rows, steps.weight_columns(ops, fc2, weight2, dtype), dtype, fc2.accumulation.dgrad
-            rows, columns, bias1_sums = ops.gemm_activate_backward(*operands, f, stash, want)
-            del operands, stash, weight2
-        if needs.weight1 is not None:
-            weight1_grad = steps.wgrad(
-                ops, fc1, columns, steps.input_columns(ops, fc1, kept_input, norm, stats), needs.weight1
-            )
-        if needs.before_fc1:
-            dx = steps.dgrad(ops, fc1, rows, weight1, dtype)
-            if norm is not None:
-                bypass = dy if spec.residual else None
-                dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
-
-        gamma_grad, beta_grad, bias1_grad, bias2_grad = steps.vector_gradients(
-            ops, (gamma_sums, beta_sums, bias1_sums, bias2_sums), (needs.gamma, needs.beta, needs.bias1, needs.bias2)
-        )
-        dx = None if dx is None or needs.x is None else dx.view(output_grad.shape)
-        return None, dx, gamma_grad, beta_grad, weight1_grad, bias1_grad, weight2_grad, bias2_grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, needs, (fc1, fc2) = [grad, *steps.begin_backward(ctx)], ctx.spec.needs, ctx.gemms
+        gemms = for_backward(fc1, any(needs[:4])), for_backward(fc2, any(needs[:6]))
+        dx, *parameter_grads = run(_backward, ctx.spec, gemms, tensors)
+        return None, None, None if dx is None else dx.view(*grad.shape), *parameter_grads, None
 
 
 def mlp(
@@ -134,8 +142,7 @@ def mlp(
         y = F.dropout(y[..., : x.shape[-1]], dropout)
         return x + y if residual else y.contiguous()
     options, gamma, beta = split_norm(norm)
-    ops = _ops.select(x, plan.emulate or fc2[0].numel() == 0)
-    spec = _Spec(
-        ops, plan, torch.is_grad_enabled(), options, activation, steps.new_dropout(dropout, x.device), residual
-    )
-    return _MLP.apply(spec, x, gamma, beta, *fc1, *fc2)
+    ops, small = _ops.select(x, plan.emulate or fc2[0].numel() == 0), is_small(x.shape[:-1].numel(), fc1[0].numel())
+    needs = _Gradients(*steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, *fc1, *fc2))
+    spec = _Spec(ops, small, plan.lean, needs, options, activation, dropout, residual)
+    return _MLP.apply(spec, plan.gemms, x, gamma, beta, *fc1, *fc2, steps.new_seed(dropout, x.device))

@@ -18,7 +18,7 @@ class _Normalize(torch.autograd.Function):
         ctx.dtypes = steps.gradient_dtypes(True, weight, bias)
         forms, stats = ctx.ops.normalize(source, steps.norm_of(options, weight, bias), Want())
         ctx.save_for_backward(source, weight, bias, stats)
-        return steps.reshaped(forms.rows.data, x.shape)
+        return steps.as_output(forms.rows.data, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

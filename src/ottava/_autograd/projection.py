@@ -10,79 +10,123 @@ from ottava import _ops
 from ottava._autograd import steps
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.padding import needs_padding, padded
+from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._ops import Ops, twins
-from ottava._records import Dropout, Heads, Norm, Rotary
-from ottava._scaling.plan import Plan
+from ottava._records import Heads, Norm, Rotary
+from ottava._scaling.plan import GemmPlan, Plan
+
+
+class _Gradients(NamedTuple):
+    """The dtype of each gradient, or None if it is not needed."""
+
+    x: Any
+    gamma: Any
+    beta: Any
+    weight: Any
+    bias: Any
+
+    @property
+    def before_gemm(self) -> bool:
+        return any(self[:3])
 
 
 class _Spec(NamedTuple):
     ops: Ops
-    plan: Plan
-    differentiable: bool
+    small: bool
+    lean: bool
+    needs: _Gradients
     norm: NormOptions | None
     temporary_weight: bool
-    dropout: Dropout | None = None
-    heads: Heads | None = None
-    rotary: Rotary | None = None
+    dropout: float
+    heads: Heads | None
+    rotates_pairs: bool
+
+    def rotary(self, query: Tensor | None, key: Tensor | None) -> Rotary | None:
+        return None if query is None or key is None else Rotary(query, key, self.rotates_pairs)
+
+
+def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    """What to keep for backward, which is seven tensors, and then the results."""
+    x, gamma, beta, weight, bias, residual, seed, *angles = tensors
+    ops, (plan,), needs = spec.ops, gemms, spec.needs
+    source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
+    a, kept_input, stats = steps.input_rows(ops, plan, source, norm, needs.weight is not None, spec.lean)
+    b, kept_weight = steps.weight_rows(ops, plan, weight, source, needs.before_gemm, spec.lean, spec.temporary_weight)
+    residual = None if residual is None else steps.as_matrix(residual)
+    bias = None if bias is None else bias.contiguous()
+    y = ops.gemm(a, b, x.dtype, plan.accumulation.fprop, bias, steps.dropout_of(seed, spec.dropout), residual)
+    if spec.heads is None:
+        return stats, *kept_input, *kept_weight, y
+    packed = y.view(*x.shape[:-1], spec.heads.width)
+    return stats, *kept_input, *kept_weight, *ops.split_heads(packed, spec.heads, spec.rotary(*angles))
+
+
+def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    *grads, gamma, beta, seed, query_angles, key_angles, stats = tensors[:-6]
+    kept_input, kept_weight = Kept(*tensors[-6:-3]), Kept(*tensors[-3:])
+    ops, (plan,), needs, dtype = spec.ops, gemms, spec.needs, grads[0].dtype
+    norm = steps.norm_of(spec.norm, gamma, beta)
+    want = steps.want_gradient(plan, needs.before_gemm, needs.weight is not None, needs.bias is not None)
+    if spec.heads is None:
+        grad, bypass = ops.cast(steps.as_matrix(grads[0]), dtype, want, steps.dropout_of(seed, spec.dropout)), None
+    else:
+        grad = ops.merge_heads(*grads[:3], spec.heads, spec.rotary(query_angles, key_angles), want)
+        bypass = steps.as_matrix(grads[3])
+
+    dx = weight_grad = gamma_sums = beta_sums = None
+    if needs.weight is not None:
+        columns = steps.input_columns(ops, plan, kept_input, norm, stats)
+        weight_grad = steps.wgrad(ops, plan, grad.columns, columns, needs.weight)
+        del columns
+    if needs.before_gemm:
+        dx = steps.dgrad(ops, plan, grad.rows, kept_weight, dtype)
+        if norm is not None:
+            dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
+        elif bypass is not None:
+            dx += bypass
+    gamma_grad, beta_grad, bias_grad = steps.vector_gradients(
+        ops, (gamma_sums, beta_sums, grad.sums), (needs.gamma, needs.beta, needs.bias)
+    )
+    return dx if needs.x else None, gamma_grad, beta_grad, weight_grad, bias_grad
 
 
 class _Projection(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        spec: _Spec,
-        x: Tensor,
-        gamma: Tensor | None,
-        beta: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-    ) -> Tensor | tuple[Tensor, ...]:
-        ops, (plan,), lean = spec.ops, spec.plan.gemms, spec.plan.lean
-        dtypes = steps.gradient_dtypes(spec.differentiable, x, gamma, beta, weight, bias)
-        source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
-        a, kept_input, stats = steps.input_rows(ops, plan, source, norm, dtypes[3] is not None, lean)
-        b, kept_weight = steps.weight_rows(ops, plan, weight, source, any(dtypes[:3]), lean, spec.temporary_weight)
-        residual = None if residual is None else steps.as_matrix(residual)
-        bias = None if bias is None else bias.contiguous()
-        y = ops.gemm(a, b, x.dtype, plan.accumulation.fprop, bias, spec.dropout, residual)
-
-        ctx.spec, ctx.dtypes, ctx.shape = spec, dtypes, x.shape
-        ctx.save_for_backward(gamma, beta, stats, *kept_input, *kept_weight)
-        y = steps.reshaped(y, (*x.shape[:-1], weight.shape[0]))
-        return y if spec.heads is None else (*ops.split_heads(y, spec.heads, spec.rotary), x)
+    def forward(ctx: Any, spec: _Spec, gemm: GemmPlan, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
+        x, gamma, beta, weight = tensors[:4]
+        made = run(_forward, spec, (gemm,), list(tensors))
+        ctx.spec, ctx.gemm, ctx.shape = spec, gemm, x.shape
+        ctx.save_for_backward(gamma, beta, *tensors[6:], *made[:7])
+        return steps.as_output(made[7], (*x.shape[:-1], weight.shape[0])) if spec.heads is None else (*made[7:], x)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gamma, beta, stats, *kept = steps.begin_backward(ctx)
-        spec, (x_dtype, gamma_dtype, beta_dtype, weight_dtype, bias_dtype) = ctx.spec, ctx.dtypes
-        ops, (plan,), dtype = spec.ops, spec.plan.gemms, grads[0].dtype
-        kept_input, kept_weight, norm = Kept(*kept[:3]), Kept(*kept[3:]), steps.norm_of(spec.norm, gamma, beta)
-        for_dgrad = any(ctx.dtypes[:3])
+        tensors, gemm = [*grads, *steps.begin_backward(ctx)], for_backward(ctx.gemm, any(ctx.spec.needs[:4]))
+        dx, *parameter_grads = run(_backward, ctx.spec, (gemm,), tensors)
+        dx, residual_grad = None if dx is None else dx.view(*ctx.shape), grads[0] if ctx.needs_input_grad[7] else None
+        return None, None, dx, *parameter_grads, residual_grad, None, None, None
 
-        want = steps.want_gradient(plan, for_dgrad, weight_dtype is not None, bias_dtype is not None)
-        if spec.heads is None:
-            grad, bypass = ops.cast(steps.as_matrix(grads[0]), dtype, want, spec.dropout), None
-        else:
-            grad, bypass = ops.merge_heads(*grads[:3], spec.heads, spec.rotary, want), steps.as_matrix(grads[3])
 
-        dx = weight_grad = gamma_sums = beta_sums = None
-        if weight_dtype is not None:
-            columns = steps.input_columns(ops, plan, kept_input, norm, stats)
-            weight_grad = steps.wgrad(ops, plan, grad.columns, columns, weight_dtype)
-            del columns
-        if for_dgrad:
-            dx = steps.dgrad(ops, plan, grad.rows, kept_weight, dtype)
-            if norm is not None:
-                dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
-            elif bypass is not None:
-                dx += bypass
-        gamma_grad, beta_grad, bias_grad = steps.vector_gradients(
-            ops, (gamma_sums, beta_sums, grad.sums), (gamma_dtype, beta_dtype, bias_dtype)
-        )
-        dx = None if dx is None or x_dtype is None else dx.view(ctx.shape)
-        return None, dx, gamma_grad, beta_grad, weight_grad, bias_grad, grads[0] if ctx.needs_input_grad[6] else None
+def _apply(
+    plan: Plan,
+    x: Tensor,
+    norm: Norm | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    temporary_weight: bool,
+    dropout: float = 0.0,
+    residual: Tensor | None = None,
+    heads: Heads | None = None,
+    rotary: Rotary | None = None,
+) -> Any:
+    options, gamma, beta = split_norm(norm)
+    ops, small = _ops.select(x, plan.emulate or weight.numel() == 0), is_small(x.shape[:-1].numel(), weight.numel())
+    needs = _Gradients(*steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, weight, bias))
+    *angles, pairs = rotary or (None, None, False)
+    spec = _Spec(ops, small, plan.lean, needs, options, temporary_weight, dropout, heads, pairs)
+    seed = steps.new_seed(dropout, x.device)
+    return _Projection.apply(spec, plan.gemms[0], x, gamma, beta, weight, bias, residual, seed, *angles)
 
 
 def project(
@@ -100,10 +144,7 @@ def project(
         x, bias = padded(normalize(x, norm)), None if bias is None else padded(bias)
         y = F.dropout(project(plan, x, None, padded(weight, 2), bias, True)[..., : len(weight)], dropout)
         return y.contiguous() if residual is None else residual + y
-    options, gamma, beta = split_norm(norm)
-    ops = _ops.select(x, plan.emulate or weight.numel() == 0)
-    spec = _Spec(ops, plan, torch.is_grad_enabled(), options, temporary_weight, steps.new_dropout(dropout, x.device))
-    return _Projection.apply(spec, x, gamma, beta, weight, bias, residual)
+    return _apply(plan, x, norm, weight, bias, temporary_weight, dropout, residual)
 
 
 def project_heads(
@@ -123,7 +164,4 @@ def project_heads(
     learned_angles = rotary is not None and (rotary.query.requires_grad or rotary.key.requires_grad)
     if learned_angles or needs_padding(plan, x, *weight.shape):
         return *twins.split_heads(project(plan, x, norm, weight, bias, temporary_weight), heads, rotary), x
-    options, gamma, beta = split_norm(norm)
-    ops = _ops.select(x, plan.emulate)
-    spec = _Spec(ops, plan, torch.is_grad_enabled(), options, temporary_weight, None, heads, rotary)
-    return _Projection.apply(spec, x, gamma, beta, weight, bias, None)
+    return _apply(plan, x, norm, weight, bias, temporary_weight, heads=heads, rotary=rotary)

@@ -32,9 +32,9 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.contiguous().view(x.shape[:-1].numel(), x.shape[-1])
 
 
-def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
-    """Not a view, because autograd forbids changing in place a view that a custom function returns."""
-    return result.resize_(shape) if not torch.are_deterministic_algorithms_enabled() else result.view(shape).detach()
+def as_output(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """Detached, because autograd forbids changing in place a view that a custom function returns."""
+    return result.view(*shape).detach()
 
 
 def norm_of(options: NormOptions | None, weight: Tensor | None, bias: Tensor | None) -> Norm | None:
@@ -43,9 +43,13 @@ def norm_of(options: NormOptions | None, weight: Tensor | None, bias: Tensor | N
     return Norm(weight.contiguous(), None if bias is None else bias.contiguous(), *options)
 
 
-def new_dropout(rate: float, device: torch.device) -> Dropout | None:
-    """The seed is drawn on the device, so it follows PyTorch's generator through checkpointing and CUDA graphs."""
-    return Dropout(torch.randint(2**63 - 1, (), device=device), float(rate)) if rate else None
+def new_seed(rate: float, device: torch.device) -> Tensor | None:
+    """Drawn on the device, so that it follows PyTorch's generator through checkpointing and CUDA graphs."""
+    return torch.randint(2**63 - 1, (), device=device) if rate else None
+
+
+def dropout_of(seed: Tensor | None, rate: float) -> Dropout | None:
+    return None if seed is None else Dropout(seed, float(rate))
 
 
 def begin_backward(ctx: Any) -> tuple[Any, ...]:
@@ -124,7 +128,7 @@ def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype) -> 
 def want_gradient(plan: GemmPlan, for_dgrad: bool, for_wgrad: bool, for_bias: bool) -> Want:
     if not (for_dgrad or for_wgrad):
         return Want(sums=for_bias)
-    return Want(plan.grad if plan.live_grad is None else plan.live_grad(), for_dgrad, for_wgrad, for_bias)
+    return Want(plan.grad, for_dgrad, for_wgrad, for_bias)
 
 
 def dgrad(ops: Ops, plan: GemmPlan, grad: Matrix, weight: Kept, dtype: torch.dtype) -> Tensor:
@@ -143,6 +147,6 @@ def vector_gradients(ops: Ops, partials: Sequence[Tensor | None], dtypes: Sequen
     return [next(totals) if is_needed else None for is_needed in needed]
 
 
-def gradient_dtypes(differentiable: bool, *tensors: Tensor | None) -> list[torch.dtype | None]:
+def gradient_dtypes(differentiable: bool, *tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
     """For each tensor, the dtype of its gradient, or None if it needs none."""
-    return [t.dtype if differentiable and t is not None and t.requires_grad else None for t in tensors]
+    return tuple([t.dtype if differentiable and t is not None and t.requires_grad else None for t in tensors])

@@ -9,6 +9,7 @@ from ottava._ops.twins import activations
 from ottava._ops.twins.dropout import drop
 from ottava._ops.twins.quantize import compress, deliver, dequantize, expand
 from ottava._records import Accumulate, Activation, Dropout, Forms, Matrix, Stash, Want
+from ottava._torch_internals import no_autocast
 
 Keep = Literal["nothing", "plain", "compressed"]
 
@@ -60,7 +61,7 @@ def gemm_activate_backward(
 
 
 def _product(a: Matrix, b: Matrix, bias: Tensor | None = None) -> Tensor:
-    with torch.autocast(a.data.device.type, enabled=False):
+    with no_autocast():
         native = a.scales is None and a.data.is_cuda  # A GPU without our kernels still has its 16-bit tensor cores.
         y = (a.data @ b.data.t()).float() if native else dequantize(a) @ dequantize(b).t()
     return y if bias is None else y + bias

@@ -1,0 +1,73 @@
+"""A tape gives the results of a direct run, bit for bit."""
+
+import copy
+
+import pytest
+import torch
+
+import ottava
+from ottava._autograd import running
+from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+
+tape = pytest.importorskip("ottava._ops.fused.tape")
+pytestmark = pytest.mark.filterwarnings("error::ottava.FallbackWarning")
+
+GPT = {"attention_dropout": 0.0}
+LLAMA = GPT | {"num_gqa_groups": 1, "activation": "swiglu", "normalization": "RMSNorm", "bias": False}
+
+
+@pytest.fixture
+def plays(monkeypatch):
+    calls, play = [], tape._Tape.play
+    monkeypatch.setattr(tape, "_tapes", {})
+    monkeypatch.setattr(tape._Tape, "play", lambda *arguments: (calls.append(1), play(*arguments))[1])
+    return calls
+
+
+def train(layer, recipe, memory, device, rotate):
+    torch.manual_seed(1)
+    seen = []
+    for _ in range(4):
+        x = torch.randn(2, 12, 64, device=device).transpose(0, 1).requires_grad_()
+        angles = torch.rand(12, 1, 1, 32, device=device) if rotate else None
+        with torch.autocast(device.type, torch.bfloat16), ottava.autocast(bool(recipe), recipe=recipe, memory=memory):
+            y = layer(x, rotary_pos_emb=angles)
+        seen += [y, *torch.autograd.grad(y.add_(1), [x, *layer.parameters()], torch.randn_like(y))]
+    return seen, layer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("style", "recipe", "memory"),
+    [
+        (GPT, None, "default"),
+        (GPT, DelayedScaling(amax_history_len=2), "default"),
+        (LLAMA, Float8CurrentScaling(), "lean"),
+        (LLAMA, Float8BlockScaling(), "default"),
+    ],
+)
+def test_training_from_tapes(kernel_device, monkeypatch, plays, style, recipe, memory):
+    layer = ottava.TransformerLayer(64, 64, 2, fuse_qkv_params=style is LLAMA, device=kernel_device, **style)
+    taped = train(copy.deepcopy(layer), recipe, memory, kernel_device, style is LLAMA)
+    expected = 6 * (1 if isinstance(recipe, DelayedScaling) else 2)
+    assert len(plays) == expected
+    monkeypatch.setattr(running, "_SMALL", 0)
+    torch.testing.assert_close(taped, train(layer, recipe, memory, kernel_device, style is LLAMA), rtol=0, atol=0)
+    assert len(plays) == expected
+
+
+def test_inputs_that_share_memory_get_a_tape_of_their_own(kernel_device, plays):
+    def subtract(a, b):
+        return tape.repeat(lambda: [a - 2 * b], "subtract", [a, b], [])[0]
+
+    x, y = torch.randn(2, 16, device=kernel_device)
+    for a, b in [(x, x)] * 3 + [(x, y)] * 3 + [(y, x)]:
+        assert torch.equal(subtract(a, b), a - 2 * b)
+    assert len(plays) == 3
+
+
+def test_a_function_that_reaches_past_its_inputs_is_never_played(kernel_device, plays):
+    x, hidden = torch.randn(16, device=kernel_device), torch.randn(16, device=kernel_device)
+    with pytest.warns(ottava.FallbackWarning, match="not in exactly one of its inputs"):
+        results = [tape.repeat(lambda: [x + hidden], "add", [x], [])[0] for _ in range(3)]
+    assert torch.equal(results[-1], x + hidden)
+    assert not plays
