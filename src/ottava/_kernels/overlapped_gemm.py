@@ -190,10 +190,12 @@ def _multiply(
     chunks = 1 if CHUNK is None else gl.cdiv(job.steps_deep, CHUNK)
     total = gl.zeros((_SLICE, COLUMNS), gl.float32, LAYOUT)
     for _tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
-        start = 0
         for chunk in range(chunks):
             last = chunk == chunks - 1
-            end = gl.where(last, job.steps_deep, (chunk + 1) * job.steps_deep // chunks + 2 * HALF - 1)
+            start, end = 0, job.steps_deep
+            if CHUNK is not None:  # The halves change chunks two steps apart, so that the tensor cores stay busy.
+                start = gl.where(chunk == 0, 0, chunk * CHUNK + 2 * HALF - 1)
+                end = gl.where(last, end, (chunk + 1) * CHUNK + 2 * HALF - 1)
             for step in range(start, end):
                 right = rights.index(stage)
                 if len(right.shape) == 3:
@@ -207,7 +209,6 @@ def _multiply(
                 total = warpgroup_mma_wait(0, deps=(pending,))
                 mbarrier.arrive(ring.emptied.index(stage))
                 stage, phase = _next_stage(stage, phase, rights.shape[0])
-            start = end
             mbarrier.wait(handover.emptied.index(HALF), handover_phase)
             remainder = _hand_over(total, results, gl.where(last, descale, 1.0), chunk > 0, HALF, CHUNK is not None)
             if CHUNK is not None:
