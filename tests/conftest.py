@@ -38,8 +38,7 @@ def kernel_device(device, monkeypatch):
         pytest.skip("needs Triton")
     if not HAS_GPU:
         from harness import interpreter, posing
-        from ottava._ops.fused import hopper
 
-        monkeypatch.setattr(hopper, "OVERLAPPED", False)  # The interpreter does not run Gluon.
-        posing.pose_as(monkeypatch, capability=90, processors=3, load=interpreter.load)
+        importlib.import_module("harness.gluon")
+        posing.pose_as(monkeypatch, capability=90, processors=2, load=interpreter.load)
     return device

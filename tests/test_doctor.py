@@ -52,8 +52,8 @@ def machine(monkeypatch):
         for name in ("chip", "triton_problem", "path"):
             monkeypatch.setattr(_device, name, getattr(_device, name).__wrapped__)
         monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
-        fused = SimpleNamespace(hopper=SimpleNamespace(OVERLAPPED=gluon)) if triton else None
-        monkeypatch.setitem(sys.modules, "ottava._ops.fused", fused)
+        kernels = SimpleNamespace(launch=SimpleNamespace(GLUON=gluon)) if triton else None
+        monkeypatch.setitem(sys.modules, "ottava._kernels", kernels)
         monkeypatch.setattr(results, "can_plot", lambda: True)
         monkeypatch.setattr(_doctor, "find_driver", lambda: driver)
         monkeypatch.setattr(_doctor, "trial", lambda device, fp8: trials.append((device.index, fp8)))
@@ -170,7 +170,7 @@ def test_hopper_with_an_untried_triton_an_old_cuda_and_no_matplotlib(machine, mo
 @pytest.mark.parametrize(("overlapped", "kernel"), [(True, "Gluon"), (False, "plain Triton")])
 def test_the_gemm_kernel_is_the_one_that_the_operations_choose(monkeypatch, overlapped, kernel):
     pytest.importorskip("triton")
-    monkeypatch.setattr("ottava._ops.fused.hopper.OVERLAPPED", overlapped)
+    monkeypatch.setattr("ottava._kernels.launch.GLUON", overlapped)
     assert _doctor._hopper_gemm().startswith(kernel)
 
 

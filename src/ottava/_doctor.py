@@ -127,9 +127,9 @@ def _path_facts(path: _device.Path) -> dict[str, str]:
 
 
 def _hopper_gemm() -> str:
-    from ottava._ops.fused import hopper
+    from ottava._kernels import launch
 
-    if hopper.OVERLAPPED:
+    if launch.GLUON:
         return "Gluon, with its epilogue overlapped"
     return f"plain Triton, because the Gluon one has not been run under Triton {_triton_version()}"
 

@@ -9,7 +9,7 @@ BLOCK = 128  # Elements along each side of a scaling block.
 STASH_GROUP = 64  # Elements that share a scale in a compressed `Stash`.
 ALIGNMENT = 16  # FP8 GEMMs need their reduction and output widths to be multiples of this.
 
-# How a GEMM sums FP8 products: on the tensor cores alone, with an error under 0.4%, or promoted to FP32 throughout.
+# How a GEMM sums FP8 products: on the tensor cores alone, the same unless the sum is long, or promoted to FP32.
 Accumulate = Literal["fast", "bounded", "promoted"]
 
 

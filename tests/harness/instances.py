@@ -15,6 +15,7 @@ import triton
 
 import ottava
 from harness.posing import pose_as
+from ottava._kernels import launch
 from ottava._kernels.launch import Signature
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
@@ -49,6 +50,8 @@ def workload(capability):
     if capability == 90:
         train(LLAMA, DelayedScaling(), "lean", steps=2)
         train(GPT, Float8BlockScaling())
+    launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
+    train(GPT, DelayedScaling() if capability >= 89 else None)
 
 
 def record(capability, run, processors=1):

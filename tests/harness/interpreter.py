@@ -89,15 +89,15 @@ def _descriptor(dtype, box, values):
     return TensorDescriptor(torch.frombuffer(memory, dtype=dtype), shape, strides, list(box))
 
 
-def _builder(argument, kind, nested):
+def _builder(argument, kind):
     """A function that makes an argument like this one from the flat values that the driver would be given."""
     if kind == "constexpr":
         value = int(argument) if isinstance(argument, Const) else argument
-        return lambda values: tl.constexpr(value) if nested and isinstance(value, int) else value
+        return lambda values: tl.constexpr(value) if isinstance(value, int) else value
     if isinstance(argument, Tiles):
         return functools.partial(_descriptor, argument.tensor.dtype, argument.box)
     if isinstance(argument, tuple):
-        members = [_builder(member, its_kind, True) for member, its_kind in zip(argument, kind, strict=True)]
+        members = [_builder(member, its_kind) for member, its_kind in zip(argument, kind, strict=True)]
         make = getattr(type(argument), "_make", tuple)
         return lambda values: make([member(values) for member in members])
     numpy_type = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(kind, np.uint64)
@@ -106,7 +106,7 @@ def _builder(argument, kind, nested):
 
 def load(kernel, options, arguments):
     """Returns a function of the grid size and the flat argument values."""
-    builders = [_builder(*pair, False) for pair in zip(arguments, Signature(arguments).types, strict=True)]
+    builders = [_builder(*pair) for pair in zip(arguments, Signature(arguments).types, strict=True)]
 
     def run(programs, values):
         values = iter(values)

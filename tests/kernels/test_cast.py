@@ -26,7 +26,7 @@ def both(x, kind, dtype=E4M3, dropout=None, **options):
 @pytest.mark.parametrize("kind", CASTS)
 @pytest.mark.parametrize(("source", "target"), [(torch.bfloat16, E4M3), (torch.float32, E5M2), (torch.float16, E4M3)])
 @pytest.mark.parametrize("shape", [(1, 16), (131, 208)])
-def test_cast(kernel_device, kind, source, target, shape):
+def test_cast(kernel_device, language, kind, source, target, shape):
     x = (torch.randn(shape) * torch.randn(shape).mul(2).exp()).to(kernel_device, source)
     ours, twin, _ = both(x, kind, target)
     assert distance(ours.sums.sum(0), twin.sums.sum(0)) < 1e-6

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+launch = pytest.importorskip("ottava._kernels.launch")
 
 # The most shared memory that one block may have, in KiB, from NVIDIA's table of compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+GEMMS = {"gemm_kernel", "overlapped_gemm_kernel"}
 TESTS = Path(__file__).parents[1]
 
 
@@ -29,7 +30,9 @@ def test_kernels_compile_and_fit(capability):
     assert result.returncode == 0, result.stderr
     instances = [json.loads(line) for line in result.stdout.splitlines()]
 
-    expected = kernels_in_source() - (set() if capability == 90 else {"gemm_kernel"})
+    expected = kernels_in_source() - (set() if capability == 90 else GEMMS)
+    if not launch.GLUON:
+        expected -= {"overlapped_gemm_kernel"}
     if capability < 89:
         expected -= {"update_scales_kernel"}
     assert {instance["name"] for instance in instances} == expected
@@ -37,4 +40,4 @@ def test_kernels_compile_and_fit(capability):
         assert instance["shared"] <= SHARED_KIB[capability] * 1024, instance
         assert instance["parameters"] == instance["passed"], instance
         assert instance["scratch"] == 0, instance
-        assert instance["wgmma"] == (instance["name"] == "gemm_kernel"), instance
+        assert instance["wgmma"] == (instance["name"] in GEMMS), instance

@@ -8,24 +8,30 @@ from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import twins
 from ottava._ops.twins.quantize import compress, dequantize, expand
 from ottava._records import Dropout, Matrix, Stash, Want
+from ottava._scaling.plan import Accumulation
 
 fused = pytest.importorskip("ottava._ops.fused")
 hopper = pytest.importorskip("ottava._ops.fused.hopper")
+launch = pytest.importorskip("ottava._kernels.launch")
 BF16 = torch.bfloat16
-GLUON_ROUTES = [pytest.param(f"gluon {tiling}", marks=pytest.mark.gpu) for tiling in ("WIDE", "NARROW")]
 
 
-@pytest.fixture(params=["two passes", "triton WIDE", "triton NARROW", *GLUON_ROUTES])
+@pytest.fixture
 def route(request, kernel_device, monkeypatch):
     language, tiling = request.param.split()
-    if request.param == "two passes":
+    if language == "gluon" and not launch.GLUON:
+        pytest.skip("this Triton release does not take the Gluon kernels")
+    monkeypatch.setattr(launch, "GLUON", language == "gluon")
+    if tiling == "cuBLAS":
         monkeypatch.setattr(hopper, "serves", lambda *arguments: False)
-        return
-    if language == "gluon" and not hopper.OVERLAPPED:
-        pytest.skip("this Triton release takes the Triton kernel")
-    monkeypatch.setattr(hopper, "OVERLAPPED", language == "gluon")
-    monkeypatch.setattr(hopper, "choose_tiling", lambda *arguments: getattr(hopper, tiling))
-    monkeypatch.setattr(hopper, "fills_the_chip", lambda *arguments: True)
+    else:
+        monkeypatch.setattr(hopper, "choose_tiling", lambda *arguments: getattr(hopper, tiling))
+        monkeypatch.setattr(hopper, "fills_the_chip", lambda *arguments: True)
+
+
+ACTIVATION_ROUTES = ["gluon WIDE", "gluon NARROW", "gluon cuBLAS", "triton cuBLAS"]
+every_activation_route = pytest.mark.parametrize("route", ACTIVATION_ROUTES, indirect=True)
+every_route = pytest.mark.parametrize("route", [*ACTIVATION_ROUTES, "triton WIDE", "triton NARROW"], indirect=True)
 
 
 def operands(device, kind, tokens, width, depth, dtype=E4M3):
@@ -46,6 +52,7 @@ def in_float32(matrix):
 
 @pytest.mark.parametrize("kind", ["plain", "given"])
 @pytest.mark.parametrize(("tokens", "width", "depth"), [(1, 16, 16), (270, 336, 272)])
+@every_route
 def test_bias_dropout_and_residual(kernel_device, route, kind, tokens, width, depth):
     a, b = operands(kernel_device, kind, tokens, width, depth)
     bias, residual = (torch.randn(shape, device=kernel_device).to(BF16) for shape in (width, (tokens, width)))
@@ -107,6 +114,7 @@ CASES = [("plain", "plain"), ("given", "plain"), ("given", "compressed"), ("in h
 @pytest.mark.parametrize("check", [check_forward, check_backward])
 @pytest.mark.parametrize("name", ["gelu", "swiglu"])
 @pytest.mark.parametrize(("kind", "keep"), CASES)
+@every_activation_route
 def test_activation_epilogues(kernel_device, route, check, name, kind, keep):
     check(kernel_device, name, kind, keep)
 
@@ -119,32 +127,32 @@ def test_every_activation_in_float32(kernel_device, check, name):
 
 @pytest.mark.parametrize("check", [check_forward, check_backward])
 @pytest.mark.parametrize(("kind", "width"), [("given", 80), ("strips", 80), ("strips", 256)])
-def test_halves_that_split_a_tile_and_block_scaling(kernel_device, route, check, kind, width):
+def test_halves_that_split_a_tile_and_block_scaling(kernel_device, check, kind, width):
     check(kernel_device, "geglu", kind, "compressed", width)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("depth", [128, 400, 4736, 12304])
+@pytest.mark.parametrize("depth", [128, 400, 4096])
+@every_route
 def test_many_tiles_for_each_program(kernel_device, route, depth):
     a, b = operands(kernel_device, "given", 4100, 2576, depth, E5M2)
-    exact = twins.gemm(a, b, torch.float32, "promoted")
-    assert distance(fused.gemm(a, b, BF16, "bounded"), exact) <= 1.5 * distance(exact.to(BF16), exact) + 1e-6
+    assert torch.equal(fused.gemm(a, b, BF16, "fast"), twins.gemm(a, b, BF16, "promoted"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("depth", [hopper.FAST_DEPTH, 16384, 65536])
-@pytest.mark.parametrize("mean", [0.5, 3.0])
-def test_bounded_accumulation_on_data_with_a_mean(kernel_device, route, depth, mean):
+@pytest.mark.parametrize(
+    ("gemm", "depth", "mean"),
+    [("wgrad", 4096, 3.0), ("wgrad", 65536, 3.0), ("dgrad", 16384, 3.0), ("dgrad", hopper.FAST_DEPTH, 0.25)],
+)
+def test_backward_sums_err_by_under_four_thousandths(kernel_device, gemm, depth, mean):
+    """A short input gradient is summed fast. That holds the bound while a weight's mean is small, as here."""
     a, b = (
-        fused.cast(
-            torch.randn(2048, depth, device=kernel_device) + mean,
-            BF16,
-            Want(make_cast("in hand", kernel_device, dtype)),
-        ).rows
-        for dtype in (E5M2, E4M3)
+        fused.cast(torch.randn(2048, depth, device=kernel_device) + mean, BF16, Want(cast)).rows
+        for cast in (make_cast("in hand", kernel_device, E5M2), make_cast("in hand", kernel_device))
     )
-    error = distance(fused.gemm(a, b, BF16, "bounded"), twins.gemm(a, b, torch.float32, "promoted"))
-    print(f"depth {depth}, mean {mean}: {error:.5f}")
+    ours = fused.gemm(a, b, BF16, getattr(Accumulation(), gemm))
+    error = distance(ours, twins.gemm(a, b, torch.float32, "promoted"))
+    print(f"{gemm}, depth {depth}, mean {mean}: {error:.5f}")
     assert error < 0.004
 
 

@@ -43,7 +43,7 @@ def test_split_and_its_adjoint(kernel_device, heads, rotation):
 @pytest.mark.parametrize("heads", LAYOUTS)
 @pytest.mark.parametrize("kind", ["given", "in hand", "strips"])
 @pytest.mark.parametrize("rotation", [None, "halves"])
-def test_merge_into_fp8(kernel_device, heads, kind, rotation):
+def test_merge_into_fp8(kernel_device, language, heads, kind, rotation):
     grads = twins.split_heads(packed_for(heads, kernel_device, torch.bfloat16), heads, None)
     rotary = rotary_for(rotation, heads, kernel_device)
     ours, twin = (

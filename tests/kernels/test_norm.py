@@ -18,7 +18,7 @@ def problem(device, tokens, width, centered, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("kind", ["plain", "given", "in hand", "strips"])
 @pytest.mark.parametrize(("tokens", "width", "centered"), [(133, 208, True), (9, 4112, False)])
-def test_normalize_and_again(kernel_device, kind, tokens, width, centered):
+def test_normalize_and_again(kernel_device, language, kind, tokens, width, centered):
     x, norm = problem(kernel_device, tokens, width, centered)
     exact = twins.normalize(x.float(), norm, Want())[0].rows.data
     casts = make_cast(kind, x.device), make_cast(kind, x.device)

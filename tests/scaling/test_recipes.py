@@ -74,13 +74,13 @@ def test_a_subclass_runs_as_its_base():
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        (DelayedScaling(), ("fast", "bounded", "bounded")),
-        (Float8CurrentScaling(), ("fast", "bounded", "bounded")),
+        (DelayedScaling(), ("fast", "bounded", "promoted")),
+        (Float8CurrentScaling(), ("fast", "bounded", "promoted")),
         (
             Float8CurrentScaling(fp8_gemm_fprop=MMParams(), fp8_gemm_dgrad=MMParams(False)),
-            ("promoted", "fast", "bounded"),
+            ("promoted", "fast", "promoted"),
         ),
-        (Float8CurrentScaling(fp8_gemm_wgrad=MMParams()), ("fast", "bounded", "promoted")),
+        (Float8CurrentScaling(fp8_gemm_wgrad=MMParams(False)), ("fast", "bounded", "fast")),
         (Float8BlockScaling(), ("promoted", "promoted", "promoted")),
     ],
 )

@@ -1,4 +1,4 @@
-"""A persistent GEMM for Hopper, in FP8 or 16 bits, that hands each tile to an epilogue."""
+"""A persistent GEMM for Hopper in plain Triton, in FP8 or 16 bits. The tensor cores idle during its epilogue."""
 
 import triton
 import triton.language as tl
@@ -52,13 +52,11 @@ def gemm_kernel(
 ) -> None:
     """`a [tokens, depth]` times `b [width, depth]` transposed, or times `b [depth, width]`.
 
-    For a `gate` epilogue `b` is `[2, width, depth]`, and each tile takes half of its columns from each half.
     The epilogue runs on slices of the tile, one after another, which keeps it within the registers.
     """
     ROWS: tl.constexpr = a.block_shape[0]
     DEPTH: tl.constexpr = a.block_shape[1]
-    STEP: tl.constexpr = COLUMNS // 2 if steps.kind == "gate" else COLUMNS
-    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, STEP)
+    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
     scale, peaks = open_sink(sink), tl.zeros((ROWS,), tl.float32)
     if a_scales is not None:
         descale = tl.load(a_scales) * tl.load(b_scales)
@@ -69,22 +67,15 @@ def gemm_kernel(
         i, j = place(tile, down, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(tl.cdiv(depth, DEPTH)):
-            left = a.load([i * ROWS, k * DEPTH])
-            if steps.kind == "gate":
-                right = b.load([0, j * STEP, k * DEPTH]).reshape(COLUMNS, DEPTH).T
-            elif B_IS_DEPTH_MAJOR:
-                right = b.load([j * STEP, k * DEPTH]).T
-            else:
-                right = b.load([k * DEPTH, j * STEP])
-            total = tl.dot(left, right, total)
+            right = b.load([j * COLUMNS, k * DEPTH]).T if B_IS_DEPTH_MAJOR else b.load([k * DEPTH, j * COLUMNS])
+            total = tl.dot(a.load([i * ROWS, k * DEPTH]), right, total)
 
         i, j = place(finished, down, across)
         finished += tl.num_programs(0)
         if a_scales is not None:
             total *= descale
         slices = slices_of(total, SLICE)
-        for s in tl.static_range(STEP // SLICE):
-            at = window_at(i * ROWS, j * STEP + s * SLICE, tokens, width, ROWS, SLICE)
-            tiles = (slices[s], slices[s + STEP // SLICE]) if steps.kind == "gate" else (slices[s],)
-            peaks = finish(steps, sink, at, tiles, fetch(steps, at), scale, peaks)
+        for s in tl.static_range(COLUMNS // SLICE):
+            at = window_at(i * ROWS, j * COLUMNS + s * SLICE, tokens, width, ROWS, SLICE)
+            peaks = finish(steps, sink, at, (slices[s],), fetch(steps, at), scale, peaks)
     close_sink(sink, peaks)

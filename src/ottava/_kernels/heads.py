@@ -7,10 +7,11 @@ import triton.language as tl
 
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
-from ottava._kernels.window import shifted, window_at
+from ottava._kernels.window import laid_out_like, shifted, window_at
 
 _TURN_HIGH = tl.constexpr(6.2831854820251465)  # 2 pi in two parts.
 _TURN_LOW = tl.constexpr(-1.7484555314695172e-07)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # Floats of this size have no fraction.
 
 
 class Strided(NamedTuple):
@@ -35,7 +36,7 @@ class Rotation(NamedTuple):
 @triton.jit
 def _within_a_turn(angle: tl.tensor) -> tl.tensor:
     """The hardware's sine is good to 2^-21 between -pi and pi, and the library's exact one is ten times the work."""
-    turns = -tl.floor(angle * (1 / _TURN_HIGH) + 0.5)
+    turns = tl.fma(angle, -1 / _TURN_HIGH, _ROUNDER) - _ROUNDER
     return tl.fma(turns, _TURN_LOW, tl.fma(turns, _TURN_HIGH, angle))
 
 
@@ -45,7 +46,7 @@ def _partners(starts: tl.tensor, channels: tl.tensor, inside: tl.tensor, rotatio
     if rotation.interleaved:
         own = tl.load(starts + channels, inside, other=0.0)
         even, odd = tl.split(tl.reshape(own, (own.shape[0], own.shape[1] // 2, 2)))
-        partners = tl.reshape(tl.join(odd, even), own.shape)
+        partners = laid_out_like(tl.reshape(tl.join(odd, even), own.shape), own)
     else:
         partners = tl.load(starts + (channels + rotation.channels // 2) % rotation.channels, inside, other=0.0)
     return partners.to(tl.float32)
@@ -80,6 +81,7 @@ def pack_heads_kernel(
     INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """Each program takes some channels of one head."""
     CHUNKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
@@ -90,7 +92,8 @@ def pack_heads_kernel(
     if not INTERLEAVED:
         slot = tl.where(member < members, group * members + member, member * groups + group)
 
-    rows = row + tl.arange(0, ROWS)[:, None]
+    at = window_at(row, chunk * COLUMNS, tokens, DIM, ROWS, COLUMNS, WARPS)
+    rows, channels = at.rows[:, None], at.columns[None, :]
     outer, inner = rows // inner_size, rows % inner_size
     source = query
     if member == members:
@@ -99,7 +102,6 @@ def pack_heads_kernel(
         source = value
     head = source.data + group * source.group + member * source.member
     starts = head + outer * source.outer + inner * source.inner
-    channels = chunk * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tile = tl.load(starts + channels, (rows < tokens) & (channels < DIM), other=0.0).to(tl.float32)
 
     if rotation is not None:
@@ -107,5 +109,5 @@ def pack_heads_kernel(
             angles = rotation.query if member < members else rotation.key
             angles += (inner if rotation.by_inner else outer).to(tl.int64) * rotation.channels
             tile = _rotated(tile, starts, angles, channels, rows < tokens, rotation)
-    at = shifted(window_at(row, chunk * COLUMNS, tokens, DIM, ROWS, COLUMNS), slot * DIM, slots * DIM)
+    at = shifted(at, slot * DIM, slots * DIM)
     close_sink(sink, emit(sink, at, tile, open_sink(sink), no_peaks(at)))

@@ -35,6 +35,8 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.int64: "i64",
 }
+# Gluon is experimental and changes with each Triton release, so it is used only with those that it has run under.
+GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
 _DIVISIBLE = [["tt.divisibility", 16]]
 
 
@@ -193,6 +195,9 @@ class Signature:
             return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}{layout}>"
         if isinstance(argument, tuple):
             members = [self._describe(member, (*path, index)) for index, member in enumerate(argument)]
+            # Triton 3.6 forgets an inner tuple's constants at a branch, unless the outer ends with one of its own.
+            depths = [len(at) - len(path) for at in self.constants if at[: len(path)] == path]
+            assert not path or 1 not in depths or depths[-1] == 1, f"{type(argument).__name__} must end with a constant"
             return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
         if argument.ndim and argument.data_ptr() % 16 == 0:
             self.hints[path] = _DIVISIBLE

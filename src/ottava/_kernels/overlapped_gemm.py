@@ -1,51 +1,40 @@
 """The Hopper GEMM in Gluon, with its epilogue hidden behind the next tile's products.
 
-Each program is a small factory whose warps have one job each:
+A program has three groups of four warps. Two are multipliers: each takes 64 rows of the tile through the tensor
+cores, and leaves the result in shared memory, in 16 bits. The third is the finisher, which takes it from there,
+64 x 64 at a time, through the epilogue. The multipliers drift apart, so one has the tensor cores while the other
+hands over.
 
-    loader        1 warp    TMA: operands into a ring of shared-memory stages
-    multipliers   2 x 4     wgmma: 64 rows of the tile each. They leave the result in shared memory, in 16 bits
-    finisher      4 warps   takes it from there, 64 x 64 at a time, through the epilogue
-
-The two multipliers never wait for each other, so one has the tensor cores while the other hands over.
+The second multiplier also starts the TMA loads, while its own product is in flight. A warp for that alone would make a
+fourth group, and ptxas would then allow too few registers for a product 256 wide.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.gemm import place, slices_of
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, no_peaks, open_sink
-from ottava._kernels.window import Window, window_at
+from ottava._kernels.window import Window, patch_layout, window_at
 
 SLICE = 64
 _SLICE = gl.constexpr(SLICE)
-
-# A thread of the finisher holds 4 rows of 8 columns, and a warp 32 x 32. It can then write FP8 both ways straight
-# from its registers, and every store fills whole 32-byte sectors.
-_FINISHER_LAYOUT = gl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], [1, 0], [2, 0]],
-        lane_bases=[[0, 8], [0, 16], [4, 0], [8, 0], [16, 0]],
-        warp_bases=[[0, 32], [32, 0]],
-        block_bases=[],
-        shape=[SLICE, SLICE],
-    )
-)
 
 
 class Job(NamedTuple):
     tokens: gl.tensor
     width: gl.tensor
     steps_deep: gl.tensor  # Stages that make one tile.
-    step: gl.tensor  # Columns of the result in one tile.
+    tile_width: gl.tensor  # Columns of the result in one tile.
 
 
 class Channel(NamedTuple):
-    """A barrier for each slot of a buffer, in each direction."""
+    """A barrier for each slot of a buffer, in each direction. A writer starts at phase 1, which is already over."""
 
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
@@ -83,31 +72,25 @@ def _channel(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Channel:
 @gluon.jit
 def _next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+    return gl.where(wraps, 0, stage + 1), phase ^ gl.where(wraps, 1, 0)
 
 
 @gluon.jit
 def _tile_count(job: Job) -> gl.tensor:
-    return gl.cdiv(job.tokens, 2 * _SLICE) * gl.cdiv(job.width, job.step)
+    return gl.cdiv(job.tokens, 2 * _SLICE) * gl.cdiv(job.width, job.tile_width)
 
 
 @gluon.jit
 def _corner(job: Job, tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    i, j = place(tile, gl.cdiv(job.tokens, 2 * _SLICE), gl.cdiv(job.width, job.step))
-    return i * 2 * _SLICE, j * job.step
+    i, j = place(tile, gl.cdiv(job.tokens, 2 * _SLICE), gl.cdiv(job.width, job.tile_width))
+    return i * 2 * _SLICE, j * job.tile_width
 
 
 @gluon.jit
-def _first_load(job: Job) -> Cursor:
-    row, column = _corner(job, gl.program_id(0))
-    return Cursor(gl.program_id(0), row, column, 0, 0, 1)  # Waiting for the phase before the first returns at once.
-
-
-@gluon.jit
-def _load(job: Job, operands: Operands, at: Cursor, B_IS_DEPTH_MAJOR: gl.constexpr) -> Cursor:
+def _load(job: Job, operands: Operands, cursor: Cursor, B_IS_DEPTH_MAJOR: gl.constexpr) -> Cursor:
     """Fill the next stage, once both multipliers are done with it."""
     a, b, lefts, rights, ring = operands
-    tile, row, column, step, stage, phase = at
+    tile, row, column, step, stage, phase = cursor
     filled, k, more = ring.filled.index(stage), step * a.block_shape[1], tile < _tile_count(job)
     mbarrier.wait(ring.emptied.index(stage), phase)
     mbarrier.expect(filled, 2 * a.block_type.nbytes + b.block_type.nbytes, more)
@@ -115,53 +98,16 @@ def _load(job: Job, operands: Operands, at: Cursor, B_IS_DEPTH_MAJOR: gl.constex
         tma.async_copy_global_to_shared(a, [row + half * _SLICE, k], filled, lefts.index(2 * stage + half), more)
     if len(b.block_shape) == 3:
         tma.async_copy_global_to_shared(b, [0, column, k], filled, rights.index(stage), more)
+    elif B_IS_DEPTH_MAJOR:
+        tma.async_copy_global_to_shared(b, [column, k], filled, rights.index(stage), more)
     else:
-        tma.async_copy_global_to_shared(
-            b, [column, k] if B_IS_DEPTH_MAJOR else [k, column], filled, rights.index(stage), more
-        )
+        tma.async_copy_global_to_shared(b, [k, column], filled, rights.index(stage), more)
     step += 1
     if step == job.steps_deep:
         tile, step = tile + gl.num_programs(0), 0
         row, column = _corner(job, gl.minimum(tile, _tile_count(job) - 1))
     stage, phase = _next_stage(stage, phase, rights.shape[0])
     return Cursor(tile, row, column, step, stage, phase)
-
-
-@gluon.jit
-def _loader(job: Job, operands: Operands, B_IS_DEPTH_MAJOR: gl.constexpr) -> None:
-    cursor = _first_load(job)
-    while cursor.tile < _tile_count(job):
-        cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
-
-
-@gluon.jit
-def _joined(slices: gl.tuple) -> gl.tensor:
-    if len(slices) == 1:
-        return slices[0]
-    else:
-        left, right = _joined(slices[: len(slices) // 2]), _joined(slices[len(slices) // 2 :])
-        return gl.reshape(gl.permute(gl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
-
-
-@gluon.jit
-def _hand_over(
-    total: gl.tensor,
-    results: gl.shared_memory_descriptor,
-    factor: gl.tensor,
-    has_carry: gl.tensor,
-    HALF: gl.constexpr,
-    CARRIES: gl.constexpr,
-) -> gl.tensor:
-    """Round the sum, times `factor`, into shared memory. Returns what the rounding lost, if `factor` is 1."""
-    slices, remainders = slices_of(total, _SLICE), ()
-    for index in gl.static_range(len(slices)):
-        result, exact = results.index(HALF * len(slices) + index), slices[index]
-        if CARRIES:
-            exact += gl.where(has_carry, result.load(exact.type.layout).to(gl.float32), 0.0)
-        rounded = (exact * factor).to(results.dtype)
-        result.store(rounded)
-        remainders = remainders + (exact - rounded.to(gl.float32),)
-    return gl.convert_layout(_joined(remainders), total.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -173,61 +119,53 @@ def _multiply(
     descale: gl.tensor,
     HALF: gl.constexpr,
     B_IS_DEPTH_MAJOR: gl.constexpr,
-    CHUNK: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     lefts, rights, ring = operands.lefts, operands.rights, operands.ring
     SLICES: gl.constexpr = results.shape[0] // 2
     COLUMNS: gl.constexpr = SLICES * _SLICE
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, 128 if MODE == 0 else COLUMNS, lefts.shape[2] // 4]
-    )
-    stage, phase, handover_phase = 0, 0, 1
-    if MODE == 1 and HALF == 1:
-        cursor = _first_load(job)
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, lefts.shape[2] // 4])
+    if HALF == 1:
+        row, column = _corner(job, gl.program_id(0))
+        cursor = Cursor(gl.program_id(0), row, column, 0, 0, 1)
         for _ in range(rights.shape[0] - 1):
             cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
-    chunks = 1 if CHUNK is None else gl.cdiv(job.steps_deep, CHUNK)
-    total = gl.zeros((_SLICE, COLUMNS), gl.float32, LAYOUT)
+
+    total, stage, phase, handover_phase = gl.zeros((_SLICE, COLUMNS), gl.float32, LAYOUT), 0, 0, 1
     for _tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
-        for chunk in range(chunks):
-            last = chunk == chunks - 1
-            start, end = 0, job.steps_deep
-            if CHUNK is not None:  # The halves change chunks two steps apart, so that the tensor cores stay busy.
-                start = gl.where(chunk == 0, 0, chunk * CHUNK + 2 * HALF - 1)
-                end = gl.where(last, end, (chunk + 1) * CHUNK + 2 * HALF - 1)
-            for step in range(start, end):
-                right = rights.index(stage)
-                if len(right.shape) == 3:
-                    right = right.reshape((COLUMNS, right.shape[2]))
-                if B_IS_DEPTH_MAJOR:
-                    right = right.permute((1, 0))
-                mbarrier.wait(ring.filled.index(stage), phase)
-                pending = warpgroup_mma(lefts.index(2 * stage + HALF), right, total, use_acc=step > 0, is_async=True)
-                if MODE == 1 and HALF == 1:
-                    cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
-                total = warpgroup_mma_wait(0, deps=(pending,))
-                mbarrier.arrive(ring.emptied.index(stage))
-                stage, phase = _next_stage(stage, phase, rights.shape[0])
-            mbarrier.wait(handover.emptied.index(HALF), handover_phase)
-            remainder = _hand_over(total, results, gl.where(last, descale, 1.0), chunk > 0, HALF, CHUNK is not None)
-            if CHUNK is not None:
-                total = remainder
+        for step in range(job.steps_deep):
+            left, right = lefts.index(2 * stage + HALF), rights.index(stage)
+            if len(right.shape) == 3:
+                right = right.reshape((COLUMNS, right.shape[2]))
+            if B_IS_DEPTH_MAJOR:
+                right = right.permute((1, 0))
+            mbarrier.wait(ring.filled.index(stage), phase)
+            pending = hopper.warpgroup_mma(left, right, total, use_acc=step > 0, is_async=True)
+            if HALF == 1:
+                cursor = _load(job, operands, cursor, B_IS_DEPTH_MAJOR)
+            total = hopper.warpgroup_mma_wait(0, deps=(pending,))
+            mbarrier.arrive(ring.emptied.index(stage))
+            stage, phase = _next_stage(stage, phase, rights.shape[0])
+
+        mbarrier.wait(handover.emptied.index(HALF), handover_phase)
+        slices = slices_of(total, _SLICE)
+        for index in gl.static_range(SLICES):
+            results.index(HALF * SLICES + index).store((slices[index] * descale).to(results.dtype))
         mbarrier.arrive(handover.filled.index(HALF))
         handover_phase ^= 1
 
 
 @gluon.jit
 def _slice_window(job: Job, row: gl.tensor, column: gl.tensor, index: gl.tensor) -> Window:
-    across = job.step // _SLICE
+    across = job.tile_width // _SLICE
     tokens = gl.where(index < 2 * across, job.tokens, 0)  # Nothing is loaded for the slice after the last.
     row, column = row + index // across * _SLICE, column + index % across * _SLICE
-    return window_at(row, column, tokens, job.width, _SLICE, _SLICE, _FINISHER_LAYOUT)
+    return window_at(row, column, tokens, job.width, _SLICE, _SLICE, 4)
 
 
 @gluon.jit
 def _finish(job: Job, results: gl.shared_memory_descriptor, handover: Channel, steps: Epilogue, sink: Sink) -> None:
-    across = job.step // _SLICE
+    LAYOUT: gl.constexpr = patch_layout(_SLICE, _SLICE, 4)
+    across = job.tile_width // _SLICE
     scale, peaks, phase = open_sink(sink), no_peaks(_slice_window(job, 0, 0, 0)), 0
     for tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
         row, column = _corner(job, tile)
@@ -237,9 +175,9 @@ def _finish(job: Job, results: gl.shared_memory_descriptor, handover: Channel, s
             following = fetch(steps, _slice_window(job, row, column, index + 1))
             mbarrier.wait(handover.filled.index(half), phase, pred=within == 0)
             slot = half * (results.shape[0] // 2) + within
-            tiles = (results.index(slot).load(_FINISHER_LAYOUT).to(gl.float32),)
+            tiles = (results.index(slot).load(LAYOUT).to(gl.float32),)
             if steps.kind == "gate":
-                tiles = tiles + (results.index(slot + across).load(_FINISHER_LAYOUT).to(gl.float32),)
+                tiles = tiles + (results.index(slot + across).load(LAYOUT).to(gl.float32),)
             mbarrier.arrive(handover.emptied.index(half), pred=within == across - 1)
             peaks = finish(steps, sink, _slice_window(job, row, column, index), tiles, fetched, scale, peaks)
             fetched = following
@@ -261,10 +199,8 @@ def overlapped_gemm_kernel(
     B_IS_DEPTH_MAJOR: gl.constexpr,
     COLUMNS: gl.constexpr,
     STAGES: gl.constexpr,
-    CHUNK: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
-    """As `gemm_kernel`. With `CHUNK`, the tensor cores sum only about that many stages before they start again."""
+    """As `gemm_kernel`. For a `gate`, `b` is `[2, width, depth]`, and a tile takes half of its columns from each."""
     RESULT: gl.constexpr = gl.bfloat16 if steps.precision == "bfloat16" else gl.float16
     job = Job(tokens, width, gl.cdiv(depth, a.block_shape[1]), COLUMNS // 2 if steps.kind == "gate" else COLUMNS)
     lefts = gl.allocate_shared_memory(a.dtype, [2 * STAGES] + a.block_shape, a.layout)
@@ -272,27 +208,14 @@ def overlapped_gemm_kernel(
     results = gl.allocate_shared_memory(
         RESULT, [2 * COLUMNS // _SLICE, _SLICE, _SLICE], gl.NVMMASharedLayout(128, 16, 2)
     )
-    ring, handover = _channel(STAGES, 2), _channel(2, 1)
+    operands, handover = Operands(a, b, lefts, rights, _channel(STAGES, 2)), _channel(2, 1)
     descale = gl.to_tensor(1.0) if a_scales is None else gl.load(a_scales) * gl.load(b_scales)
-    operands = Operands(a, b, lefts, rights, ring)
-    if MODE == 0:
-        gl.warp_specialize(
-            [
-                (_finish, (job, results, handover, steps, sink)),
-                (_multiply, (job, operands, results, handover, descale, 0, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
-                (_multiply, (job, operands, results, handover, descale, 1, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
-                (_loader, (job, operands, B_IS_DEPTH_MAJOR)),
-            ],
-            worker_num_warps=[4, 4, 1],
-            worker_num_regs=[160, 160, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_finish, (job, results, handover, steps, sink)),
-                (_multiply, (job, operands, results, handover, descale, 0, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
-                (_multiply, (job, operands, results, handover, descale, 1, B_IS_DEPTH_MAJOR, CHUNK, MODE)),
-            ],
-            worker_num_warps=[4, 4],
-            worker_num_regs=[176, 176],
-        )
+    gl.warp_specialize(
+        [
+            (_finish, (job, results, handover, steps, sink)),
+            (_multiply, (job, operands, results, handover, descale, 0, B_IS_DEPTH_MAJOR)),
+            (_multiply, (job, operands, results, handover, descale, 1, B_IS_DEPTH_MAJOR)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[160, 160],  # That leaves the finisher 184.
+    )

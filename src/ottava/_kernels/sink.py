@@ -37,11 +37,11 @@ class Sink(NamedTuple):
     columns: Any = None
     sums: Any = None
     amax: Any = None
-    scaling: str = "none"
     source: Any = None
     rule: Any = None
     row_scales: Any = None  # Under `given` and `found`, it serves the columns too.
     column_scales: Any = None
+    scaling: str = "none"
 
 
 @triton.jit

@@ -20,6 +20,19 @@ class Window(NamedTuple):
     columns: tl.tensor
 
 
+@triton.constexpr_function
+def patch_layout(rows: int, columns: int, warps: int) -> Any:
+    """A Gluon layout in which a thread holds 4 rows of 8 columns, and a warp 32 x 32.
+
+    FP8 can then be written both ways straight from the registers, and every store fills whole 32-byte sectors.
+    """
+    patches = [[0, 32 << i] for i in range((columns // 32).bit_length() - 1)]
+    patches += [[32 << i, 0] for i in range((rows // 32).bit_length() - 1)]
+    split = warps.bit_length() - 1
+    registers, lanes = [[0, 1], [0, 2], [0, 4], [1, 0], [2, 0]], [[0, 8], [0, 16], [4, 0], [8, 0], [16, 0]]
+    return gl.DistributedLinearLayout(registers + patches[split:], lanes, patches[:split], [], [rows, columns])
+
+
 @triton.jit
 def window_at(
     row: tl.tensor,
@@ -28,29 +41,15 @@ def window_at(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    LAYOUT: tl.constexpr = None,
+    WARPS: tl.constexpr = None,
 ) -> Window:
-    """In Gluon, `LAYOUT` says which thread holds which element."""
-    if LAYOUT is None:
+    """In Gluon, give the number of `WARPS`, and they hold the tile in patches. Triton chooses a layout itself."""
+    if WARPS is None:
         rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     else:
+        LAYOUT: tl.constexpr = patch_layout(ROWS, COLUMNS, WARPS)
         rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     return Window(row, column, tokens, width, width, tl.cdiv(tokens, 16) * 16, row + rows, column + columns)
-
-
-@triton.constexpr_function
-def patch_layout(rows: int, columns: int, warps: int | None) -> Any:
-    """A Gluon layout in which a thread holds 4 rows of 8 columns, and a warp 32 x 32.
-
-    FP8 can then be written both ways straight from the registers, and every store fills whole 32-byte sectors.
-    """
-    if warps is None:
-        return None
-    patches = [[0, 32 << i] for i in range((columns // 32).bit_length() - 1)]
-    patches += [[32 << i, 0] for i in range((rows // 32).bit_length() - 1)]
-    split = warps.bit_length() - 1
-    registers, lanes = [[0, 1], [0, 2], [0, 4], [1, 0], [2, 0]], [[0, 8], [0, 16], [4, 0], [8, 0], [16, 0]]
-    return gl.DistributedLinearLayout(registers + patches[split:], lanes, patches[:split], [], [rows, columns])
 
 
 @triton.jit
@@ -66,7 +65,7 @@ def own_window(
         width,
         ROWS,
         COLUMNS,
-        patch_layout(ROWS, COLUMNS, WARPS),
+        WARPS,
     )
 
 
@@ -105,6 +104,18 @@ def transposed(at: Window, tile: tl.tensor) -> tuple[Window, tl.tensor]:
         columns = gl.convert_layout(columns, gl.SliceLayout(0, LAYOUT), assert_trivial=True)
         tile = gl.convert_layout(tile, LAYOUT, assert_trivial=True)
     return Window(at.column, at.row, at.column_end, at.pitch, at.pitch, at.stride, rows, columns), tile
+
+
+@triton.constexpr_function
+def _layout(block: Any) -> Any:
+    return getattr(block, "layout", None)
+
+
+@triton.jit
+def laid_out_like(tile: tl.tensor, model: tl.tensor) -> tl.tensor:
+    if _layout(model.type) is not None:
+        tile = gl.convert_layout(tile, _layout(model.type), assert_trivial=True)
+    return tile
 
 
 @triton.jit

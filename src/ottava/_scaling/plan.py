@@ -29,7 +29,7 @@ def _stateless(cast: Cast) -> Cast:
 class Accumulation(NamedTuple):
     fprop: Accumulate = "fast"
     dgrad: Accumulate = "bounded"
-    wgrad: Accumulate = "bounded"
+    wgrad: Accumulate = "promoted"
 
 
 class GemmPlan(NamedTuple):

@@ -8,9 +8,9 @@ from torch import Tensor
 from ottava._kernels.heads import Rotation, Strided, pack_heads_kernel
 from ottava._kernels.launch import Const, Count, Stride
 from ottava._kernels.sink import Sink
-from ottava._ops.fused.outputs import produce, tile_for
+from ottava._ops.fused.outputs import Result, Tile, produce, tile_for
 from ottava._ops.fused.tiles import cast
-from ottava._records import BLOCK, Forms, Heads, Rotary, Want, ceil_div
+from ottava._records import BLOCK, Forms, Heads, Rotary, Want
 
 
 def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -25,7 +25,15 @@ def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Te
             for index, (start, step) in enumerate(zip(starts, steps, strict=True))
         )
         heads, packed = heads._replace(interleaved=False), torch.empty_like(packed)
-        _pack(tuple(sources), outer, inner, heads, _rotation(rotary, heads, backward=False), Sink(packed))
+        _pack(
+            tuple(sources),
+            outer,
+            inner,
+            heads,
+            _rotation(rotary, heads, backward=False),
+            tile_for(None, halved=True),
+            Sink(packed),
+        )
 
     starts, steps = _layout(heads)
     step, offset = steps[1], packed.storage_offset()
@@ -43,12 +51,13 @@ def merge_heads(query: Tensor, key: Tensor, value: Tensor, heads: Heads, rotary:
     outer, inner = (batch, sequence) if heads.batch_first else (sequence, batch)
     members = heads.heads // heads.groups
     sources = _strided(query, heads, members), _strided(key, heads, 0), _strided(value, heads, 0)
-    launch = partial(_pack, sources, outer, inner, heads, _rotation(rotary, heads, backward=True))
+    pack = partial(_pack, sources, outer, inner, heads, _rotation(rotary, heads, backward=True))
     if want.cast is not None and want.cast.block and dim % BLOCK:  # A block would straddle two heads.
         plain = query.new_empty((outer * inner, heads.width))
-        launch(Sink(plain))
+        pack(tile_for(None, halved=True), Sink(plain))
         return cast(plain, plain.dtype, want)
-    return produce(launch, want, outer * inner, heads.width, query.dtype, query.device)
+    tile = tile_for(want.cast, halved=True)
+    return produce(partial(pack, tile), tile.rows, Result(outer * inner, heads.width, query.dtype, query.device), want)
 
 
 def _layout(heads: Heads) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
@@ -77,17 +86,16 @@ def _rotation(rotary: Rotary | None, heads: Heads, backward: bool) -> Rotation |
 
 
 def _pack(
-    sources: tuple[Strided, ...], outer: int, inner: int, heads: Heads, rotation: Rotation | None, sink: Sink
+    sources: tuple[Strided, ...],
+    outer: int,
+    inner: int,
+    heads: Heads,
+    rotation: Rotation | None,
+    tile: Tile,
+    sink: Sink,
 ) -> None:
-    options, rows, columns = tile_for(sink)
-    options = options._replace(gluon=False)
-    programs = ceil_div(outer * inner, rows) * (heads.heads + 2 * heads.groups) * ceil_div(heads.dim, columns)
-    sizes = (
-        Count(outer * inner),
-        Count(inner),
-        Count(heads.groups),
-        Count(heads.heads // heads.groups),
-        Const(heads.dim),
-    )
-    device = sources[0].data.get_device()
-    pack_heads_kernel(device, programs, options, *sources, rotation, sink, *sizes, heads.interleaved, rows, columns)
+    device, tokens = sources[0].data.get_device(), outer * inner
+    programs = (heads.heads + 2 * heads.groups) * tile.programs(tokens, heads.dim)
+    counts = map(Count, (tokens, inner, heads.groups, heads.heads // heads.groups))
+    constants = Const(heads.dim), heads.interleaved, *tile.arguments
+    pack_heads_kernel(device, programs, tile.options, *sources, rotation, sink, *counts, *constants)

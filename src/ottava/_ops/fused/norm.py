@@ -10,7 +10,7 @@ from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, renormalize_kernel
 from ottava._kernels.sink import Sink
 from ottava._ops import twins
-from ottava._ops.fused.outputs import produce, tile_for
+from ottava._ops.fused.outputs import Result, produce, tile_for
 from ottava._records import BLOCK, Forms, Norm, Want, aligned, ceil_div
 
 _WIDEST = 32768  # A program holds a whole row in registers.
@@ -42,31 +42,17 @@ def normalize(x: Tensor, norm: Norm, want: Want) -> tuple[Forms, Tensor]:
         programs = ceil_div(tokens, rows)
         normalize_kernel(x.get_device(), programs, options, x, norm, stats, sink, Count(tokens), width, rows, columns)
 
-    return produce(launch, want, tokens, width, x.dtype, x.device), stats
+    return produce(launch, rows, Result(tokens, width, x.dtype, x.device), want), stats
 
 
 def renormalize(x: Tensor, norm: Norm, stats: Tensor, want: Want) -> Forms:
-    tokens, width = x.shape
+    (tokens, width), tile = x.shape, tile_for(want.cast)
 
     def launch(sink: Sink) -> None:
-        options, rows, columns = tile_for(sink)
-        programs = ceil_div(tokens, rows) * ceil_div(width, columns)
-        renormalize_kernel(
-            x.get_device(),
-            programs,
-            options,
-            x,
-            norm,
-            stats,
-            sink,
-            Count(tokens),
-            width,
-            rows,
-            columns,
-            Const(options.num_warps) if options.gluon else None,
-        )
+        arguments = x, norm, stats, sink, Count(tokens), width, *tile.arguments
+        renormalize_kernel(x.get_device(), tile.programs(tokens, width), tile.options, *arguments)
 
-    return produce(launch, want, tokens, width, x.dtype, x.device)
+    return produce(launch, tile.rows, Result(tokens, width, x.dtype, x.device), want)
 
 
 def normalize_backward(

@@ -1,22 +1,40 @@
 """Allocate the forms that a caller wants, and describe them to a kernel."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ottava._kernels import launch
 from ottava._kernels.launch import Const, Options
 from ottava._kernels.sink import Rule, Sink
 from ottava._records import BLOCK, STASH_GROUP, Cast, Forms, Matrix, Stash, Want, aligned, ceil_div
 
-TILE_ROWS = 128  # A kernel that sums columns leaves one row of partial sums for each row of tiles.
-_NARROW_TILE = Options(num_warps=4), Const(TILE_ROWS), Const(64)
-_SQUARE_TILE = Options(num_warps=8), Const(BLOCK), Const(BLOCK)
+
+class Tile(NamedTuple):
+    """The share of one program of a kernel that is bound by memory."""
+
+    options: Options
+    rows: Const
+    columns: Const
+
+    @property
+    def arguments(self) -> tuple[Const, Const, Const | None]:
+        return self.rows, self.columns, Const(self.options.num_warps) if self.options.gluon else None
+
+    def programs(self, tokens: int, width: int) -> int:
+        return ceil_div(tokens, self.rows) * ceil_div(width, self.columns)
 
 
-def tile_for(sink: Sink) -> tuple[Options, Const, Const]:
-    """The tile of a kernel that is bound by memory. Under block scaling it must hold whole blocks both ways."""
-    return _SQUARE_TILE if sink.scaling in ("strips", "squares") else _NARROW_TILE
+def tile_for(cast: Cast | None, halved: bool = False) -> Tile:
+    """A `halved` tile is for a kernel that holds several values for each element.
+
+    Gluon's layout spares a transpose the trip through shared memory, but Triton's finds a block's amax sooner.
+    """
+    if cast is not None and cast.block:
+        return Tile(Options(num_warps=8), Const(BLOCK), Const(BLOCK))
+    return Tile(Options(gluon=launch.GLUON), Const(64 if halved else 128), Const(STASH_GROUP))
 
 
 def needs_amax_first(cast: Cast | None) -> bool:
@@ -27,41 +45,51 @@ def new_amax(device: torch.device) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=device)
 
 
+def new_sums(tokens: int, width: int, tile_rows: int, device: torch.device) -> Tensor:
+    """A kernel leaves one row of partial sums for each row of its tiles."""
+    return _floats((ceil_div(tokens, tile_rows), width), device)
+
+
+class Result(NamedTuple):
+    """A result that is yet to be made. `dtype` is that of high precision."""
+
+    tokens: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+
 def produce(
-    launch: Callable[[Sink], None],
-    want: Want,
-    tokens: int,
-    width: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    found: Tensor | None = None,
-    sum_rows: int = TILE_ROWS,
+    run: Callable[[Sink], None], tile_rows: int, result: Result, want: Want, found: Tensor | None = None
 ) -> Forms:
-    """Run `launch` into new outputs. If the scale depends on an amax not yet `found`, a first run finds it."""
-    cast = want.cast
-    sums = _floats((ceil_div(tokens, sum_rows), width), device) if want.sums else None
+    """Run a kernel into new outputs. If the scale depends on an amax not yet `found`, a first run finds it."""
+    (tokens, width, dtype, device), cast = result, want.cast
+    sums = new_sums(tokens, width, tile_rows, device) if want.sums else None
     if cast is None:
-        data = torch.empty((tokens, width), dtype=dtype, device=device)
-        launch(Sink(data, None, sums))
+        data = torch.empty(tokens, width, dtype=dtype, device=device)
+        run(Sink(data, None, sums))
         return Forms.plain(data, want, sums)
 
-    rows = torch.empty((tokens, width), dtype=cast.dtype, device=device) if want.rows and not cast.block else None
-    columns = torch.empty((width, aligned(tokens)), dtype=cast.dtype, device=device) if want.columns else None
+    rows = columns = None
+    if want.rows and cast.block:  # cuBLAS wants whole groups of rows under block scaling; it may read the spare ones.
+        rows = torch.empty(aligned(tokens), width, dtype=cast.dtype, device=device)[:tokens]
+    elif want.rows:
+        rows = torch.empty(tokens, width, dtype=cast.dtype, device=device)
+    if want.columns:
+        columns = torch.empty(width, aligned(tokens), dtype=cast.dtype, device=device)
+    outputs, rule = (rows, columns, sums, cast.amax), Rule(cast.limit, cast.epsilon, cast.power_of_two)
     if cast.block:
-        if want.rows:  # cuBLAS wants whole groups of rows under block scaling; it may read these spare ones.
-            rows = torch.empty((aligned(tokens), width), dtype=cast.dtype, device=device)[:tokens]
         row_scales, column_scales = _block_scales(rows, cast.block), _block_scales(columns, cast.block)
-        scaling = "strips" if cast.block == 1 else "squares"
-        launch(Sink(rows, columns, sums, cast.amax, scaling, None, _rule(cast), row_scales, column_scales))
+        run(Sink(*outputs, None, rule, row_scales, column_scales, "strips" if cast.block == 1 else "squares"))
+    elif cast.scale is not None:
+        row_scales = column_scales = _floats((2,), device)
+        run(Sink(*outputs, cast.scale, None, row_scales, None, "given"))
     else:
         row_scales = column_scales = _floats((2,), device)
-        if cast.scale is not None:
-            launch(Sink(rows, columns, sums, cast.amax, "given", cast.scale, None, row_scales))
-        else:
-            if found is None:
-                found = new_amax(device)
-                launch(Sink(amax=found))
-            launch(Sink(rows, columns, sums, cast.amax, "found", found, _rule(cast), row_scales))
+        if found is None:
+            found = new_amax(device)
+            run(Sink(amax=found))
+        run(Sink(*outputs, found, rule, row_scales, None, "found"))
     return Forms(
         None if rows is None else Matrix(rows, row_scales, cast.block),
         None if columns is None else Matrix(columns, column_scales, cast.block),
@@ -75,11 +103,7 @@ def new_compressed_stash(tokens: int, width: int, halves: int, device: torch.dev
 
 
 def _floats(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=device)
-
-
-def _rule(cast: Cast) -> Rule:
-    return Rule(cast.limit, cast.epsilon, cast.power_of_two)
+    return torch.empty(*shape, dtype=torch.float32, device=device)
 
 
 def _block_scales(data: Tensor | None, block: int) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The operations that take one pass over a matrix in memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,47 +10,39 @@ from ottava._kernels.epilogue import NO_STASH, Epilogue, epilogue_kernel
 from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.sink import Sink
 from ottava._kernels.sums import Sum, sum_partials_kernel
-from ottava._ops.fused.outputs import TILE_ROWS, produce, tile_for
+from ottava._ops.fused.outputs import Result, Tile, new_sums, produce, tile_for
 from ottava._records import Activation, Dropout, Forms, Stash, Want, ceil_div
 
 PRECISIONS = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
-_NO_STEPS = Epilogue()
 _SUM_TILE = Const(128), Const(32)
 
 
-def run_epilogue(source: Stash, steps: Epilogue, sink: Sink) -> None:
-    tokens, width = source.data.shape
+def run_epilogue(tile: Tile, source: Stash, steps: Epilogue, sink: Sink) -> None:
+    (tokens, width), device = source.data.shape, source.data.get_device()
     if steps.kind == "gate":
         width //= 2
-    options, rows, columns = tile_for(sink)
-    programs = ceil_div(tokens, rows) * ceil_div(width, columns)
-    epilogue_kernel(
-        source.data.get_device(),
-        programs,
-        options,
-        source,
-        steps,
-        sink,
-        Count(tokens),
-        width,
-        rows,
-        columns,
-        Const(options.num_warps) if options.gluon else None,
-    )
+    programs = tile.programs(tokens, width)
+    epilogue_kernel(device, programs, tile.options, source, steps, sink, Count(tokens), width, *tile.arguments)
+
+
+def one_pass(source: Stash, steps: Epilogue, result: Result, want: Want, found: Tensor | None = None) -> Forms:
+    gated = steps.activation is not None and steps.activation.gated
+    tile = tile_for(want.cast, halved=gated)
+    return produce(partial(run_epilogue, tile, source, steps), tile.rows, result, want, found)
 
 
 def cast(
     x: Tensor, dtype: torch.dtype, want: Want, dropout: Dropout | None = None, found: Tensor | None = None
 ) -> Forms:
     tokens, width = x.shape
-    if want.cast is None and dropout is None:
-        sums = None
-        if want.sums:
-            sums = torch.empty((ceil_div(tokens, TILE_ROWS), width), dtype=torch.float32, device=x.device)
-            run_epilogue(Stash(x), _NO_STEPS, Sink(sums=sums))
-        return Forms.plain(x if x.dtype == dtype else x.to(dtype), want, sums)
-    steps = _NO_STEPS if dropout is None else Epilogue(dropout=dropout)
-    return produce(lambda sink: run_epilogue(Stash(x), steps, sink), want, tokens, width, dtype, x.device, found)
+    if want.cast is not None or dropout is not None:
+        return one_pass(Stash(x), Epilogue(dropout=dropout), Result(tokens, width, dtype, x.device), want, found)
+    sums = None
+    if want.sums:
+        tile = tile_for(None)
+        sums = new_sums(tokens, width, tile.rows, x.device)
+        run_epilogue(tile, Stash(x), Epilogue(), Sink(sums=sums))
+    return Forms.plain(x if x.dtype == dtype else x.to(dtype), want, sums)
 
 
 def activation_steps(f: Activation, dtype: torch.dtype, bias: Tensor | None, stash: Stash | None) -> Epilogue:
@@ -61,16 +54,15 @@ def activate(
 ) -> Forms:
     """Also writes its input to `copy`, if given."""
     tokens, width = stash.data.shape
-    steps = activation_steps(f, dtype, None, copy)
-    width //= 1 + f.gated
-    return produce(lambda sink: run_epilogue(stash, steps, sink), want, tokens, width, dtype, stash.data.device, found)
+    result = Result(tokens, width // (1 + f.gated), dtype, stash.data.device)
+    return one_pass(stash, activation_steps(f, dtype, None, copy), result, want, found)
 
 
 def sum_partials(jobs: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
     sums, programs = [], 0
     for partials, dtype in jobs:
         parts, width = partials.shape
-        sums.append(Sum(partials, torch.empty((width,), dtype=dtype, device=partials.device), Count(parts), width))
+        sums.append(Sum(partials, torch.empty(width, dtype=dtype, device=partials.device), Count(parts), width))
         programs += ceil_div(width, _SUM_TILE[1])
     sum_partials_kernel(jobs[0][0].get_device(), programs, Options(), tuple(sums), *_SUM_TILE)
     return [job.total for job in sums]
