@@ -73,7 +73,7 @@ def own_window(
 def shifted(at: Window, shift: tl.tensor, width: tl.tensor) -> Window:
     """The same tile, where its matrix is the columns from `shift` onward of one that has this `width`."""
     return Window(
-        at.row, at.column + shift, at.row_end, at.column_end + shift, width, at.pitch, at.rows, at.columns + shift
+        at.row, at.column + shift, at.row_end, shift + at.column_end, width, at.pitch, at.rows, at.columns + shift
     )
 
 

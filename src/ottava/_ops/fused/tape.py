@@ -5,6 +5,7 @@ that work depends only on the kinds and shapes of the inputs. A tape keeps its o
 by a `Place` in an input or an allocation. Unlike a CUDA graph, it owns no memory and takes new tensors at each call.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -186,7 +187,8 @@ def repeat(run: Callable[[], Tensors], key: Hashable, inputs: Sequence[Any], sca
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     kinds = [a and (t.shape, t.stride(), t.dtype, a & 15) for t, a in zip(inputs, addresses, strict=False)]
     first = inputs[0]
-    key = key, first.device, tuple(kinds), tuple(map(addresses.index, addresses)), tuple(map(bool, addresses))
+    aliases = tuple(map({0: -1}.setdefault, addresses, itertools.count()))  # The first input at each address.
+    key = key, first.device, tuple(kinds), aliases
     tape = _tapes.get(key)
     if _torch_internals.operators_are_watched() or tape is _UNTRACEABLE:
         return run()
