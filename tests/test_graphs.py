@@ -86,6 +86,15 @@ def test_calls_unlike_the_sample_run_eagerly_and_say_so(replays):
 
 
 @gpu
+def test_parameters_that_were_replaced_are_noticed():
+    other, x = new_layer(), new_input()
+    graphed = ottava.make_graphed_callables(new_layer(), (x,))
+    graphed.load_state_dict(other.state_dict(), assign=True)
+    with pytest.warns(ottava.FallbackWarning, match="parameters"):
+        assert torch.equal(graphed(x), other(x))
+
+
+@gpu
 def test_backward_of_an_overwritten_forward_raises():
     layer = ottava.make_graphed_callables(new_layer(), (new_input(),))
     first, _ = layer(new_input()), layer(new_input())

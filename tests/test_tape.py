@@ -71,3 +71,21 @@ def test_a_function_that_reaches_past_its_inputs_is_never_played(kernel_device, 
         results = [tape.repeat(lambda: [x + hidden], "add", [x], [])[0] for _ in range(3)]
     assert torch.equal(results[-1], x + hidden)
     assert not plays
+
+
+def test_copies_made_in_inference_mode_are_on_the_tape(kernel_device, plays):
+    with torch.inference_mode():
+        for x in torch.randn(4, 8, 16, device=kernel_device):
+            (y,) = tape.repeat(lambda x=x: [x.t().contiguous().to(torch.bfloat16) + 1], "copy", [x], [])
+            assert torch.equal(y, x.t().bfloat16() + 1)
+    assert len(plays) == 2
+
+
+@pytest.mark.gpu
+def test_a_backward_inside_torch_autocast_keeps_the_precision_of_its_forward():
+    layer, x, grads = ottava.Linear(64, 64), torch.randn(32, 64, device="cuda"), []
+    for inside in (False, True, False):
+        loss = layer(x).square().sum()
+        with torch.autocast("cuda", torch.bfloat16, enabled=inside):
+            grads += torch.autograd.grad(loss, layer.weight)
+    torch.testing.assert_close(grads[1:], grads[:1] * 2, rtol=0, atol=0)

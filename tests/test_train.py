@@ -165,6 +165,20 @@ def test_sigterm_saves_too_and_the_handlers_are_put_back(monkeypatch):
     assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
 
 
+@pytest.mark.parametrize(("returncode", "status"), [(-signal.SIGINT, 130), (255, 1)])
+def test_ctrl_c_that_kills_the_compiler_saves_and_its_own_failure_does_not(returncode, status, monkeypatch):
+    def compiling(self, batch):
+        signal.raise_signal(signal.SIGINT)
+        try:
+            raise subprocess.CalledProcessError(returncode, "ptxas")
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError("ptxas failed") from error
+
+    monkeypatch.setattr(Trainer, "validation_loss", compiling)
+    assert CliRunner().invoke(app, ["train", *["--device", "cpu", "--steps", "2", "--out", "run"]]).exit_code == status
+    assert Path("run", folder.CHECKPOINT).exists() == (status == 130)
+
+
 def test_a_second_ctrl_c_quits_at_once_and_keeps_the_last_checkpoint(monkeypatch):
     signal_in_step(monkeypatch, 4, signal.SIGINT, signal.SIGINT)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.

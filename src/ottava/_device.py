@@ -1,9 +1,12 @@
 """What each device can run, and the warnings that say when that is less than was asked for."""
 
 import functools
+import gc
 import importlib
 import warnings
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,6 +54,19 @@ def default_device() -> torch.device:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None) -> Iterator[None]:
+    """`torch.cuda.graph` with the garbage collector held off, because freeing an older graph would end the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, pool, stream):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @functools.cache

@@ -107,8 +107,11 @@ def operators_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def only_changes_geometry(operator: Any) -> bool:
-    return operator.is_view or operator is torch.ops.aten.resize_.default
+def only_changes_geometry(operator: Any, args: tuple[Any, ...], result: Any) -> bool:
+    """In inference mode `to` and `contiguous` arrive whole, and call themselves views even when they copy."""
+    if operator.is_view and isinstance(result, Tensor):
+        return result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+    return operator is torch.ops.aten.resize_.default
 
 
 def only_allocates(operator: Any) -> bool:

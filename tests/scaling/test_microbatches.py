@@ -43,10 +43,11 @@ def test_keeping_changes_no_result(mode):
 
 
 @pytest.mark.parametrize("mode", FP8)
-def test_weights_kept_without_gradients_serve_a_backward_pass(mode):
+@pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
+def test_a_first_microbatch_without_gradients_can_precede_one_with(mode, without_gradients):
     module, x = build("LayerNormMLP"), torch.randn(5, 64)
     expected = step(module, x, mode)
-    with torch.no_grad(), region(mode):
+    with without_gradients(), region(mode):
         module(x, is_first_microbatch=True)
     assert_equal(step(module, x, mode, is_first_microbatch=False), expected)
 

@@ -107,7 +107,8 @@ def test_watching_operators():
     x, seen = torch.ones(2, 3), []
 
     def watcher(operator, args, kwargs, result):
-        seen.append((internals.only_allocates(operator), internals.only_changes_geometry(operator), result.shape))
+        geometry = internals.only_changes_geometry(operator, args, result)
+        seen.append((internals.only_allocates(operator), geometry, result.shape))
 
     with internals.WatchOperators(watcher):
         assert internals.operators_are_watched()

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava import _torch_internals
+from ottava import _device, _torch_internals
 from ottava._nn.base import GemmModule
 from ottava._scaling.scales import Scales
+
+
+def parameters_of(function: Callable[..., Any]) -> list[nn.Parameter]:
+    return list(function.parameters()) if isinstance(function, nn.Module) else []
 
 
 def scales_in(function: Callable[..., Any]) -> list[Scales]:
@@ -58,7 +62,7 @@ class Capture:
             x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in leaves
         ]
         self.inputs = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
-        self.parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
+        self.parameters = parameters_of(function)
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
 
     def warm_up(self) -> None:
@@ -69,13 +73,13 @@ class Capture:
     def capture_forward(self, pool: Any, stream: torch.cuda.Stream) -> None:
         slots = ((scales, set(range(len(scales.scale))) - scales.cold) for scales in scales_in(self.function))
         self.delayed_slots = [(scales, warm) for scales, warm in slots if warm]
-        with torch.cuda.graph(self.forward_graph, pool, stream):
+        with _device.capture(self.forward_graph, stream, pool):
             self._run_forward()
 
     def capture_backward(self, pool: Any, stream: torch.cuda.Stream, retain: bool) -> None:
         self.output_grads = [torch.empty_like(y) if y.requires_grad else None for y in self.outputs]
         if any(y.requires_grad for y in self.outputs):
-            with torch.cuda.graph(self.backward_graph, pool, stream):
+            with _device.capture(self.backward_graph, stream, pool):
                 self.grads = self._run_backward(self.output_grads, retain)
 
     def _run_forward(self) -> None:

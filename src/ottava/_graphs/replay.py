@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava import _device, _torch_internals
-from ottava._graphs.capture import Capture
+from ottava._graphs.capture import Capture, parameters_of
 from ottava._scaling.region import current_region
 from ottava.recipe import Recipe
 
@@ -50,7 +50,7 @@ class Replay:
         return not isinstance(self.capture.function, nn.Module) or self.capture.function.training
 
     def _current_storage(self) -> list[Any]:
-        parameters = [(parameter.data_ptr(), parameter.requires_grad) for parameter in self.capture.parameters]
+        parameters = [(id(p), p.data_ptr(), p.requires_grad) for p in parameters_of(self.capture.function)]
         histories = [scales.amax_history.data_ptr() for scales, _ in self.capture.delayed_slots]
         return [parameters, histories, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")]
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from ottava._records import Accumulate, Cast, Forms
 
 
@@ -10,20 +12,21 @@ class WeightCache:
     """A quantized weight that `is_first_microbatch` keeps between calls."""
 
     def __init__(self) -> None:
-        self._kept: dict[Cast, Forms] = {}
+        self._kept: dict[tuple[object, ...], Forms] = {}
 
     def lookup(self, cast: Cast) -> Forms | None:
-        return self._kept.get(_stateless(cast))
+        return self._kept.get(_key(cast))
 
     def store(self, cast: Cast, forms: Forms) -> None:
-        self._kept = {_stateless(cast): forms}
+        self._kept = {_key(cast): forms}
 
     def clear(self) -> None:
         self._kept = {}
 
 
-def _stateless(cast: Cast) -> Cast:
-    return Cast(cast.dtype, cast.limit, cast.epsilon, cast.power_of_two, cast.block)
+def _key(cast: Cast) -> tuple[object, ...]:
+    """A tensor made in inference mode cannot be saved for backward."""
+    return cast.dtype, cast.limit, cast.epsilon, cast.power_of_two, cast.block, torch.is_inference_mode_enabled()
 
 
 class Accumulation(NamedTuple):

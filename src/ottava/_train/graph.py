@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ottava import _device
+
 # These compile the kernels, make the optimizer's state, and give every FP8 scale a history.
 EAGER_STEPS = 3
 
@@ -45,7 +47,7 @@ class GraphedStep:
             group["capturable"] = True
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, stream=self._stream):
+            with _device.capture(graph, self._stream):
                 result = self._step()
         except RuntimeError as error:
             error.add_note("This happened while the step was being captured: --no-graph trains without a CUDA graph.")

@@ -54,15 +54,16 @@ class Run:
         # Steps up to here compile kernels and capture the graph, so they are not timed.
         warm = history.step + (EAGER_STEPS + 1 if self.device.type == "cuda" else 1)
         with StopRequest() as stop:
-            self._validate_if_due(stop)
-            show(history)
-            while history.step < self.settings.steps and not stop.signal:
-                if time.monotonic() - last_saved >= save_every:
-                    self._save()
-                    last_saved = time.monotonic()
-                self._advance(stop, timed=history.step >= warm)
+            with stop.tolerating():
                 self._validate_if_due(stop)
                 show(history)
+                while history.step < self.settings.steps and not stop.signal:
+                    if time.monotonic() - last_saved >= save_every:
+                        self._save()
+                        last_saved = time.monotonic()
+                    self._advance(stop, timed=history.step >= warm)
+                    self._validate_if_due(stop)
+                    show(history)
             self._save()
             if results.can_plot():
                 folder.write_atomically(self.out / folder.PLOT, lambda p: results.write_plot(p, self.settings, history))

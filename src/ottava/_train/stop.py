@@ -2,6 +2,9 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from subprocess import CalledProcessError
 from types import FrameType
 from typing import Any, Self
 
@@ -21,6 +24,16 @@ class StopRequest:
 
     def __exit__(self, *exception: object) -> None:
         self._restore()
+
+    @contextmanager
+    def tolerating(self) -> Iterator[None]:
+        """A terminal's Ctrl-C also kills ptxas, if a kernel is being compiled. That is the stop, and no failure."""
+        try:
+            yield
+        except Exception as error:
+            cause = error.__context__
+            if not (self.signal and isinstance(cause, CalledProcessError) and cause.returncode == -self.signal):
+                raise
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self.signal = number

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ottava._records import BLOCK, Matrix, aligned
-from ottava._torch_internals import scaled_mm
+from ottava._torch_internals import no_autocast, scaled_mm
 
 
 def takes_bias(a: Matrix, dtype: torch.dtype) -> bool:
@@ -15,11 +15,12 @@ def product(a: Matrix, b: Matrix, dtype: torch.dtype, promote: bool, bias: Tenso
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     if a.scales is None or b.scales is None:
-        if bias is not None:
-            return torch.addmm(bias, a.data, b.data.t())
-        if dtype == torch.float32 != a.data.dtype:
-            return torch.mm(a.data, b.data.t(), out_dtype=dtype)
-        return torch.mm(a.data, b.data.t()).to(dtype)
+        with no_autocast():
+            if bias is not None:
+                return torch.addmm(bias, a.data, b.data.t())
+            if dtype == torch.float32 != a.data.dtype:
+                return torch.mm(a.data, b.data.t(), out_dtype=dtype)
+            return torch.mm(a.data, b.data.t()).to(dtype)
     if a.block:
         return _block_scaled(a, b, dtype, bias)
     return scaled_mm(a.data, b.data.t(), a.scales[:1], b.scales[:1], bias, dtype, not promote)

@@ -83,7 +83,7 @@ class _Recorder:
         self.steps.append(_Launch(function, programs, list(values), pointers, maps))
 
     def on_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if _torch_internals.only_changes_geometry(operator):
+        if _torch_internals.only_changes_geometry(operator, args, result):
             return
         if _torch_internals.only_allocates(operator):
             self.allocated.append(self._add(result, new=True))
@@ -167,7 +167,7 @@ class _Tape:
                 function.launch(programs, values, maps, *where)
             elif isinstance(step, _Call):
                 args = [x.of(tensors) if type(x) is _View else x for x in step.args]
-                with _torch_internals.no_autocast():  # Any casts that it made are on the tape.
+                with _torch_internals.no_autocast():
                     result = step.operator(*args, **step.kwargs)
                 if step.result is not None:
                     tensors[step.result], addresses[step.result] = result, result.data_ptr()
