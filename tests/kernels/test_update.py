@@ -15,8 +15,9 @@ def test_update(kernel_device, most_recent):
     history = states[1][1]
     history[0, 0], history[2, 1], history[2, 2], history[:, 3] = 0.0, torch.inf, torch.nan, 1e-37
     ours, twin = ([(s.to(kernel_device, copy=True), h.to(kernel_device, copy=True)) for s, h in states] for _ in "12")
-    fused.update_scales(ours, Update(224.0, most_recent))
-    twins.update_scales(twin, Update(224.0, most_recent))
+    before = fused.update_scales(ours, Update(224.0, most_recent))
+    assert torch.equal(twins.update_scales(twin, Update(224.0, most_recent)), before)
+    assert torch.equal(before.cpu(), torch.cat([scale for scale, _ in states]))
     torch.testing.assert_close(ours, twin, rtol=0, atol=0, equal_nan=True)
     assert ours[1][0][0].item() == states[1][0][0].item()
     assert ours[1][0][3].item() == torch.finfo(torch.float32).max

@@ -110,8 +110,8 @@ def weight_rows(
     cache, cast = plan.cache, plan.weight
     forms = None if cache is None or cast is None else cache.lookup(cast)
     if forms is None:
-        # Keeping the transpose saves reading the weight again. That is worth it while it is small beside the input.
-        small = cast is None or 2 * weight.shape[0] <= x.shape[0]
+        # Keeping the transpose saves reading the weight again. That is worth it while it is smaller than the input.
+        small = cast is None or weight.shape[0] < x.shape[0]
         columns = for_dgrad and (cache is not None or temporary or (small and not lean))
         forms = ops.cast(weight.detach().contiguous(), x.dtype, Want(cast, columns=columns))
         if cache is not None and cast is not None:

@@ -8,12 +8,13 @@ from ottava._records import Update
 
 
 @Kernel
-def update_scales_kernel(table: tl.tensor, update: Update, CHUNK: tl.constexpr) -> None:
+def update_scales_kernel(table: tl.tensor, before: tl.tensor, update: Update, CHUNK: tl.constexpr) -> None:
     """One program for each row of `table`: the addresses of a slot's scale and history, the stride, the length."""
     entry = table + 4 * tl.program_id(0)
     scale = tl.load(entry).to(tl.pointer_type(tl.float32))
     history = tl.load(entry + 1).to(tl.pointer_type(tl.float32))
     stride, length = tl.load(entry + 2), tl.load(entry + 3).to(tl.int32)
+    tl.store(before + tl.program_id(0), tl.load(scale))
     newest = tl.load(history)
     if newest > 0:
         amax = newest

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ottava import _device, _torch_internals
 from ottava._scaling.eager import not_compiled
-from ottava._scaling.scales import Due, Scales, abandon, update
+from ottava._scaling.scales import Before, Due, Scales, abandon, update
 from ottava.recipe import DelayedScaling, Recipe
 
 
@@ -29,30 +29,24 @@ class Span:
         self.start = _torch_internals.next_node_number()
         self.end: int | None = None
         self.due: dict[Scales, Due] = {}
-        self._before: dict[torch.device, Tensor] = {}
-        self._offsets: dict[Scales, int] = {}
+        self._before: dict[Scales, Before] = {}
 
     def made(self, node: int) -> bool:
         return self.start <= node and (self.end is None or node < self.end)
 
     def scales_used(self, scales: Scales) -> tuple[Tensor, ...]:
-        if scales not in self._offsets:
+        if scales not in self._before:
             return scales.slot_scales
-        offset = self._offsets[scales]
-        return self._before[scales.device][offset : offset + len(scales.scale)].unbind()
+        copies, start = self._before[scales]
+        return copies[start : start + len(scales.slot_scales)].unbind()
 
     def close(self, failed: bool) -> None:
         self.end = _torch_internals.next_node_number()
         due, self.due = self.due, {}
         if failed:
             abandon(due)
-            return
-        for device in {scales.device for scales in due}:
-            group, offset = [scales for scales in due if scales.device == device], 0
-            self._before[device] = torch.cat([scales.scale for scales in group])
-            for scales in group:
-                self._offsets[scales], offset = offset, offset + len(scales.slot_scales)
-        update(due)
+        else:
+            self._before = update(due)
 
 
 class Region(NamedTuple):

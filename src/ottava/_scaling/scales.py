@@ -95,20 +95,32 @@ class Due(NamedTuple):
         return self.fp8_max * 2.0**-self.recipe.margin
 
 
-def update(due: dict[Scales, Due]) -> None:
+class Before(NamedTuple):
+    """Where an update left a copy of the scales that it replaced."""
+
+    copies: Tensor
+    start: int
+
+
+def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
     _notice_warm_slots([scales for scales in due if not scales.cold.isdisjoint(scales.touched)])
-    batches: dict[tuple[torch.device, bool, Update], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    batches: dict[tuple[torch.device, bool, Update], list[Scales]] = defaultdict(list)
+    before = {}
     for scales, how in due.items():
         scales.touched.clear()
         scales.stale, scales.fp8_max = False, how.fp8_max
         algorithm = how.recipe.amax_compute_algo
         if callable(algorithm) or how.recipe.scaling_factor_compute_algo is not None:
+            before[scales] = Before(scales.scale.clone(), 0)
             _update_by_callbacks(scales, how)
         else:
-            batch = batches[scales.device, how.emulate, Update(how.limit, algorithm == "most_recent")]
-            batch.append((scales.scale, scales.amax_history))
-    for (_, emulate, rule), states in batches.items():
-        _ops.select(states[0][0], emulate).update_scales(states, rule)
+            batches[scales.device, how.emulate, Update(how.limit, algorithm == "most_recent")].append(scales)
+    for (_, emulate, rule), batch in batches.items():
+        states = [(scales.scale, scales.amax_history) for scales in batch]
+        copies, start = _ops.select(batch[0].scale, emulate).update_scales(states, rule), 0
+        for scales in batch:
+            before[scales], start = Before(copies, start), start + len(scales.slot_scales)
+    return before
 
 
 def abandon(due: dict[Scales, Due]) -> None:

@@ -19,19 +19,20 @@ _tables: dict[tuple[tuple[int, ...], ...], Tensor] = {}
 _captured: dict[int, Tensor] = {}
 
 
-def update_scales(states: Sequence[tuple[Tensor, Tensor]], update: Update) -> None:
+def update_scales(states: Sequence[tuple[Tensor, Tensor]], update: Update) -> Tensor:
     device = states[0][0].device
     key = tuple((scale.data_ptr(), history.data_ptr(), *history.shape) for scale, history in states)
     table, capturing = _tables.get(key), _device.is_capturing(device)
     if table is None:
         if capturing:  # The copy from the host cannot be captured.
             _device.warn_once("This graph updates FP8 scales slowly. Run the same step once before capturing it.")
-            twins.update_scales(states, update)
-            return
+            return twins.update_scales(states, update)
         if len(_tables) == _MOST_TABLES:
             del _tables[next(iter(_tables))]
         rows = [(scale + 4 * i, history + 4 * i, n, length) for scale, history, length, n in key for i in range(n)]
         table = _tables[key] = torch.tensor(rows, dtype=torch.int64, device=device)
     if capturing:
         _captured[id(table)] = table
-    update_scales_kernel(table.get_device(), len(table), Options(), table, update, _CHUNK)
+    before = table.new_empty(len(table), dtype=torch.float32)
+    update_scales_kernel(table.get_device(), len(table), Options(), table, before, update, _CHUNK)
+    return before

@@ -9,14 +9,19 @@ from ottava._ops.twins.quantize import scale_for
 from ottava._records import Cast, Update
 
 
-def update_scales(states: Sequence[tuple[Tensor, Tensor]], update: Update) -> None:
-    """Advance each `(scale [n], history [L, n])` in place. A slot whose row 0 is zero stays as it is."""
+def update_scales(states: Sequence[tuple[Tensor, Tensor]], update: Update) -> Tensor:
+    """Advance each `(scale [n], history [L, n])` in place. A slot whose row 0 is zero stays as it is.
+
+    Returns the scales as they were, end to end.
+    """
+    before = torch.cat([scale for scale, _ in states])
     for scale, history in states:
         newest = history[0]
         past = history[1:].nan_to_num(0.0, 0.0)
         amax = newest if update.most_recent else torch.cat((newest[None], past)).amax(0)
         scale.copy_(torch.where(newest > 0, next_scale(amax, scale, update.limit), scale))
         history.copy_(torch.where(newest > 0, rolled(history), history))
+    return before
 
 
 def next_scale(amax: Tensor, scale: Tensor, limit: float) -> Tensor:
