@@ -35,7 +35,7 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.int64: "i64",
 }
-# Gluon is experimental and changes with each Triton release, so it is used only with those that the tests have passed with.
+# Gluon is experimental and changes with each Triton release, so it is used only with those that it has run under.
 GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
 _DIVISIBLE = [["tt.divisibility", 16]]
 
