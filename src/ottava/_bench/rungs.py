@@ -16,12 +16,7 @@ from ottava._bench.results import BASELINE, TOP, Status
 from ottava._bench.settings import Settings, Work
 from ottava._bench.stack import Stack
 from ottava._train.settings import Recipe
-
-_RECIPES = {
-    Recipe.DELAYED: "DelayedScaling",
-    Recipe.CURRENT: "Float8CurrentScaling",
-    Recipe.BLOCK: "Float8BlockScaling",
-}
+from ottava._train.trainer import fp8_region
 
 
 class Rung(NamedTuple):
@@ -33,8 +28,7 @@ class Rung(NamedTuple):
 
 def rungs(settings: Settings, device: torch.device) -> list[Rung]:
     """The ladder from the bottom up, then the peers that were asked for."""
-    recipe = getattr(ottava.recipe, _RECIPES[settings.recipe])()
-    fp8 = partial(ottava.autocast, recipe=recipe, memory=settings.memory.value, emulate=device.type == "cpu")
+    fp8 = fp8_region(settings.recipe, settings.memory, device)
     stack, no_fp8 = partial(Stack, device=device), _no_fp8(settings, device)
     whole_layer = partial(transformer_layer, ottava)
     ladder = [
@@ -68,7 +62,7 @@ def rungs(settings: Settings, device: torch.device) -> list[Rung]:
 
 def _te_stack(work: Work, device: torch.device, recipe: Recipe) -> Stack:
     te: Any = importlib.import_module("transformer_engine.pytorch")
-    chosen = getattr(importlib.import_module("transformer_engine.common.recipe"), _RECIPES[recipe])()
+    chosen = getattr(importlib.import_module("transformer_engine.common.recipe"), recipe.class_name)()
     region = partial(te.autocast, enabled=True, recipe=chosen)
     return Stack(work, device, partial(transformer_layer, te), region, interleaved=True)
 

@@ -28,6 +28,11 @@ class Recipe(StrEnum):
     CURRENT = "current"
     BLOCK = "block"
 
+    @property
+    def class_name(self) -> str:
+        """In `ottava.recipe`, and in Transformer Engine."""
+        return {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "block": "Float8BlockScaling"}[self]
+
 
 class Memory(StrEnum):
     DEFAULT = "default"

@@ -38,7 +38,8 @@ class Trainer:
         )
         torch.manual_seed(settings.seed)
         self.model = GPT(config, baseline=settings.baseline, device=device, dtype=torch.float32)
-        self._fp8_region = _fp8_region(settings, device)
+        fp8 = settings.precision is Precision.FP8
+        self._fp8_region = fp8_region(settings.recipe, settings.memory, device) if fp8 else nullcontext
         # A CUDA graph reads these two where they lie, so they are only ever written in place.
         self._lr = torch.tensor(settings.lr, dtype=torch.float32, device=device)
         self._batch = torch.zeros(settings.batch, settings.sequence + 1, dtype=torch.uint8, device=device)
@@ -115,14 +116,8 @@ class Trainer:
         return batch.pin_memory() if self.device.type == "cuda" else batch
 
 
-def _fp8_region(settings: Settings, device: torch.device) -> Callable[[], AbstractContextManager[object]]:
-    if settings.precision is not Precision.FP8:
-        return nullcontext
-    recipe = {
-        Recipe.DELAYED: ottava.recipe.DelayedScaling,
-        Recipe.CURRENT: ottava.recipe.Float8CurrentScaling,
-        Recipe.BLOCK: ottava.recipe.Float8BlockScaling,
-    }[settings.recipe]()
-    memory: Literal["default", "lean"] = "lean" if settings.memory is Memory.LEAN else "default"
+def fp8_region(recipe: Recipe, memory: Memory, device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    kept: Literal["default", "lean"] = "lean" if memory is Memory.LEAN else "default"
+    chosen = getattr(ottava.recipe, recipe.class_name)()
     # A CPU emulates either way. Asking for it spares a warning about what the command has already said.
-    return partial(ottava.autocast, recipe=recipe, memory=memory, emulate=device.type == "cpu")
+    return partial(ottava.autocast, recipe=chosen, memory=kept, emulate=device.type == "cpu")
