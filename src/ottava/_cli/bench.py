@@ -17,7 +17,7 @@ from ottava._bench.chart import write_chart
 from ottava._bench.ladder import climb
 from ottava._bench.results import Ladder, write_json
 from ottava._bench.settings import PEERS, BenchError, Preset, Settings, Style, Work, parse_peers
-from ottava._cli.train import _option, _say
+from ottava._cli.terminal import option, say
 from ottava._train import folder, machine, results
 from ottava._train.settings import Memory, Recipe, TrainError
 
@@ -28,25 +28,25 @@ _SIZE, _RUNGS, _RUN = "Size", "Rungs", "Run"
 
 def bench(
     command: typer.Context,
-    preset: Annotated[Preset | None, _option(_SIZE, "All the sizes.", "tutorial on a GPU, tiny on a CPU")] = None,
-    hidden: Annotated[int | None, _option(_SIZE, "Width of a layer.")] = None,
-    ffn: Annotated[int | None, _option(_SIZE, "Width of the MLP.", "in the preset's ratio to --hidden")] = None,
-    heads: Annotated[int | None, _option(_SIZE, "Number of attention heads.")] = None,
-    kv_heads: Annotated[int | None, _option(_SIZE, "Key and value heads, in the llama style.")] = None,
-    layers: Annotated[int | None, _option(_SIZE, "Number of layers.")] = None,
-    batch: Annotated[int | None, _option(_SIZE, "Sequences in a step.")] = None,
-    sequence: Annotated[int | None, _option(_SIZE, "Tokens in a sequence.")] = None,
-    style: Annotated[Style | None, _option(_SIZE, "llama: RMSNorm, SwiGLU, rotary embedding, no biases.")] = None,
-    sweep: Annotated[str | None, _option(_SIZE, "Widths to scale the layer to, such as 512,1024,2048,4096.")] = None,
-    recipe: Annotated[Recipe, _option(_RUNGS, "How FP8 scales are chosen.", Settings.recipe)] = Settings.recipe,
-    memory: Annotated[Memory, _option(_RUNGS, "lean keeps less for backward.", Settings.memory)] = Settings.memory,
+    preset: Annotated[Preset | None, option(_SIZE, "All the sizes.", "tutorial on a GPU, tiny on a CPU")] = None,
+    hidden: Annotated[int | None, option(_SIZE, "Width of a layer.")] = None,
+    ffn: Annotated[int | None, option(_SIZE, "Width of the MLP.", "in the preset's ratio to --hidden")] = None,
+    heads: Annotated[int | None, option(_SIZE, "Number of attention heads.")] = None,
+    kv_heads: Annotated[int | None, option(_SIZE, "Key and value heads, in the llama style.")] = None,
+    layers: Annotated[int | None, option(_SIZE, "Number of layers.")] = None,
+    batch: Annotated[int | None, option(_SIZE, "Sequences in a step.")] = None,
+    sequence: Annotated[int | None, option(_SIZE, "Tokens in a sequence.")] = None,
+    style: Annotated[Style | None, option(_SIZE, "llama: RMSNorm, SwiGLU, rotary embedding, no biases.")] = None,
+    sweep: Annotated[str | None, option(_SIZE, "Widths to scale the layer to, such as 512,1024,2048,4096.")] = None,
+    recipe: Annotated[Recipe, option(_RUNGS, "How FP8 scales are chosen.", Settings.recipe)] = Settings.recipe,
+    memory: Annotated[Memory, option(_RUNGS, "lean keeps less for backward.", Settings.memory)] = Settings.memory,
     peers: Annotated[
-        str | None, _option(_RUNGS, f"all, none, or any of {','.join(PEERS)}.", "all on a GPU, none on a CPU")
+        str | None, option(_RUNGS, f"all, none, or any of {','.join(PEERS)}.", "all on a GPU, none on a CPU")
     ] = None,
-    rounds: Annotated[int, _option(_RUN, "Turns that each rung is timed for.", Settings.rounds)] = Settings.rounds,
-    seconds: Annotated[float, _option(_RUN, "Length of a turn.", Settings.seconds)] = Settings.seconds,
-    out: Annotated[Path, _option(_RUN, f"Folder for {JSON} and {CHART}.", _OUT)] = _OUT,
-    device: Annotated[str | None, _option(_RUN, "cpu, cuda or cuda:N.", "the GPU if there is one")] = None,
+    rounds: Annotated[int, option(_RUN, "Turns that each rung is timed for.", Settings.rounds)] = Settings.rounds,
+    seconds: Annotated[float, option(_RUN, "Length of a turn.", Settings.seconds)] = Settings.seconds,
+    out: Annotated[Path, option(_RUN, f"Folder for {JSON} and {CHART}.", _OUT)] = _OUT,
+    device: Annotated[str | None, option(_RUN, "cpu, cuda or cuda:N.", "the GPU if there is one")] = None,
 ) -> None:
     """Time a layer from plain PyTorch up to FP8, beside its peers."""
     given = {field.name: value for field in fields(Work) if (value := command.params[field.name]) is not None}
@@ -62,7 +62,7 @@ def bench(
             ladders = _run(Console(), works, settings, where, out)
     except (BenchError, TrainError, OSError) as error:
         unusable = isinstance(error, OSError) and error.filename and f"cannot use {error.filename}: {error.strerror}"
-        _say(Console(stderr=True), f"error: {unusable or error}", "red")
+        say(Console(stderr=True), f"error: {unusable or error}", "red")
         raise typer.Exit(1) from None
     if any(ladder.failed for ladder in ladders):
         raise typer.Exit(1)
@@ -71,11 +71,11 @@ def bench(
 def _run(console: Console, works: list[Work], settings: Settings, device: torch.device, out: Path) -> list[Ladder]:
     title, sweep = context.title(settings, device), len(works) > 1
     for line in (title, *context.caveats(device, sweep)):
-        _say(console, line)
+        say(console, line)
     ladders: list[Ladder] = []
     for work in works:
-        _say(console, "")
-        _say(console, table.title(work), "bold")
+        say(console, "")
+        say(console, table.title(work), "bold")
         ladders.append(_climb(console, work, settings, device, count_launches=not sweep))
         # After each width, so that a sweep that is cut short keeps what it has.
         record = context.record(settings, device)
@@ -84,12 +84,12 @@ def _run(console: Console, works: list[Work], settings: Settings, device: torch.
         if results.can_plot():
             folder.write_atomically(out / CHART, partial(write_chart, title=title, ladders=ladders))
     for line in ("", *table.sweep_lines(ladders), "") if sweep else ("",):
-        _say(console, line)
+        say(console, line)
     if results.can_plot():
-        _say(console, f"Saved {JSON} and {CHART} in {out}")
+        say(console, f"Saved {JSON} and {CHART} in {out}")
     else:
-        _say(console, f"Saved {JSON} in {out}")
-        _say(console, "For a chart too: pip install matplotlib")
+        say(console, f"Saved {JSON} in {out}")
+        say(console, "For a chart too: pip install matplotlib")
     return ladders
 
 
@@ -103,5 +103,5 @@ def _climb(console: Console, work: Work, settings: Settings, device: torch.devic
 
         ladder = climb(work, settings, device, count_launches=count_launches, doing=doing)
     for line in table.ladder_lines(ladder):
-        _say(console, line)
+        say(console, line)
     return ladder

@@ -4,28 +4,28 @@ import typer
 from rich.console import Console
 
 from ottava import _doctor
-from ottava._cli.train import _say
+from ottava._cli.terminal import say
 
 
 def doctor() -> None:
     """Show what Ottava runs on this machine and why, and try it on each GPU."""
     console, driver = Console(), _doctor.find_driver()
-    _say(console, "Versions", "bold")
+    say(console, "Versions", "bold")
     _show(console, _doctor.versions(driver))
     failed = False
     for device in _doctor.devices():
         found = _doctor.examine(device)
-        _say(console, "")
-        _say(console, found.title, "bold")
+        say(console, "")
+        say(console, found.title, "bold")
         _show(console, found.facts)
         if found.failure:
             _show(console, {"Trial": f"FAILED: {found.failure}"}, "red")
             failed = True
     if advice := _doctor.advice(driver):
-        _say(console, "")
-        _say(console, "To do", "bold")
+        say(console, "")
+        say(console, "To do", "bold")
         for line in advice:
-            _say(console, f"  - {line}")
+            say(console, f"  - {line}")
     if failed:
         raise typer.Exit(1)
 
@@ -33,4 +33,4 @@ def doctor() -> None:
 def _show(console: Console, facts: dict[str, str], style: str = "") -> None:
     for label, text in facts.items():
         for number, line in enumerate(text.splitlines()):
-            _say(console, f"  {'' if number else label:<15}{line}", style)
+            say(console, f"  {'' if number else label:<15}{line}", style)

@@ -3,26 +3,20 @@
 import shlex
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.text import Text
 
+from ottava._cli.terminal import option, say
 from ottava._train import folder, results
 from ottava._train.history import History
+from ottava._train.run import Run
 from ottava._train.settings import Memory, Precision, Preset, Recipe, Settings, TrainError
-
-if TYPE_CHECKING:
-    from ottava._train.run import Run
+from ottava._train.start import open_run
 
 _MODEL, _PRECISION, _TRAINING, _RUN = "Model", "Precision", "Training", "Run"
-
-
-def _option(panel: str, text: str, default: object = False, *names: str) -> Any:
-    """Options are None unless given, so that a preset or a checkpoint can supply them. `default` is for the help."""
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default is not False and str(default))
 
 
 def train(
@@ -32,71 +26,60 @@ def train(
         typer.Argument(help="Text in any encoding.", readable=False, show_default=False),
     ] = None,
     preset: Annotated[
-        Preset | None, _option(_MODEL, "Sizes, steps and learning rate.", "gpt768 on a GPU, tiny on a CPU")
+        Preset | None, option(_MODEL, "Sizes, steps and learning rate.", "gpt768 on a GPU, tiny on a CPU")
     ] = None,
-    hidden: Annotated[int | None, _option(_MODEL, "Width of the model.")] = None,
-    layers: Annotated[int | None, _option(_MODEL, "Number of layers.")] = None,
-    heads: Annotated[int | None, _option(_MODEL, "Number of attention heads.")] = None,
-    ffn: Annotated[int | None, _option(_MODEL, "Width of the MLP.", "4 x hidden")] = None,
-    baseline: Annotated[bool | None, _option(_MODEL, "Use plain PyTorch layers.", False, "--baseline")] = None,
+    hidden: Annotated[int | None, option(_MODEL, "Width of the model.")] = None,
+    layers: Annotated[int | None, option(_MODEL, "Number of layers.")] = None,
+    heads: Annotated[int | None, option(_MODEL, "Number of attention heads.")] = None,
+    ffn: Annotated[int | None, option(_MODEL, "Width of the MLP.", "4 x hidden")] = None,
+    baseline: Annotated[bool | None, option(_MODEL, "Use plain PyTorch layers.", False, "--baseline")] = None,
     precision: Annotated[
-        Precision | None, _option(_PRECISION, "Weights stay in FP32.", "fp8, or bf16 with --baseline")
+        Precision | None, option(_PRECISION, "Weights stay in FP32.", "fp8, or bf16 with --baseline")
     ] = None,
-    recipe: Annotated[Recipe | None, _option(_PRECISION, "How FP8 scales are chosen.", Settings.recipe)] = None,
-    memory: Annotated[Memory | None, _option(_PRECISION, "lean keeps less for backward.", Settings.memory)] = None,
-    steps: Annotated[int | None, _option(_TRAINING, "Steps in the whole run.")] = None,
-    batch: Annotated[int | None, _option(_TRAINING, "Sequences in a step.")] = None,
-    sequence: Annotated[int | None, _option(_TRAINING, "Bytes in a sequence.")] = None,
-    lr: Annotated[float | None, _option(_TRAINING, "Peak learning rate.")] = None,
-    dropout: Annotated[float | None, _option(_TRAINING, "Attention and residual dropout.", Settings.dropout)] = None,
-    seed: Annotated[int | None, _option(_TRAINING, "Decides weights, batches and dropout.", Settings.seed)] = None,
+    recipe: Annotated[Recipe | None, option(_PRECISION, "How FP8 scales are chosen.", Settings.recipe)] = None,
+    memory: Annotated[Memory | None, option(_PRECISION, "lean keeps less for backward.", Settings.memory)] = None,
+    steps: Annotated[int | None, option(_TRAINING, "Steps in the whole run.")] = None,
+    batch: Annotated[int | None, option(_TRAINING, "Sequences in a step.")] = None,
+    sequence: Annotated[int | None, option(_TRAINING, "Bytes in a sequence.")] = None,
+    lr: Annotated[float | None, option(_TRAINING, "Peak learning rate.")] = None,
+    dropout: Annotated[float | None, option(_TRAINING, "Attention and residual dropout.", Settings.dropout)] = None,
+    seed: Annotated[int | None, option(_TRAINING, "Decides weights, batches and dropout.", Settings.seed)] = None,
     validate_every: Annotated[
-        int | None, _option(_TRAINING, "Steps between validations.", Settings.validate_every)
+        int | None, option(_TRAINING, "Steps between validations.", Settings.validate_every)
     ] = None,
     validation_batches: Annotated[
-        int | None, _option(_TRAINING, "Most batches in a validation.", Settings.validation_batches)
+        int | None, option(_TRAINING, "Most batches in a validation.", Settings.validation_batches)
     ] = None,
-    out: Annotated[Path | None, _option(_RUN, "Folder for the results.", "runs/001, runs/002, ...")] = None,
-    resume: Annotated[
-        bool, _option(_RUN, "Continue the run in --out, or the last in runs.", False, "--resume")
-    ] = False,
-    save_every: Annotated[float, _option(_RUN, "Seconds between checkpoints.", 300)] = 300,
-    device: Annotated[str | None, _option(_RUN, "cpu, cuda or cuda:N.", "the GPU if there is one")] = None,
+    out: Annotated[Path | None, option(_RUN, "Folder for the results.", "runs/001, runs/002, ...")] = None,
+    resume: Annotated[bool, option(_RUN, "Continue the run in --out, or the last in runs.", False, "--resume")] = False,
+    save_every: Annotated[float, option(_RUN, "Seconds between checkpoints.", 300)] = 300,
+    device: Annotated[str | None, option(_RUN, "cpu, cuda or cuda:N.", "the GPU if there is one")] = None,
     graph: Annotated[
-        bool | None, _option(_RUN, "Replay each step as a CUDA graph.", "on a GPU", "--graph/--no-graph")
+        bool | None, option(_RUN, "Replay each step as a CUDA graph.", "on a GPU", "--graph/--no-graph")
     ] = None,
 ) -> None:
     """Train a GPT on the bytes of text files, or with no file on arithmetic sequences."""
-    from ottava._train.start import open_run
-
     given = {field.name: value for field in fields(Settings) if (value := context.params[field.name]) is not None}
     console = Console()
     try:
         if not save_every >= 0:
             raise TrainError(f"--save-every must be at least 0, not {save_every}")
         with open_run(
-            given, files or [], out=out, resume=resume, device_name=device, graph=graph, note=lambda s: _say(console, s)
+            given, files or [], out=out, resume=resume, device_name=device, graph=graph, note=lambda s: say(console, s)
         ) as run:
             _introduce(console, run)
             signal = _train_with_progress(console, run, save_every)
             _conclude(console, run)
     except TrainError as error:
-        _say(Console(stderr=True), f"error: {error}", "red")
+        say(Console(stderr=True), f"error: {error}", "red")
         raise typer.Exit(1) from None
     if signal:
         raise typer.Exit(128 + signal)
 
 
-def _say(console: Console, line: str, style: str = "") -> None:
-    """Print one line. File names in it stay text, whatever markup, control codes or stray bytes they hold."""
-    shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-    shown = shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
-    console.print(Text(shown, style), soft_wrap=True)
-
-
-def _introduce(console: Console, run: "Run") -> None:
+def _introduce(console: Console, run: Run) -> None:
     settings = run.settings
-    _say(
+    say(
         console,
         f"GPT of {run.parameters:,} parameters: layers {settings.layers}, width {settings.hidden}, "
         f"heads {settings.heads}, batch {settings.batch}, sequence {settings.sequence}",
@@ -104,7 +87,7 @@ def _introduce(console: Console, run: "Run") -> None:
     how = " with a CUDA graph" if run.graph else ""
     if settings.precision is Precision.FP8 and not run.fp8_hardware:
         how += ", without FP8 hardware" if run.device.type == "cuda" else ", emulated"
-    _say(console, f"{results.title(settings)} on {run.device_name}{how}; {run.data.description}")
+    say(console, f"{results.title(settings)} on {run.device_name}{how}; {run.data.description}")
 
 
 def _figures(history: History) -> str:
@@ -116,7 +99,7 @@ def _figures(history: History) -> str:
     return "  ".join(figures)
 
 
-def _train_with_progress(console: Console, run: "Run", save_every: float) -> int | None:
+def _train_with_progress(console: Console, run: Run, save_every: float) -> int | None:
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     reported = set(run.history.validation_loss)
     # Drawing holds the interpreter lock, which an eager step needs, so draw seldom.
@@ -130,20 +113,20 @@ def _train_with_progress(console: Console, run: "Run", save_every: float) -> int
             if history.step in history.validation_loss and history.step not in reported:
                 reported.add(history.step)
                 loss = history.validation_loss[history.step]
-                _say(console, f"step {history.step:>5}  validation {loss:.4f}  {_figures(history)}")
+                say(console, f"step {history.step:>5}  validation {loss:.4f}  {_figures(history)}")
 
         return run.train(save_every, show)
 
 
-def _conclude(console: Console, run: "Run") -> None:
+def _conclude(console: Console, run: Run) -> None:
     step, steps = run.history.step, run.settings.steps
     if steps in run.history.validation_loss:
-        _say(console, f"Validation loss {run.history.validation_loss[steps]:.4f} after {steps} steps.", "bold")
+        say(console, f"Validation loss {run.history.validation_loss[steps]:.4f} after {steps} steps.", "bold")
     else:
         options = f"--resume --out {shlex.quote(str(run.out))}"
-        _say(console, f"Stopped at step {step} of {steps}. To continue, run the same command with {options}", "bold")
+        say(console, f"Stopped at step {step} of {steps}. To continue, run the same command with {options}", "bold")
     if results.can_plot():
-        _say(console, f"Saved {folder.CHECKPOINT}, {folder.METRICS} and {folder.PLOT} in {run.out}")
+        say(console, f"Saved {folder.CHECKPOINT}, {folder.METRICS} and {folder.PLOT} in {run.out}")
     else:
-        _say(console, f"Saved {folder.CHECKPOINT} and {folder.METRICS} in {run.out}")
-        _say(console, "For a loss plot too: pip install matplotlib")
+        say(console, f"Saved {folder.CHECKPOINT} and {folder.METRICS} in {run.out}")
+        say(console, "For a loss plot too: pip install matplotlib")
