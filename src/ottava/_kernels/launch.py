@@ -34,6 +34,8 @@ _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.float32: "fp32",
     torch.int64: "i64",
+    torch.int32: "i32",
+    torch.uint8: "u8",
 }
 # Gluon is experimental and changes with each Triton release, so it is used only with those that it has run under.
 GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
