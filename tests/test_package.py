@@ -37,9 +37,9 @@ def test_it_imports_and_trains_without_triton_with_one_warning():
     assert result.stderr.count("FallbackWarning:") == 1
 
 
-@pytest.mark.parametrize("module", [ottava, ottava.recipe], ids=["ottava", "recipe"])
+@pytest.mark.parametrize("module", [ottava, ottava.recipe, ottava.compat], ids=["ottava", "recipe", "compat"])
 def test_every_public_name_exists_and_is_documented(module):
-    words = set(re.findall(r"\w+", (DOCS / "api.md").read_text(encoding="utf-8")))
+    words = {word for page in DOCS.glob("*.md") for word in re.findall(r"\w+", page.read_text(encoding="utf-8"))}
     assert [name for name in module.__all__ if not hasattr(module, name) or name not in words] == []
 
 

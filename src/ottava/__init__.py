@@ -1,6 +1,9 @@
 """Train transformers in FP8, with the API of NVIDIA Transformer Engine: `import ottava as te`."""
 
-from ottava import recipe
+import sys as _sys
+import typing as _typing
+
+from ottava import compat, recipe
 from ottava._availability import (
     is_bf16_available,
     is_fp8_available,
@@ -11,6 +14,7 @@ from ottava._availability import (
 from ottava._device import FallbackWarning
 from ottava._graphs import make_graphed_callables
 from ottava._nn.attention import DotProductAttention
+from ottava._nn.checkpoint import checkpoint
 from ottava._nn.linear import LayerNormLinear, Linear
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
@@ -19,6 +23,7 @@ from ottava._nn.rotary import RotaryPositionEmbedding
 from ottava._nn.transformer import TransformerLayer
 from ottava._scaling.region import autocast, fp8_autocast, get_default_recipe
 from ottava._version import __version__
+from ottava.compat import _importer
 
 __all__ = [
     "DotProductAttention",
@@ -33,6 +38,8 @@ __all__ = [
     "TransformerLayer",
     "__version__",
     "autocast",
+    "checkpoint",
+    "compat",
     "fp8_autocast",
     "get_default_recipe",
     "is_bf16_available",
@@ -43,3 +50,11 @@ __all__ = [
     "make_graphed_callables",
     "recipe",
 ]
+
+_importer.serve_as_ottava(_sys.modules[__name__])
+
+if not _typing.TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
+
+    def __getattr__(name: str) -> object:
+        """Transformer Engine's submodules, such as `fp8`, and placeholders for what Ottava lacks."""
+        return _importer.attribute(_sys.modules[__name__], __name__, name)

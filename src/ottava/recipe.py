@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import torch
+
+from ottava import _absent
 
 __all__ = ["DelayedScaling", "Float8BlockScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
 
@@ -168,3 +170,11 @@ class Float8BlockScaling(Recipe):
             raise NotImplementedError("Ottava scales only weights in 128x128 blocks")
         if MMParams(False) in (self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad):
             raise ValueError("Block scaling always uses the split accumulator")
+
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
+
+    def __getattr__(name: str) -> type:
+        if name not in _absent.RECIPES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _absent.placeholder(name)

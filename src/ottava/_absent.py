@@ -1,0 +1,88 @@
+"""The parts of Transformer Engine that Ottava lacks, and what to use in place of each."""
+
+import functools
+from typing import Any, NoReturn
+
+_MOE = "MoE layers or routing", "Give each expert a Linear or a LayerNormMLP, and route tokens in PyTorch"
+_FORMATS = "MXFP8 or NVFP4", "Use Float8BlockScaling, Float8CurrentScaling or DelayedScaling"
+_CUSTOM = "custom recipes or quantizers", "Use DelayedScaling, Float8CurrentScaling or Float8BlockScaling"
+_TENSORS = "public quantized tensors", "Modules take and return plain tensors; quantized_model_init gives FP8 weights"
+_OVERLAP = "userbuffers", "Leave the call out: the ub_* arguments need no set-up"
+_TRACKER = "RNG tracker", "Seed PyTorch's own generator, which checkpoint replays"
+_OFFLOAD = "CPU offloading", "Use checkpoint, or autocast(memory='lean')"
+_LOSS = "fused cross entropy", "Use torch.nn.functional.cross_entropy"
+_ONNX = "ONNX export", "Load export_state_dict(model) into a PyTorch model, and export that"
+_ATTENTION = "linear attention or fused MLA", "Use DotProductAttention, or another library for these layers"
+_OPTIMIZERS = "optimizers", "Use torch.optim, such as AdamW(fused=True)"
+_FUSED_ROPE = "rotary embedding of packed QKV", "Call apply_rotary_pos_emb on the queries and on the keys"
+_OPS = "operation fuser", "Use Linear, LayerNormLinear and LayerNormMLP, which are fused already"
+_NATIVE = "C++ extension", "Use the modules, such as Linear"
+_JAX = "JAX API", "Use its PyTorch API, or NVIDIA's Transformer Engine"
+_DEBUG = "debug API", "Read a module's fp8_meta for its scales"
+
+
+def _each(lack: tuple[str, str], names: str) -> dict[str, tuple[str, str]]:
+    return dict.fromkeys(names.split(), lack)
+
+
+RECIPES = _each(_FORMATS, "MXFP8BlockScaling NVFP4BlockScaling") | _each(_CUSTOM, "CustomRecipe QParams")
+TOP_LEVEL = (
+    _each(_MOE, "GroupedLinear Fp8Padding Fp8Unpadding moe_permute moe_unpermute moe_permute_with_probs")
+    | _each(_MOE, "moe_permute_and_pad_with_probs moe_sort_chunks_by_index moe_sort_chunks_by_index_with_probs")
+    | _each(_FORMATS, "MXFP8Quantizer MXFP8Tensor MXFP8TensorStorage NVFP4Quantizer NVFP4Tensor NVFP4TensorStorage")
+    | _each(_CUSTOM, "Quantizer Float8Quantizer Float8CurrentScalingQuantizer Float8BlockQuantizer")
+    | _each(_TENSORS, "DType QuantizedTensor QuantizedTensorStorage Float8Tensor Float8TensorStorage")
+    | _each(_TENSORS, "Float8BlockwiseQTensor Float8BlockwiseQTensorStorage")
+    | _each(_OVERLAP, "initialize_ub destroy_ub UserBufferQuantizationMode")
+    | _each(_TRACKER, "CudaRNGStatesTracker")
+    | _each(_OFFLOAD, "get_cpu_offload_context mark_not_offload ManualOffloadSynchronizer")
+    | _each(_LOSS, "parallel_cross_entropy")
+    | _each(_ONNX, "onnx_export")
+    | _each(_ATTENTION, "GatedDeltaNetAttention GatedDeltaNet2Attention GatedDeltaProductAttention")
+    | _each(_ATTENTION, "FusedMLAQUpProjFunction FusedMLAQUpProjRopeQuant")
+    | _each(_OPTIMIZERS, "newton_schulz newton_schulz_tp")
+)
+NAMES = RECIPES | TOP_LEVEL | _each(_FUSED_ROPE, "apply_fused_qkv_rotary_pos_emb")
+MODULES = (
+    _each(_OPS, "ops")
+    | _each(_OPTIMIZERS, "optimizers")
+    | _each(_MOE, "permutation router ep")
+    | _each(_OFFLOAD, "cpu_offload cpu_offload_v1")
+    | _each(_LOSS, "cross_entropy")
+    | _each(_ONNX, "export")
+    | _each(_CUSTOM, "custom_recipes")
+    | _each(_NATIVE, "cpp_extensions")
+    | _each(_JAX, "jax")
+    | _each(_DEBUG, "debug")
+)
+
+
+def explain(name: str) -> str:
+    feature, advice = (NAMES | MODULES)[name]
+    return f"Ottava does not support {name}: it has no {feature}. {advice}"
+
+
+class _Absent(type):
+    """Scripts import such a name, subclass it or pass it to `isinstance` on paths that never use it."""
+
+    _message: str
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(cls._message)
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        raise AttributeError(cls._message)
+
+
+@functools.cache
+def placeholder(name: str) -> type:
+    """What stands for an absent class or function. Calling it raises."""
+    message = explain(name)
+    return _Absent(name, (), {"_message": message, "__doc__": message, "__module__": __name__})
+
+
+def __getattr__(name: str) -> type:
+    """Pickle looks for a placeholder here."""
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return placeholder(name)

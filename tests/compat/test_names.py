@@ -1,0 +1,112 @@
+"""Transformer Engine's dotted names, and the ones that Ottava lacks, under `import ottava as te`."""
+
+import importlib
+import importlib.util
+import inspect
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import ottava as te
+from ottava import _absent
+from ottava.compat._layout import SUBMODULES
+
+PAGE = (Path(__file__).parents[2] / "docs" / "transformer-engine.md").read_text(encoding="utf-8")
+
+
+def test_submodules_are_attributes_and_can_be_imported():
+    from ottava.attention.rope import RotaryPositionEmbedding
+    from ottava.common import recipe
+    from ottava.common.recipe import Format
+
+    assert te.attention.rope.RotaryPositionEmbedding is RotaryPositionEmbedding is te.RotaryPositionEmbedding
+    assert (recipe.DelayedScaling, Format) == (te.recipe.DelayedScaling, te.recipe.Format)
+    assert te.distributed.checkpoint is te.checkpoint
+    assert isinstance(te.LayerNormMLP(16, 16), te.module.base.TransformerEngineBaseModule)
+    assert not isinstance(torch.nn.Linear(1, 1), te.module.base.TransformerEngineBaseModule)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "fp8_block_scaling", "mxfp8", "nvfp4"])
+def test_support_checks_give_the_reason(kind, monkeypatch):
+    monkeypatch.setattr(te._availability, "_current_path", lambda: te._device.Path("", "", "no blocks"))
+    expected = getattr(te, f"is_{kind}_available")(return_reason=True)
+    assert getattr(te.fp8, f"check_{kind}_support")() == expected
+    assert getattr(te.quantization.FP8GlobalStateManager, f"is_{kind}_available")() == expected
+
+
+def test_the_manager_describes_the_innermost_region():
+    manager, recipe = te.fp8.FP8GlobalStateManager, te.recipe.DelayedScaling(margin=3)
+    with te.autocast(recipe=recipe):
+        assert (manager.is_fp8_enabled(), manager.get_fp8_recipe()) == (True, recipe)
+        with te.autocast(enabled=False):
+            assert not manager.is_fp8_enabled()
+    assert (manager.is_fp8_enabled(), manager.get_fp8_recipe()) == (False, te.get_default_recipe())
+
+
+@pytest.mark.parametrize(
+    ("use", "advice"),
+    [
+        (lambda: te.GroupedLinear(2, 16, 16), "GroupedLinear: it has no MoE.*each expert a Linear"),
+        (lambda: te.moe_permute(None, None, 1), "moe_permute: it has no MoE"),
+        (lambda: te.recipe.MXFP8BlockScaling(), "MXFP8BlockScaling.*Use Float8BlockScaling"),
+        (lambda: te.common.recipe.NVFP4BlockScaling(), "NVFP4BlockScaling.*Use Float8BlockScaling"),
+        (lambda: te.recipe.CustomRecipe(qfactory=None), "CustomRecipe.*Use DelayedScaling"),
+        (lambda: te.module.base.initialize_ub([1, 1], 2), "initialize_ub: it has no userbuffers"),
+    ],
+)
+def test_using_an_absent_name_says_what_to_do(use, advice):
+    with pytest.raises(NotImplementedError, match=f"Ottava does not support {advice}"):
+        use()
+
+
+def test_an_absent_name_is_harmless_until_it_is_called():
+    from ottava import GroupedLinear
+    from ottava.recipe import MXFP8BlockScaling
+
+    class Experts(GroupedLinear):
+        def __init__(self): ...
+
+    assert not isinstance(te.get_default_recipe(), MXFP8BlockScaling | te.Float8Tensor)
+    assert pickle.loads(pickle.dumps(MXFP8BlockScaling)) is te.fp8.MXFP8BlockScaling
+    assert inspect.unwrap(GroupedLinear) is GroupedLinear and inspect.signature(GroupedLinear)
+    with pytest.raises(NotImplementedError, match="GroupedLinear"):
+        Experts()
+    with pytest.raises(AttributeError, match="Ottava does not support DType"):
+        _ = te.DType.kFloat8E4M3
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["import ottava.optimizers", "from ottava import optimizers", "from ottava.optimizers import FusedAdam"],
+)
+def test_an_absent_module_fails_to_import_so_that_a_caller_can_fall_back(statement):
+    with pytest.raises(ImportError, match=r"Ottava does not support optimizers.*torch\.optim"):
+        exec(statement, {})
+
+
+def test_an_absent_module_is_no_attribute():
+    with pytest.raises(AttributeError, match=r"Ottava does not support ops.*LayerNormMLP"):
+        te.ops.Sequential()
+
+
+def test_other_names_fail_as_usual():
+    assert not any(hasattr(module, name) for module in (te, te.recipe, te.fp8) for name in ("Linaer", "__wrapped__"))
+    assert importlib.util.find_spec("ottava.linaer") is None
+    with pytest.raises(ImportError, match=r"Ottava.* has no ottava\.utils\.make_weak_ref"):
+        from ottava.utils import make_weak_ref  # noqa: F401
+
+
+@pytest.mark.parametrize("path", ["ottava", "ottava.recipe", *(p for p in SUBMODULES if p.startswith("ottava."))])
+def test_listings_hold_only_what_works(path):
+    module = importlib.import_module(path)
+    assert set(module.__all__) <= dict(inspect.getmembers(module)).keys()
+    assert not set(dir(module)) & {*_absent.NAMES, *_absent.MODULES}
+
+
+def test_the_page_names_every_submodule_and_query():
+    paths = [path.removeprefix("ottava.") for path in SUBMODULES if path.startswith("ottava.")]
+    names = {word for path in paths for word in path.split(".")} | {*te.compat._queries.__all__, *_absent.MODULES}
+    assert names - set(re.findall(r"\w+", PAGE)) == set()
