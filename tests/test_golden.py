@@ -11,6 +11,7 @@ import ottava
 
 DELAYED = ("linear-delayed", "norm-linear", "mlp-gelu", "layer-default", "layer-llama")
 CASES = (*DELAYED, "linear-current", "linear-block", "mlp-swiglu")
+WITHOUT_FP8 = ("layer-bert", "layer-decoder", "attention-window")
 
 
 @functools.cache
@@ -28,8 +29,8 @@ def build(case, device):
 
 def run(case, device, fp8):
     """The last step's output and gradients, and the module after it."""
-    module, (kind, options) = build(case, device), case["recipe"]
-    recipe = getattr(ottava.recipe, kind)(**options) if fp8 else None
+    module = build(case, device)
+    recipe = getattr(ottava.recipe, case["recipe"][0])(**case["recipe"][1]) if fp8 else None
     call = {name: value.to(device) for name, value in case["call"].items()}
     for source, grad in zip(case["inputs"], case["grads"], strict=True):
         module.zero_grad()
@@ -55,10 +56,15 @@ def assert_scales(module, expected, tolerance):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
 
 
-@pytest.mark.parametrize("name", CASES)
+def test_every_record_is_used():
+    assert set(records()) == {*CASES, *WITHOUT_FP8}
+
+
+@pytest.mark.parametrize("name", CASES + WITHOUT_FP8)
 def test_high_precision_agrees_to_bf16_rounding(name, device):
     case = records()[name]
-    ours, _ = run(case, device, fp8=False)
+    ours, module = run(case, device, fp8=False)
+    assert list(module.state_dict()) == list(case["state"])
     for key in case["exact"]:
         assert error(case, ours, key) <= (0.015 if case["module"] == "LayerNormMLP" else 0.025), key
 
@@ -80,6 +86,5 @@ def test_fp8_is_as_accurate_and_the_scales_agree(name, device):
 def test_trained_scales_load_exactly(name, device):
     case = records()[name]
     module = build(case, device)
-    assert list(module.state_dict()) == list(case["state"])
     module.load_state_dict(case["state"] | case["trained_extra_state"])
     assert_scales(module, case["scales"], 0)

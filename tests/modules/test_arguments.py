@@ -12,25 +12,12 @@ TENSOR = torch.zeros(3)
 # A value for each option that is not built, whichever module takes it.
 NOT_BUILT = {
     "tp_size": 2,
-    **dict.fromkeys(("softcap", "drop_path_rate"), 0.5),
-    **dict.fromkeys(("fuse_wgrad_accumulation", "delay_wgrad_compute", "checkpoint", "return_max_logit"), True),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "output_layernorm", "parallel_attention_mlp"), True),
-    **dict.fromkeys(("fp8_output", "fp8_grad"), True),
-    **dict.fromkeys(("attention_mask", "enc_dec_attn_mask", "encoder_output", "qkv_layer", "kv_layer"), TENSOR),
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded"), TENSOR),
-    **dict.fromkeys(("core_attention_bias", "alibi_slopes", "score_mod_tensors", "score_mod_bprop_tensors"), TENSOR),
+    **dict.fromkeys(("delay_wgrad_compute", "checkpoint", "return_max_logit", "fp8_output", "fp8_grad"), True),
+    **dict.fromkeys(("score_mod_tensors", "score_mod_bprop_tensors"), TENSOR),
     **dict.fromkeys(("get_rng_state_tracker", "score_mod", "score_mod_bprop"), print),
-    **dict.fromkeys(("cp_group", "inference_params", "thd_attention_policies"), object()),
-    **dict.fromkeys(("attn_mask_type", "self_attn_mask_type"), "padding,causal"),
-    **dict.fromkeys(("qkv_format", "attn_input_format"), "thd"),
-    "window_size": (3, 0),
-    "attention_type": "cross",
-    "layer_type": "decoder",
-    "softmax_type": "off-by-one",
-    "qk_norm_type": "RMSNorm",
-    "core_attention_bias_type": "alibi",
+    **dict.fromkeys(("cp_group", "thd_attention_policies"), object()),
 }
-# These are hints, or matter only with several ranks or with an option that is not built.
+# These are hints, or matter only with several ranks or with another option.
 NO_EFFECT = {
     **dict.fromkeys(("sequence_parallel", "set_parallel_mode", "return_layernorm_output_gathered"), True),
     **dict.fromkeys(("save_original_input", "checkpoint_core_attention", "bf16_backward", "pad_between_seqs"), True),

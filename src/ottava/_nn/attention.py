@@ -6,42 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava._nn import checks
-from ottava._nn.base import Module
-from ottava._ops.attention import attend
+from ottava._autograd.attention import attend, attend_cached
+from ottava._nn import checks, masks
+from ottava._nn.base import Device, Module
+from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
+from ottava._nn.inference import InferenceParams, checked_cache
+from ottava._nn.masks import CAUSAL, UNMASKED, Options, Sizes, Window
+from ottava._ops.attention import attend_densely
+from ottava._ops.pattern import Pattern
+from ottava._records import Rotary
 from ottava._scaling.eager import not_compiled
-
-Window = tuple[int, int] | None
-_OTHER_MASKS = (
-    "padding",
-    "padding_causal",
-    "causal_padding",
-    "causal_bottom_right",
-    "padding_causal_bottom_right",
-    "arbitrary",
-)
-
-
-def is_causal(mask_type: str, window_size: Window) -> bool:
-    mask_type = mask_type.replace(",", "_")
-    if mask_type in _OTHER_MASKS:
-        raise NotImplementedError(f"Ottava does not support the mask type {mask_type!r} yet")
-    checks.one_of("The mask type", mask_type, ("causal", "no_mask"))
-    if window_size is not None and tuple(window_size) not in ((-1, -1), (-1, 0 if mask_type == "causal" else -1)):
-        raise NotImplementedError("Ottava does not support window_size yet")
-    return mask_type == "causal"
-
-
-def is_batch_first(qkv_format: str) -> bool:
-    if qkv_format == "thd":
-        raise NotImplementedError("Ottava does not support the format 'thd' yet")
-    checks.one_of("The format", qkv_format, ("sbhd", "bshd"))
-    return qkv_format == "bshd"
-
-
-def merged(context: Tensor, batch_first: bool) -> Tensor:
-    """From `[batch, heads, sequence, dim]` to the hidden states' layout."""
-    return context.permute((0, 2, 1, 3) if batch_first else (2, 0, 1, 3)).flatten(2)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -55,8 +29,11 @@ def _aligned(x: Tensor) -> Tensor:
 class DotProductAttention(Module):
     """`softmax(q @ k.T * softmax_scale) @ v` over `[sequence, batch, heads, dim]`, or batch first with "bshd".
 
-    The result has its heads merged. Attention always runs in high precision.
+    With "thd" the sequences are packed into `[tokens, heads, dim]`. The result has its heads merged. A mask is True
+    where it hides. Attention always runs in high precision.
     """
+
+    softmax_offset: Tensor | None
 
     def __init__(
         self,
@@ -83,19 +60,14 @@ class DotProductAttention(Module):
         softmax_type: str = "vanilla",
         return_max_logit: bool = False,
         name: str | None = None,
+        *,
+        device: Device = None,
     ) -> None:
         super().__init__()
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
-        checks.unsupported(
-            attention_type=attention_type == "cross",
-            softcap=softcap,
-            cp_group=cp_group,
-            softmax_type=softmax_type != "vanilla",
-            return_max_logit=return_max_logit,
-        )
+        checks.unsupported(cp_group=cp_group, return_max_logit=return_max_logit)
         checks.one_of("attention_type", attention_type, ("self", "cross"))
-        is_causal(attn_mask_type, window_size)
-        is_batch_first(qkv_format)
+        checks.one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
         if groups < 1 or num_attention_heads < 1 or num_attention_heads % groups:
             raise ValueError(f"{num_attention_heads} heads cannot be shared equally among {groups} GQA groups")
@@ -104,9 +76,17 @@ class DotProductAttention(Module):
             raise ValueError(f"A head must have at least one channel, not {kv_channels}")
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
         self.attention_dropout = checks.rate("attention_dropout", attention_dropout)
-        self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
+        self.qkv_format, self.attention_type = checked_format("qkv_format", qkv_format), attention_type
+        self.attn_mask_type = masks.checked_mask_type(attn_mask_type)
+        self.window_size = masks.checked_window(window_size, self.attn_mask_type)
+        self.bottom_right_diagonal, self.softcap = bottom_right_diagonal, masks.checked_softcap(softcap)
         self.layer_number, self.name = layer_number, name
         self.softmax_scale = self._dims[0] ** -0.5 if softmax_scale is None else softmax_scale
+        self.softmax_type = softmax_type
+        if softmax_type == "learnable":
+            self._add_parameter("softmax_offset", (num_attention_heads,), torch.nn.init.zeros_, None, device)
+        else:
+            self.softmax_offset = None
 
     @not_compiled
     def forward(
@@ -147,52 +127,105 @@ class DotProductAttention(Module):
         thd_attention_policy_dispatch: str = "auto",
     ) -> Tensor:
         checks.unsupported(
-            attention_mask=attention_mask,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
-            softcap=softcap,
-            core_attention_bias_type=core_attention_bias_type != "no_bias",
-            core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
-            inference_params=inference_params,
             fp8_output=fp8_output,
             score_mod=score_mod,
             score_mod_bprop=score_mod_bprop,
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
-            qkv_layer=qkv_layer,
-            kv_layer=kv_layer,
             thd_attention_policies=thd_attention_policies,
         )
-        if query_layer is None or key_layer is None or value_layer is None:
-            raise TypeError("query_layer, key_layer and value_layer are all required")
-        batch_first = is_batch_first(qkv_format or self.qkv_format)
-        self._check_shapes(query_layer, key_layer, value_layer, batch_first)
-        dtype, order = checks.autocast_dtype(query_layer), (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
-        query, key, value = (
-            _aligned(x.to(dtype or x.dtype)).permute(order) for x in (query_layer, key_layer, value_layer)
+        qkv_format = checked_format("qkv_format", qkv_format or self.qkv_format)
+        inputs = _unpacked(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
+        sizes, device, mixed = self._sizes(*inputs, qkv_format), inputs[0].device, checks.autocast_dtype(inputs[0])
+        for name, x in zip(("query_layer", "key_layer", "value_layer"), inputs, strict=True):
+            check_tensor(name, x, device, *(masks.FLOATS if mixed or name == "query_layer" else [inputs[0].dtype]))
+        dtype = mixed or inputs[0].dtype
+        if inference_params is not None:
+            if sizes.queries != sizes.keys:
+                raise ValueError("With inference_params, pass only the new tokens' keys and values, one for each query")
+            self._admit(checked_cache(inference_params), sizes, qkv_format, dtype, device)
+        options = Options(
+            attn_mask_type or self.attn_mask_type,
+            self.window_size if window_size is None else window_size,
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+            self.softcap if softcap is None else softcap,
+            *(core_attention_bias_type, core_attention_bias, alibi_slopes, attention_mask),
+            *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, inference_params),
         )
-        causal = is_causal(attn_mask_type or self.attn_mask_type, window_size)
-        return merged(self._attend(query, key, value, causal), batch_first)
+        pattern = masks.checked_pattern(options, sizes, qkv_format == "thd", self.attention_type == "cross", device)
+        query, key, value = (heads_first(_aligned(x.to(dtype)), qkv_format) for x in inputs)
+        return self._attend(query, key, value, pattern, qkv_format, inference_params)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state_dict.pop(prefix + "fused_attention._extra_state", None)  # Older Transformer Engines saved this.
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
-        return attend(query, key, value, causal, self.attention_dropout if self.training else 0.0, self.softmax_scale)
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pattern: Pattern,
+        qkv_format: str,
+        cache: InferenceParams | None,
+        rotary: Rotary | None = None,
+    ) -> Tensor:
+        """From `[batch, heads, tokens, dim]` to the hidden states' layout.
 
-    def _check_shapes(self, query: Tensor, key: Tensor, value: Tensor, batch_first: bool) -> None:
+        With a `cache`, the queries' heads may be `[groups, members]`, and `rotary` is applied on the way into it.
+        """
+        dropout, scale = self.attention_dropout if self.training else 0.0, float(self.softmax_scale)
+        if (pattern is CAUSAL or pattern is UNMASKED) and self.softmax_type == "vanilla":
+            context = attend_densely(query, key, value, pattern is CAUSAL, dropout, scale)
+            return tokens_first(context, qkv_format).flatten(-2)
+        pattern = pattern._replace(offsets=self._offsets(query.device), scale=scale, batch_first=qkv_format != "sbhd")
+        if cache is None:
+            context = attend(query, key, value, pattern, dropout)
+        else:
+            query = query if query.ndim == 5 else query.unflatten(1, (self.num_gqa_groups, -1))
+            caches = cache._caches(self._layer, len(query), qkv_format == "thd")
+            context = attend_cached(query, key, value, caches, pattern, rotary, dropout)
+        return tokens_first(context, qkv_format).flatten(-2)
+
+    @property
+    def _layer(self) -> int:
+        return 1 if self.layer_number is None else self.layer_number
+
+    def _admit(
+        self, cache: InferenceParams, sizes: Sizes, qkv_format: str, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        cache._admit(sizes.batch, sizes.queries, qkv_format == "thd", (self.num_gqa_groups, *self._dims), dtype, device)
+        cache._claim(self._layer, self)
+
+    def _offsets(self, device: torch.device) -> Tensor | None:
+        if self.softmax_offset is None:
+            vanilla = self.softmax_type == "vanilla"
+            return None if vanilla else torch.zeros(self.num_attention_heads, dtype=torch.float32, device=device)
+        checks.shaped("softmax_offset", self.softmax_offset, self.num_attention_heads)
+        check_tensor("softmax_offset", self.softmax_offset, device, *masks.FLOATS)
+        return self.softmax_offset.float().contiguous()
+
+    def _sizes(self, query: Tensor, key: Tensor, value: Tensor, qkv_format: str) -> Sizes:
         heads, groups, (dim, value_dim) = self.num_attention_heads, self.num_gqa_groups, self._dims
-        tails, batch = ((heads, dim), (groups, dim), (groups, value_dim)), 0 if batch_first else 1
-        if (
-            any(x.shape[2:] != tail for x, tail in zip((query, key, value), tails, strict=True))
-            or key.shape[:2] != value.shape[:2]
-            or query.shape[batch] != key.shape[batch]
-        ):
-            raise ValueError(
-                f"Queries, keys and values must be 4-D, share a batch size, and end in {', '.join(map(str, tails))}, "
-                f"but they are {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
-            )
+        tails, leading = ((heads, dim), (groups, dim), (groups, value_dim)), 1 if qkv_format == "thd" else 2
+        if all(x.shape[leading:] == tail for x, tail in zip((query, key, value), tails, strict=True)):
+            (batch, queries), (key_batch, keys) = (batch_and_tokens("", x, qkv_format, 2) for x in (query, key))
+            if batch == key_batch and key.shape[:-1] == value.shape[:-1]:
+                return Sizes(batch, heads, queries, keys)
+        raise ValueError(
+            f"Queries, keys and values must be {leading + 2}-D, share a batch size, and end in "
+            f"{', '.join(map(str, tails))}, but they are {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
+        )
+
+
+def _unpacked(query: Any, key: Any, value: Any, qkv: Any, kv: Any, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    given = [x is not None for x in (query, key, value, qkv, kv)]
+    if given == [True, True, True, False, False]:
+        return query, key, value
+    if given not in ([False, False, False, True, False], [True, False, False, False, True]):
+        raise ValueError("Give query_layer, key_layer and value_layer; or query_layer and kv_layer; or qkv_layer alone")
+    checks.one_of("qkv_interleave_dim", dim, (-3, -2))
+    name, packed, parts = ("kv_layer", kv, 2) if qkv is None else ("qkv_layer", qkv, 3)
+    if packed.ndim < 4 or packed.shape[dim] != parts:
+        raise ValueError(f"{name} must have size {parts} in dimension {dim}, but its shape is {list(packed.shape)}")
+    return (query, *packed.unbind(dim))[-3:]

@@ -7,18 +7,38 @@ import torch
 from torch import Tensor
 
 from ottava import _autograd
+from ottava._autograd.attention import rotate
 from ottava._nn import checks
-from ottava._nn.attention import DotProductAttention, Window, is_batch_first, is_causal, merged
-from ottava._nn.base import Device, Initializer
+from ottava._nn.attention import DotProductAttention
+from ottava._nn.base import Device, Initializer, Module
+from ottava._nn.formats import batch_and_tokens, checked_format, heads_first, tokens_first
+from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.linear import LayerNormLinear, Linear, Projection
-from ottava._nn.rotary import Angles, checked_rotary
-from ottava._ops import twins
-from ottava._records import Heads, Rotary
+from ottava._nn.masks import Options, Sizes, Window, checked_pattern
+from ottava._nn.norm import LayerNorm, RMSNorm
+from ottava._nn.rotary import Angles, checked_rotary, token_angles
+from ottava._ops.pattern import Pattern
+from ottava._ops.twins.heads import view_heads
+from ottava._records import Heads, Norm, Rotary
 from ottava._scaling.eager import not_compiled
 
 
+class L2Normalization(Module):
+    """`x / sqrt(sum(x^2) + eps)` over the last dimension, which is an RMSNorm with a fixed gain."""
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    @not_compiled
+    def forward(self, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        gain = x.new_full((width,), width**-0.5, dtype=torch.float32)
+        return _autograd.normalize(x, Norm(gain, None, self.eps / width, False, False))
+
+
 class MultiheadAttention(torch.nn.Module):
-    """[norm], the QKV projection, [rotary embedding], attention, and the output projection."""
+    """[norm], the QKV projection, [rotary embedding], [QK norm], attention, and the output projection."""
 
     def __init__(
         self,
@@ -70,39 +90,54 @@ class MultiheadAttention(torch.nn.Module):
         super().__init__()
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.one_of("attention_type", attention_type, ("self", "cross"))
-        checks.unsupported(attention_type=attention_type == "cross", qk_norm_type=qk_norm_type)
+        checks.one_of("qk_norm_type", qk_norm_type, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
+        if fuse_wgrad_accumulation and not fuse_qkv_params:
+            raise ValueError("fuse_wgrad_accumulation needs fuse_qkv_params=True")
         dim = kv_channels or hidden_size // max(num_attention_heads, 1)
         core = DotProductAttention(
-            *(num_attention_heads, dim, num_gqa_groups, attention_dropout, qkv_format, attn_mask_type, window_size),
-            softcap=softcap,
+            *(num_attention_heads, dim, num_gqa_groups, attention_dropout, checked_format("The format", qkv_format)),
+            *(attn_mask_type, window_size, bottom_right_diagonal, softcap),
             layer_number=layer_number,
+            attention_type=attention_type,
             softmax_type=softmax_type,
+            device=device,
         )
         heads, groups = core.num_attention_heads, core.num_gqa_groups
-        self._heads = Heads(
-            heads, groups, dim, bool(fuse_qkv_params and qkv_weight_interleaved), is_batch_first(qkv_format)
-        )
+        self._heads = Heads(heads, groups, dim, bool(fuse_qkv_params and qkv_weight_interleaved), qkv_format != "sbhd")
         self.hidden_size, self.num_attention_heads, self.num_gqa_groups = hidden_size, heads, groups
-        self.attn_mask_type, self.qkv_format = attn_mask_type, qkv_format
-        self.layer_number, self.name = layer_number, name
+        self.attn_mask_type, self.window_size, self.softcap = core.attn_mask_type, core.window_size, core.softcap
+        self.bottom_right_diagonal, self.attention_type = bottom_right_diagonal, attention_type
+        self.qkv_format, self.layer_number, self.name = qkv_format, layer_number, name
         self.input_layernorm, self.rotary_pos_interleaved = input_layernorm, rotary_pos_interleaved
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output and input_layernorm
+        self.qk_norm_before_rope = qk_norm_before_rope
+        self.q_norm, self.k_norm = (_qk_norm(qk_norm_type, dim, qk_norm_eps, params_dtype, device) for _ in range(2))
 
         shared: dict[str, Any] = {"bias": bias, "params_dtype": params_dtype, "device": device}
         shared["fuse_wgrad_accumulation"] = fuse_wgrad_accumulation
-        split = None if fuse_qkv_params else {"query": heads * dim, "key": groups * dim, "value": groups * dim}
+        cross, key_value = attention_type == "cross", {"key": groups * dim, "value": groups * dim}
+        rows = {"query": heads * dim} | ({} if cross else key_value)
+        first: Projection
         if input_layernorm:
-            self.layernorm_qkv = LayerNormLinear(
-                *(hidden_size, self._heads.width, layernorm_epsilon),
+            first = LayerNormLinear(
+                *(hidden_size, sum(rows.values()), layernorm_epsilon),
                 init_method=init_method,
                 normalization=normalization,
                 return_layernorm_output=return_layernorm_output,
-                parameters_split=split,
+                parameters_split=None if fuse_qkv_params else rows,
                 zero_centered_gamma=zero_centered_gamma,
                 **shared,
             )
         else:
-            self.qkv = Linear(hidden_size, self._heads.width, init_method=init_method, parameters_split=split, **shared)
+            split = None if fuse_qkv_params or cross else rows
+            first = Linear(hidden_size, sum(rows.values()), init_method=init_method, parameters_split=split, **shared)
+        self._first = (("qkv", "layernorm_qkv"), ("query_layer", "layernorm_query"))[cross][bool(input_layernorm)]
+        self.add_module(self._first, first)
+        if cross:
+            split = None if fuse_qkv_params else key_value
+            self.key_value = Linear(
+                hidden_size, 2 * groups * dim, init_method=init_method, parameters_split=split, **shared
+            )
         self.core_attention = core
         self.proj = Linear(
             heads * dim, hidden_size, init_method=output_layer_init_method, return_bias=return_bias, **shared
@@ -138,54 +173,130 @@ class MultiheadAttention(torch.nn.Module):
         *,
         _residual_dropout: float | None = None,
     ) -> Any:
-        checks.unsupported(
-            attention_mask=attention_mask,
-            encoder_output=encoder_output,
-            inference_params=inference_params,
-            core_attention_bias_type=core_attention_bias_type != "no_bias",
-            core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
-            thd_attention_policies=thd_attention_policies,
-            softcap=softcap,
+        """With `_residual_dropout`, which needs `_is_fusable`, the result is `hidden_states + dropout(result)`."""
+        checks.unsupported(thd_attention_policies=thd_attention_policies)
+        qkv_format, cross, cache = self.qkv_format, self.attention_type == "cross", inference_params
+        packed, device = qkv_format == "thd", hidden_states.device
+        sizes = self._sizes(hidden_states, encoder_output, cache)
+        options = Options(
+            attn_mask_type or self.attn_mask_type,
+            self.window_size if window_size is None else window_size,
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+            self.softcap if softcap is None else softcap,
+            *(core_attention_bias_type, core_attention_bias, alibi_slopes, attention_mask),
+            *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, cache),
         )
-        if hidden_states.ndim != 3:
-            raise ValueError(f"hidden_states must have 3 dimensions, but its shape is {list(hidden_states.shape)}")
-        heads, mask_type = self._heads, attn_mask_type or self.attn_mask_type
-        causal, sequence = is_causal(mask_type, window_size), hidden_states.shape[heads.batch_first]
-        rotary = checked_rotary(rotary_pos_emb, self.rotary_pos_interleaved, sequence, heads.dim, hidden_states.device)
-        if _residual_dropout is None and not self._is_fusable():
-            return self._call_children(hidden_states, rotary, mask_type, is_first_microbatch)
+        pattern = checked_pattern(options, sizes, packed, cross, device)
+        fused, has_norm = _residual_dropout is not None or self._is_fusable(), self.q_norm is not None
+        # The rotation rides on the kernel that fills the cache or that splits the heads, unless a norm is in the way.
+        rotates_in_cache = fused and cache is not None and (self.qk_norm_before_rope or not has_norm)
+        rotary = None
+        if rotary_pos_emb is not None:
+            rotary = self._rotary(rotary_pos_emb, sizes, cache, device)
+            rotary = rotary if rotates_in_cache else _by_token(rotary, pattern, sizes, cache)
 
-        operands = self._qkv()._operands(hidden_states, is_first_microbatch)
-        query, key, value, x = _autograd.project_heads(*operands, heads, rotary)
-        context = merged(self.core_attention._attend(query, key, value, causal), heads.batch_first)
-        if _residual_dropout is None:
-            return self.proj(context, is_first_microbatch)
-        return _autograd.project(*self.proj._operands(context, is_first_microbatch), _residual_dropout, x)
+        caching = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
+        if fused and not cross and cache is None:
+            now, rotary = (None, rotary) if has_norm and self.qk_norm_before_rope else (rotary, None)
+            first: Projection = getattr(self, self._first)
+            operands = first._operands(hidden_states[None] if packed else hidden_states, is_first_microbatch)
+            query, key, value, residual = _autograd.project_heads(*operands, self._heads, now)
+            residual, normalized = residual.squeeze(0) if packed else residual, None
+        else:
+            query, key, value, normalized = self._project(hidden_states, encoder_output, caching)
+            query, residual = query if rotates_in_cache and not has_norm else query.flatten(1, 2), hidden_states
 
-    def _qkv(self) -> Projection:
-        return self.layernorm_qkv if self.input_layernorm else self.qkv
+        if has_norm and self.qk_norm_before_rope:
+            query, key = self._normalize(query, key)
+        if rotary is not None and not rotates_in_cache:
+            query, key = rotate(query, rotary.query, rotary.interleaved), rotate(key, rotary.key, rotary.interleaved)
+            rotary = None
+        if has_norm and not self.qk_norm_before_rope:
+            query, key = self._normalize(query, key)
+
+        if fused:
+            context = self.core_attention._attend(query, key, value, pattern, qkv_format, cache, rotary)
+        else:
+            given = {name: option for name, option in options._asdict().items() if option is not None}
+            context = self.core_attention(*(tokens_first(x, qkv_format) for x in (query, key, value)), **given)
+        if _residual_dropout is not None:
+            return _autograd.project(*self.proj._operands(context, is_first_microbatch), _residual_dropout, residual)
+        output = self.proj(context, **caching)
+        if normalized is None:
+            return output
+        return (*output, normalized) if self.return_bias else (output, normalized)
 
     def _is_fusable(self) -> bool:
+        """If not, each child is called as a module, as one that has hooks or has been replaced must be."""
         return (
             not self.return_layernorm_output
-            and checks.can_bypass(self._qkv(), LayerNormLinear if self.input_layernorm else Linear)
+            and checks.can_bypass(getattr(self, self._first), LayerNormLinear if self.input_layernorm else Linear)
             and checks.can_bypass(self.core_attention, DotProductAttention)
             and checks.can_bypass(self.proj, Linear)
         )
 
-    def _call_children(self, x: Tensor, rotary: Rotary | None, mask_type: str, is_first_microbatch: bool | None) -> Any:
-        """The same result with each child called as a module, for those that have hooks or have been replaced."""
-        caching = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
-        packed = self._qkv()(x, **caching)
-        packed, *normalized = packed if self.return_layernorm_output else (packed,)
-        order = (0, 2, 1, 3) if self._heads.batch_first else (2, 0, 1, 3)
-        query, key, value = (part.permute(order) for part in twins.split_heads(packed, self._heads, rotary))
-        output = self.proj(self.core_attention(query, key, value, attn_mask_type=mask_type), **caching)
-        if not normalized:
-            return output
-        return (*output, *normalized) if self.return_bias else (output, *normalized)
+    def _sizes(self, x: Tensor, encoder_output: Tensor | None, cache: InferenceParams | None) -> Sizes:
+        """Those of the scores, once the inputs are known to fit each other."""
+        batch, queries = batch_and_tokens("hidden_states", x, self.qkv_format, 1)
+        sizes = Sizes(batch, self.num_attention_heads, queries, queries)
+        if (encoder_output is None) == (self.attention_type == "cross"):
+            raise ValueError("encoder_output must be given for cross-attention, and only for that")
+        if encoder_output is not None:
+            if cache is not None:
+                raise NotImplementedError("Ottava does not support inference_params in cross-attention")
+            key_batch, keys = batch_and_tokens("encoder_output", encoder_output, self.qkv_format, 1)
+            if key_batch != batch or encoder_output.shape[-1] != self.hidden_size:
+                raise ValueError(
+                    f"hidden_states is {list(x.shape)}, but encoder_output is {list(encoder_output.shape)}"
+                )
+            return sizes._replace(keys=keys)
+        if cache is not None:
+            dtype = checks.autocast_dtype(x) or x.dtype
+            self.core_attention._admit(checked_cache(cache), sizes, self.qkv_format, dtype, x.device)
+        return sizes
+
+    def _rotary(self, angles: Any, sizes: Sizes, cache: InferenceParams | None, device: torch.device) -> Rotary:
+        if cache is not None:
+            queries = keys = cache._positions()
+        else:
+            queries, keys = (1, 1) if self.qkv_format == "thd" else sizes[2:]
+        return checked_rotary(angles, self.rotary_pos_interleaved, queries, keys, self._heads.dim, device)
+
+    def _project(self, x: Tensor, encoder_output: Tensor | None, caching: dict[str, bool]) -> tuple[Any, ...]:
+        """Queries, keys and values as `view_heads` gives them, and the norm's output if that is to be returned."""
+        heads, qkv_format = self._heads, self.qkv_format
+        projected = getattr(self, self._first)(x, **caching)
+        projected, normalized = projected if self.return_layernorm_output else (projected, None)
+        if encoder_output is None:
+            return *view_heads(projected[None] if qkv_format == "thd" else projected, heads), normalized
+        pairs = self.key_value(encoder_output, **caching)
+        if heads.interleaved:
+            key, value = pairs.unflatten(-1, (heads.groups, 2, heads.dim)).unbind(-2)
+        else:
+            key, value = pairs.unflatten(-1, (2, heads.groups, heads.dim)).unbind(-3)
+        query = projected.unflatten(-1, (heads.heads, heads.dim))
+        query, key, value = (heads_first(part, qkv_format) for part in (query, key, value))
+        return query.unflatten(1, (heads.groups, -1)), key, value, normalized
+
+    def _normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        def normalized(norm: Any, x: Tensor) -> Tensor:
+            return heads_first(norm(tokens_first(x, self.qkv_format)).to(x.dtype), self.qkv_format)
+
+        return normalized(self.q_norm, query), normalized(self.k_norm, key)
+
+
+def _qk_norm(kind: str | None, dim: int, eps: float, dtype: torch.dtype | None, device: Device) -> Module | None:
+    if kind is None:
+        return None
+    if kind == "L2Normalization":
+        return L2Normalization(eps)
+    return (RMSNorm if kind == "RMSNorm" else LayerNorm)(dim, eps, dtype=dtype, device=device)
+
+
+def _by_token(tables: Rotary, pattern: Pattern, sizes: Sizes, cache: InferenceParams | None) -> Rotary:
+    """From angles for each position to angles for each token."""
+    past, key_side = (None, pattern.keys) if cache is None else (cache.get_seqlens_pre_step(), pattern.queries)
+    query = key = token_angles("rotary_pos_emb", tables.query, pattern.queries, sizes.batch, sizes.queries, past)
+    if tables.key is not tables.query or key_side is not pattern.queries or sizes.keys != sizes.queries:
+        key = token_angles("rotary_pos_emb", tables.key, key_side, sizes.batch, sizes.keys, past)
+    return Rotary(query, key, tables.interleaved)

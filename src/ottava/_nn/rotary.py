@@ -1,10 +1,19 @@
-"""The rotary position embedding's angles."""
+"""The rotary position embedding: its angles, and the functions that apply them."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ottava import _device
+from ottava._autograd.attention import rotate
+from ottava._nn import checks
+from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
+from ottava._nn.masks import FLOATS, checked_side
+from ottava._ops.pattern import Side
+from ottava._ops.twins.attention import angles_at, locate
 from ottava._records import Rotary
+from ottava._scaling.eager import not_compiled
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -38,25 +47,86 @@ class RotaryPositionEmbedding(nn.Module):
         return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None, :]
 
 
+@not_compiled
+def apply_rotary_pos_emb(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> Tensor:
+    """Rotate the leading channels of each head of `t`, in FP32. Sequence `i` starts at `start_positions[i]`, or 0."""
+    checks.unsupported(cp_size=cp_size != 1, cp_rank=cp_rank)
+    batch, tokens = batch_and_tokens("t", t, checked_format("tensor_format", tensor_format), 2)
+    check_tensor("t", t, t.device, *FLOATS[:3])
+    packed = tensor_format == "thd"
+    side = checked_side("cu_seqlens", cu_seqlens, None, None, tokens, t.device) if packed else Side()
+    if start_positions is not None:
+        check_tensor("start_positions", start_positions, t.device, torch.int32, torch.int64)
+        sequences = batch if side.totals is None else len(side.totals) - 1
+        if start_positions.ndim != 1 or len(start_positions) < sequences:
+            raise ValueError(f"start_positions must be [{sequences} or more], not {list(start_positions.shape)}")
+    angles = _table("freqs", freqs, 1 if packed else tokens, t.shape[-1], t.device)
+    angles = token_angles("freqs", angles, side, batch, tokens, start_positions)
+    return tokens_first(rotate(heads_first(t, tensor_format), angles, bool(interleaved)), tensor_format)
+
+
+def apply_fused_qkv_rotary_pos_emb(
+    qkv: Tensor,
+    q_freqs: Tensor,
+    k_freqs: Tensor,
+    qkv_split_arg_list: Sequence[int],
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split the last dimension of `qkv` into a group's queries, key and value, and rotate the first two."""
+    sizes = list(qkv_split_arg_list)
+    if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != qkv.shape[-1] or sizes[0] % sizes[1]:
+        raise ValueError(f"qkv_split_arg_list must share {qkv.shape[-1]} channels among whole heads, not {sizes}")
+    query, key, value = qkv.split(sizes, -1)
+    query = query.unflatten(-1, (-1, sizes[1])).flatten(-3, -2)
+    shared = tensor_format, start_positions, interleaved, True, cu_seqlens, cp_size, cp_rank
+    return apply_rotary_pos_emb(query, q_freqs, *shared), apply_rotary_pos_emb(key, k_freqs, *shared), value
+
+
 Angles = Tensor | tuple[Tensor, Tensor] | None
 
 
-def checked_rotary(angles: Angles, interleaved: bool, sequence: int, dim: int, device: torch.device) -> Rotary | None:
-    """`rotary_pos_emb`, cut to this sequence."""
-
-    def table(given: Tensor) -> Tensor:
-        shape = list(given.shape)
-        if len(shape) != 4 or shape[0] < sequence or shape[1:3] != [1, 1] or shape[3] % 2 or not 0 < shape[3] <= dim:
-            raise ValueError(
-                f"rotary_pos_emb must be [{sequence} or more, 1, 1, an even number up to {dim}], not {shape}"
-            )
-        if given.device != device:
-            raise RuntimeError(f"The input is on {device}, but rotary_pos_emb is on {given.device}")
-        return given[:sequence, 0, 0].float().contiguous()
-
-    if angles is None:
-        return None
-    query, key = (table(angles),) * 2 if isinstance(angles, Tensor) else map(table, angles)
-    if query.shape != key.shape:
+def checked_rotary(
+    angles: Tensor | tuple[Tensor, Tensor], interleaved: bool, queries: int, keys: int, dim: int, device: torch.device
+) -> Rotary:
+    """`rotary_pos_emb` as whole tables, which have at least so many positions for `queries` and for `keys`."""
+    if isinstance(angles, Tensor):
+        table = _table("rotary_pos_emb", angles, max(queries, keys), dim, device)
+        return Rotary(table, table, bool(interleaved))
+    query, key = (_table("rotary_pos_emb", *pair, dim, device) for pair in zip(angles, (queries, keys), strict=True))
+    if query.shape[1] != key.shape[1]:
         raise ValueError("The angles for queries and for keys must rotate the same number of channels")
     return Rotary(query, key, bool(interleaved))
+
+
+def token_angles(name: str, table: Tensor, side: Side, batch: int, tokens: int, past: Tensor | None) -> Tensor:
+    """A row of `table` for each token: `[tokens, channels]`, or with a batch dimension if the rows differ."""
+    if side.starts is None and past is None:
+        return table if len(table) == tokens else table[:tokens]
+    angles = angles_at(table, locate(side, batch, tokens, table.device), past)
+    if angles.is_cpu and angles.isnan().any():
+        raise ValueError(f"{name} has angles for {len(table)} positions, and a token lies outside them")
+    return angles.squeeze(0)
+
+
+def _table(name: str, given: Tensor, positions: int, dim: int, device: torch.device) -> Tensor:
+    shape = list(given.shape)
+    if len(shape) != 4 or shape[0] < positions or shape[1:3] != [1, 1] or shape[3] % 2 or not 0 < shape[3] <= dim:
+        raise ValueError(f"{name} must be [{positions} or more, 1, 1, an even number up to {dim}], not {shape}")
+    if given.device != device:
+        raise RuntimeError(f"The input is on {device}, but {name} is on {given.device}")
+    return given.flatten(1).float().contiguous()

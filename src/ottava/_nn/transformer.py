@@ -1,6 +1,7 @@
 """TransformerLayer."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +10,22 @@ from torch import Tensor
 
 from ottava import _autograd
 from ottava._nn import checks
-from ottava._nn.attention import Window
 from ottava._nn.base import Device, Initializer
+from ottava._nn.masks import Window
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
+from ottava._nn.norm import LayerNorm, RMSNorm
 from ottava._nn.rotary import Angles
+from ottava._ops.pattern import Side
+from ottava._ops.twins.attention import locate
 from ottava._scaling.eager import not_compiled
 
 
 class TransformerLayer(torch.nn.Module):
-    """`x += dropout(attention(norm(x)))`, then `x += dropout(mlp(norm(x)))`. Both dropouts default to 0.1."""
+    """`x += dropout(attention(norm(x)))`, then `x += dropout(mlp(norm(x)))`. Both dropouts default to 0.1.
+
+    A "decoder" has cross-attention to `encoder_output` between the two.
+    """
 
     def __init__(
         self,
@@ -79,13 +86,15 @@ class TransformerLayer(torch.nn.Module):
         super().__init__()
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.one_of("layer_type", layer_type, ("encoder", "decoder"))
-        checks.unsupported(
-            apply_residual_connection_post_layernorm=apply_residual_connection_post_layernorm,
-            output_layernorm=output_layernorm,
-            parallel_attention_mlp=parallel_attention_mlp,
-            layer_type=layer_type == "decoder",
-            drop_path_rate=drop_path_rate,
-        )
+        post_norm = apply_residual_connection_post_layernorm
+        if parallel_attention_mlp and (layer_type == "decoder" or post_norm or output_layernorm):
+            raise ValueError(
+                "parallel_attention_mlp cannot be used with layer_type='decoder', output_layernorm or "
+                "apply_residual_connection_post_layernorm"
+            )
+        self.layer_type, self.apply_residual_connection_post_layernorm = layer_type, post_norm
+        self.output_layernorm, self.parallel_attention_mlp = output_layernorm, parallel_attention_mlp
+        self.drop_path_rate, self.attn_input_format = checks.rate("drop_path_rate", drop_path_rate), attn_input_format
         self.hidden_dropout = checks.rate("hidden_dropout", hidden_dropout)
         self.layer_number, self.name = layer_number, name
         shared: dict[str, Any] = {
@@ -97,31 +106,53 @@ class TransformerLayer(torch.nn.Module):
             "bias": bias,
             "normalization": normalization,
             "device": device,
+            "return_bias": not parallel_attention_mlp,
+            "return_layernorm_output": post_norm,
         }
-        self.self_attention = MultiheadAttention(
+        attention = partial(
+            MultiheadAttention,
             *(hidden_size, num_attention_heads, kv_channels, attention_dropout, layernorm_epsilon),
             layer_number=layer_number,
-            attn_mask_type=self_attn_mask_type,
-            window_size=window_size,
             softcap=softcap,
             num_gqa_groups=num_gqa_groups,
-            return_bias=True,
-            input_layernorm=True,
             fuse_qkv_params=fuse_qkv_params,
             qkv_weight_interleaved=qkv_weight_interleaved,
             rotary_pos_interleaved=rotary_pos_interleaved,
             qkv_format=attn_input_format,
             qk_norm_type=qk_norm_type,
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
             softmax_type=softmax_type,
             **shared,
         )
+        self.self_attention = attention(
+            attn_mask_type=self_attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            input_layernorm=not output_layernorm,
+        )
+        if layer_type == "decoder":
+            self.inter_attention = attention(
+                attn_mask_type=enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+                input_layernorm=True,
+                attention_type="cross",
+            )
         self.layernorm_mlp = LayerNormMLP(
             *(hidden_size, ffn_hidden_size, layernorm_epsilon),
-            return_bias=True,
             activation=activation,
             activation_params=activation_params,
             **shared,
         )
+        if output_layernorm:
+            self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(
+                hidden_size,
+                layernorm_epsilon,
+                zero_centered_gamma=zero_centered_gamma,
+                dtype=params_dtype,
+                device=device,
+            )
 
     @not_compiled
     def forward(
@@ -155,41 +186,82 @@ class TransformerLayer(torch.nn.Module):
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
     ) -> Tensor:
-        if enc_dec_attn_mask is not None:
-            checks.unsupported(enc_dec_attn_mask=enc_dec_attn_mask)
-        attention, mlp, rate = self.self_attention, self.layernorm_mlp, self.hidden_dropout if self.training else 0.0
+        is_decoder = self.layer_type == "decoder"
+        if (encoder_output is None) == is_decoder or (enc_dec_attn_mask is not None and not is_decoder):
+            raise ValueError("layer_type='decoder' needs encoder_output. No other takes that or enc_dec_attn_mask")
+        if is_decoder and inference_params is not None:
+            raise NotImplementedError("Ottava does not support inference_params with layer_type='decoder'")
         x = hidden_states
         if (dtype := checks.autocast_dtype(x)) is not None:
             x = x.to(dtype)
-        options = {
-            "attention_mask": attention_mask,
-            "encoder_output": encoder_output,
-            "attn_mask_type": self_attn_mask_type,
-            "window_size": window_size,
+        rate, drops_path = (self.hidden_dropout, self.drop_path_rate > 0) if self.training else (0.0, False)
+        drop_path = partial(self._drop_path, cu_seqlens_q, cu_seqlens_q_padded) if drops_path else None
+        shared = {
             "is_first_microbatch": is_first_microbatch,
-            "inference_params": inference_params,
             "rotary_pos_emb": rotary_pos_emb,
             "core_attention_bias_type": core_attention_bias_type,
             "core_attention_bias": core_attention_bias,
             "alibi_slopes": alibi_slopes,
             "cu_seqlens_q": cu_seqlens_q,
-            "cu_seqlens_kv": cu_seqlens_kv,
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
-            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
             "thd_attention_policies": thd_attention_policies,
             "softcap": softcap,
         }
-        if checks.can_bypass(attention, MultiheadAttention) and attention._is_fusable():
-            x = attention.forward(x, **options, _residual_dropout=rate)
+        options = shared | {
+            "attention_mask": attention_mask,
+            "attn_mask_type": self_attn_mask_type,
+            "window_size": window_size,
+            "bottom_right_diagonal": bottom_right_diagonal,
+            "inference_params": inference_params,
+        }
+        mlp = self.layernorm_mlp
+        if self.parallel_attention_mlp:
+            both = self.self_attention(x, **options) + mlp(x, is_first_microbatch=is_first_microbatch)
+            return _join(x, both, rate, drop_path)
+
+        x = _attend(self.self_attention, x, options, rate, drop_path)
+        if is_decoder:
+            options = shared | {
+                "attention_mask": enc_dec_attn_mask,
+                "encoder_output": encoder_output,
+                "attn_mask_type": enc_dec_attn_mask_type,
+                "window_size": enc_dec_window_size,
+                "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
+                "cu_seqlens_kv": cu_seqlens_kv,
+                "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+            }
+            x = _attend(self.inter_attention, x, options, rate, None)
+        if drop_path is None and checks.can_bypass(mlp, LayerNormMLP) and not mlp.return_layernorm_output:
+            x = _autograd.mlp(*mlp._operands(x, is_first_microbatch), rate, residual=True)
         else:
-            x = _join(x, attention(x, **options), rate)
-        if checks.can_bypass(mlp, LayerNormMLP):
-            return _autograd.mlp(*mlp._operands(x, is_first_microbatch), rate, residual=True)
-        return _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate)
+            x = _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate, drop_path)
+        return self.layernorm(x) if self.output_layernorm else x
+
+    def _drop_path(self, totals: Tensor | None, starts: Tensor | None, branch: Tensor) -> Tensor:
+        """Dropout of whole sequences."""
+        if totals is not None and self.attn_input_format == "thd":
+            tokens = locate(Side(totals, totals if starts is None else starts), 1, len(branch), branch.device)
+            return branch * F.dropout(branch.new_ones(len(totals) - 1, 1), self.drop_path_rate)[tokens.sequence[0]]
+        shape = (len(branch), 1, 1) if self.attn_input_format == "bshd" else (branch.shape[1], 1)
+        return branch * F.dropout(branch.new_ones(shape), self.drop_path_rate)
 
 
-def _join(x: Tensor, branch: Tensor | tuple[Tensor, Tensor], rate: float) -> Tensor:
-    """Add a branch that was called as a module. As in Transformer Engine, it returns its bias apart."""
+DropPath = Callable[[Tensor], Tensor] | None
+
+
+def _attend(attention: Any, x: Tensor, options: dict[str, Any], rate: float, drop_path: DropPath) -> Tensor:
+    if drop_path is None and checks.can_bypass(attention, MultiheadAttention) and attention._is_fusable():
+        return attention.forward(x, **options, _residual_dropout=rate)
+    return _join(x, attention(x, **options), rate, drop_path)
+
+
+def _join(x: Tensor, branch: Any, rate: float, drop_path: DropPath) -> Tensor:
+    """Add a branch that was called as a module.
+
+    As in Transformer Engine it returns its bias apart, and then its norm's output if that is to be the residual.
+    """
     if isinstance(branch, tuple):
-        branch = branch[0] + branch[1] if branch[1].numel() else branch[0]
-    return x + F.dropout(branch, rate)
+        branch, bias, x = (*branch, x)[:3]
+        branch = branch + bias if bias.numel() else branch
+    branch = F.dropout(branch, rate)
+    return x + (branch if drop_path is None else drop_path(branch))

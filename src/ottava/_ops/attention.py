@@ -1,11 +1,12 @@
-"""Dense attention over `[batch, heads, sequence, dim]`, by the fastest of PyTorch's backends."""
+"""Attention over `[batch, heads, sequence, dim]`: dense by the fastest of PyTorch's backends, the rest by ours."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
-from ottava import _device, _torch_internals
+from ottava import _device, _ops, _torch_internals
+from ottava._ops.twins import attention as twin
 
 # cuDNN builds a plan for each new shape, which takes a tenth of a second or more. A job whose lengths keep changing
 # gets it for its first shapes only.
@@ -14,7 +15,12 @@ _SHORTEST_FOR_CUDNN = 256
 _cudnn_shapes: set[tuple[torch.Size, torch.Size]] = set()
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, scale: float) -> Tensor:
+def select(*tensors: Tensor) -> _ops.Ops:
+    """`fused.attention` or its twin, for these queries, keys or values."""
+    return twin
+
+
+def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, scale: float) -> Tensor:
     """A causal mask is aligned with the first query and key. Keys and values may have fewer heads than queries."""
     grouped = query.shape[1] != key.shape[1]
     if query.numel() == 0 or key.numel() == 0:

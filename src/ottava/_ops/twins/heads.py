@@ -21,16 +21,22 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool, backward: bool = False)
     return torch.cat((turned * angles.cos() + cross, rest), -1)
 
 
-def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values from a packed projection `[outer, inner, width]`."""
+def view_heads(packed: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of a packed projection `[outer, inner, width]`. Queries are `[batch, groups, members, sequence, dim]`."""
     members = heads.heads // heads.groups
     if heads.interleaved:
-        grouped = packed.unflatten(2, (heads.groups, members + 2, heads.dim))
-        parts = [part.flatten(2, 3) for part in grouped.split([members, 1, 1], 3)]
+        parts = packed.unflatten(2, (heads.groups, members + 2, heads.dim)).split([members, 1, 1], 3)
     else:
         slots = packed.unflatten(2, (heads.heads + 2 * heads.groups, heads.dim))
-        parts = slots.split([heads.heads, heads.groups, heads.groups], 2)
-    query, key, value = (part.permute((0, 2, 1, 3) if heads.batch_first else (1, 2, 0, 3)) for part in parts)
+        parts = [part.unflatten(2, (heads.groups, -1)) for part in slots.split([heads.heads, *[heads.groups] * 2], 2)]
+    query, key, value = (part.movedim(int(heads.batch_first), 3) for part in parts)
+    return query, key.squeeze(2), value.squeeze(2)
+
+
+def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values from a packed projection `[outer, inner, width]`."""
+    query, key, value = view_heads(packed, heads)
+    query = query.flatten(1, 2)
     if rotary is not None:
         query = rotate(query, rotary.query, rotary.interleaved).to(packed.dtype)
         key = rotate(key, rotary.key, rotary.interleaved).to(packed.dtype)

@@ -1,0 +1,43 @@
+"""Between the user's layouts and `[batch, heads, tokens, dim]`, in which packed sequences are a batch of one."""
+
+import torch
+from torch import Tensor
+
+from ottava._nn import checks
+
+_FORMATS = ("sbhd", "bshd", "thd")
+
+
+def checked_format(name: str, value: str) -> str:
+    checks.one_of(name, value, _FORMATS)
+    return value
+
+
+def heads_first(x: Tensor, qkv_format: str) -> Tensor:
+    if qkv_format == "thd":
+        return x.transpose(0, 1)[None]
+    return x.permute((0, 2, 1, 3) if qkv_format == "bshd" else (1, 2, 0, 3))
+
+
+def tokens_first(x: Tensor, qkv_format: str) -> Tensor:
+    if qkv_format == "thd":
+        return x.squeeze(0).transpose(0, 1)
+    return x.permute((0, 2, 1, 3) if qkv_format == "bshd" else (2, 0, 1, 3))
+
+
+def batch_and_tokens(name: str, x: Tensor, qkv_format: str, trailing: int) -> tuple[int, int]:
+    """`trailing` is the number of dimensions that each token has."""
+    shape, ndim = x.shape, trailing + (1 if qkv_format == "thd" else 2)
+    if len(shape) != ndim:
+        raise ValueError(f"{name} must have {ndim} dimensions in format {qkv_format!r}, but its shape is {list(shape)}")
+    if qkv_format == "thd":
+        return 1, shape[0]
+    return (shape[0], shape[1]) if qkv_format == "bshd" else (shape[1], shape[0])
+
+
+def check_tensor(name: str, x: object, device: torch.device, *dtypes: torch.dtype) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in dtypes:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
+    if x.device != device:
+        raise RuntimeError(f"The input is on {device}, but {name} is on {x.device}")

@@ -1,0 +1,185 @@
+"""InferenceParams: the keys and values of the tokens that came before."""
+
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ottava import _device
+from ottava._nn import checks
+from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first
+from ottava._ops.attention import select
+from ottava._ops.pattern import Pattern, Side
+
+
+class InferenceParams:
+    """A KV cache for each layer. Call `pre_step` before each forward, and pass this as `inference_params`.
+
+    The lengths live on the device and change in place, so a CUDA graph of one step can be replayed for the next.
+    """
+
+    def __init__(
+        self,
+        max_batch_size: int,
+        max_sequence_length: int,
+        num_heads_kv: int | None = None,
+        head_dim_k: int | None = None,
+        dtype: torch.dtype | None = None,
+        head_dim_v: int | None = None,
+        is_paged: bool = False,
+        total_num_pages: int | None = None,
+        page_size: int | None = None,
+        max_ctx_len: int | None = None,
+        qkv_format: str = "bshd",
+        custom_cache_manager: Any = None,
+    ) -> None:
+        checks.unsupported(is_paged=is_paged, custom_cache_manager=custom_cache_manager)
+        if num_heads_kv is None or head_dim_k is None or dtype is None:
+            raise ValueError("InferenceParams needs num_heads_kv, head_dim_k and dtype")
+        self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
+        self.num_heads_kv, self.head_dim_k, self.dtype = num_heads_kv, head_dim_k, dtype
+        self.head_dim_v = head_dim_k if head_dim_v is None else head_dim_v
+        for name in ("max_batch_size", "max_sequence_length", "num_heads_kv", "head_dim_k", "head_dim_v"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        self.is_paged, self.max_ctx_len = False, max_ctx_len
+        self.input_qkv_format = checked_format("qkv_format", qkv_format)
+        self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # By layer number: `[batch, tokens, heads, dim]`.
+        self.sequences: OrderedDict[Hashable, int] = OrderedDict()  # Their lengths once this step is done.
+        self._new: list[int] = []
+        self._users: dict[int, int] = {}  # The module that has used each layer's cache in this step.
+        self._move_lengths(torch.zeros((3, max_batch_size + 1), dtype=torch.int32), _device.default_device())
+
+    @property
+    def cache_manager(self) -> "InferenceParams":
+        """Transformer Engine keeps the tensors in `cache_manager.cache`."""
+        return self
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.sequences)
+
+    def reset(self) -> None:
+        """Forget every sequence. The memory stays where it is."""
+        self.pre_step({})
+
+    def allocate_memory(self, layer_number: int) -> None:
+        """A layer does this itself on its first call."""
+        if layer_number not in self.cache:
+            shape, device = (self.max_batch_size, self.max_sequence_length, self.num_heads_kv), self._lengths.device
+            with torch.inference_mode(False):  # `pre_step` may change them outside that mode.
+                keys = torch.zeros((*shape, self.head_dim_k), dtype=self.dtype, device=device)
+                self.cache[layer_number] = keys, keys.new_zeros((*shape, self.head_dim_v))
+
+    def pre_step(self, step_dict: Mapping[Hashable, int]) -> None:
+        """Say how many new tokens each sequence has, in the order of the batch. One that is left out has ended."""
+        if _device.is_capturing(self._lengths.device):
+            raise RuntimeError("Call pre_step outside the CUDA graph, before each replay")
+        if len(step_dict) > self.max_batch_size:
+            raise ValueError(f"The step has {len(step_dict)} sequences, but max_batch_size is {self.max_batch_size}")
+        past, new = [self.sequences.get(name, 0) for name in step_dict], list(map(operator.index, step_dict.values()))
+        totals = list(map(operator.add, past, new))
+        for name, count, total in zip(step_dict, new, totals, strict=True):
+            if count < 0:
+                raise ValueError(f"Sequence {name!r} cannot have {count} new tokens")
+            if total > self.max_sequence_length:
+                raise ValueError(
+                    f"The KV cache is full: sequence {name!r} would have {total} tokens, "
+                    f"but max_sequence_length is {self.max_sequence_length}"
+                )
+        self._reorder(step_dict)
+        self.sequences, self._new, self._users = OrderedDict(zip(step_dict, totals, strict=True)), new, {}
+        idle = [0] * (self.max_batch_size - len(new))
+        table = [[0, *itertools.accumulate(counts + idle)] for counts in (new, totals)] + [[*past, *idle, 0]]
+        self._lengths.copy_(torch.tensor(table, dtype=torch.int32, device="cpu"), non_blocking=True)
+
+    def get_seqlens_pre_step(self) -> Tensor:
+        """The length of each sequence before this step, as int32 `[max_batch_size]`. It is updated in place."""
+        return self._past
+
+    def step(self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str) -> tuple[Any, ...]:
+        """Add keys and values to a layer's cache, for attention of your own. The modules do this themselves.
+
+        Returns the keys, the values, `cu_seqlens_q`, `cu_seqlens_kv`, `max_sequence_length` and their format.
+        """
+        packed = checked_format("qkv_format", qkv_format) == "thd"
+        batch, tokens = batch_and_tokens("new_k", new_k, qkv_format, 2)
+        check_tensor("new_v", new_v, new_k.device, new_k.dtype)
+        if new_k.shape[:-1] != new_v.shape[:-1]:
+            raise ValueError(f"new_k is {list(new_k.shape)}, but new_v is {list(new_v.shape)}")
+        self._admit(batch, tokens, packed, (*new_k.shape[-2:], new_v.shape[-1]), new_k.dtype, new_k.device)
+        key, value = (heads_first(x.detach(), qkv_format) for x in (new_k, new_v))
+        caches = self._caches(layer_number, batch, packed)
+        select(key, value).append(key[:, :, None], key, value, caches, Pattern(*self._sides(batch, packed)), None)
+        keys, values = (x.transpose(1, 2) for x in caches)
+        formats = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
+        return keys, values, self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length, formats
+
+    def _move_lengths(self, lengths: Tensor, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self._lengths = lengths.to(device, copy=True)
+            self.cu_seqlens_q, self.cu_seqlens_kv, self._past = (
+                self._lengths[0],
+                self._lengths[1],
+                self._lengths[2, :-1],
+            )
+
+    def _reorder(self, names: Mapping[Hashable, int]) -> None:
+        """Move each sequence that goes on to its new row of the batch."""
+        rows = {name: row for row, name in enumerate(self.sequences)}
+        moves = [(rows[name], row) for row, name in enumerate(names) if rows.get(name, row) != row]
+        if moves:
+            sources, targets = torch.tensor(moves, device="cpu").to(self._lengths.device, non_blocking=True).unbind(1)
+            used = max(self.sequences.values())
+            for cache in itertools.chain(*self.cache.values()):
+                cache[targets, :used] = cache[sources, :used]
+
+    def _admit(
+        self, batch: int, tokens: int, packed: bool, head: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Check an input against the cache and the step. `head` has the number of heads and their two sizes."""
+        if not self.sequences:
+            raise RuntimeError("Call inference_params.pre_step before each forward")
+        if head != (own := (self.num_heads_kv, self.head_dim_k, self.head_dim_v)):
+            raise ValueError(f"inference_params has num_heads_kv, head_dim_k and head_dim_v {own}, but needs {head}")
+        if dtype != self.dtype:
+            raise TypeError(f"inference_params holds {self.dtype}, but the keys and values are {dtype}")
+        fits = tokens >= sum(self._new) if packed else tokens >= max(self._new) and batch >= len(self._new)
+        if not fits or not tokens or batch > self.max_batch_size:
+            raise ValueError(
+                f"inference_params expects new tokens {self._new} in at most {self.max_batch_size} rows, "
+                f"but the input has {batch} rows of {tokens}"
+            )
+        if device != self._lengths.device:
+            if self.cache:
+                raise RuntimeError(f"The input is on {device}, but inference_params is on {self._lengths.device}")
+            self._move_lengths(self._lengths, device)
+
+    def _claim(self, layer_number: int, user: object) -> None:
+        if self._users.setdefault(layer_number, id(user)) != id(user):
+            raise ValueError(f"Two layers have layer_number {layer_number}, so they would share one KV cache")
+
+    def _positions(self) -> int:
+        """How many rotary angles this step needs. A graph will be replayed for later steps too."""
+        return self.max_sequence_length if _device.is_capturing(self._lengths.device) else max(self.sequences.values())
+
+    def _sides(self, batch: int, packed: bool) -> tuple[Side, Side]:
+        if packed:
+            return Side(self.cu_seqlens_q, self.cu_seqlens_q), Side(self.cu_seqlens_kv)
+        return Side(self.cu_seqlens_q[: batch + 1]), Side(self.cu_seqlens_kv[: batch + 1])
+
+    def _caches(self, layer_number: int, batch: int, packed: bool) -> tuple[Tensor, Tensor]:
+        """As `[sequences, heads, tokens, dim]`."""
+        self.allocate_memory(layer_number)
+        keys, values = (x[: None if packed else batch].transpose(1, 2) for x in self.cache[layer_number])
+        return keys, values
+
+
+def checked_cache(given: object) -> InferenceParams:
+    if not isinstance(given, InferenceParams):
+        raise TypeError(f"inference_params must be an InferenceParams, not {type(given).__name__}")
+    return given

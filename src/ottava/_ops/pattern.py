@@ -1,0 +1,54 @@
+"""Plain data that describes one call of attention over tensors `[batch, heads, tokens, dim]`."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Side(NamedTuple):
+    """Where the sequences lie among the queries, or among the keys. By default each fills one row of the batch.
+
+    With `padding`, a sequence runs from its row's first real token to its last, and may have holes.
+    """
+
+    totals: Tensor | None = None  # int32 `[sequences + 1]`: the running sum of the lengths.
+    starts: Tensor | None = None  # The same shape. The batch has one row, and each sequence starts here in it.
+    padding: Tensor | None = None  # bool `[batch, tokens]`, in place of the other two.
+
+
+class Pattern(NamedTuple):
+    """Which keys each query sees, and how their products become scores.
+
+    A query's diagonal is the key that is as far from the start of the sequence as it is, or with `bottom_right`, from
+    the end. A query that is padding, or that sees no key, gives zeros.
+    """
+
+    queries: Side = Side()
+    keys: Side = Side()
+    hidden: Tensor | None = None  # bool, 4-D. It broadcasts to `[batch, heads, queries, keys]`.
+    bias: Tensor | None = None  # The same, in floats.
+    slopes: Tensor | None = None  # ALiBi's, in FP32: `[sequences or 1, heads]`.
+    offsets: Tensor | None = None  # FP32 `[heads]`: the score of an extra key whose value is zero.
+    before: int | None = None  # How many keys before its diagonal a query sees. None is all of them.
+    after: int | None = None
+    bottom_right: bool = False
+    pre_scale: bool = False  # Whether the bias is added to the product, and not to the scaled and capped score.
+    softcap: float = 0.0
+    scale: float = 1.0
+    batch_first: bool = True  # How results lie in memory: `[batch, tokens, heads, dim]`, or tokens first.
+
+
+class Gradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    offsets: Tensor | None
+
+
+def token_major(like: Tensor, dim: int, batch_first: bool) -> Tensor:
+    """A new tensor with `dim` channels whose heads can be merged without a copy."""
+    batch, heads, tokens, _ = like.shape
+    width = heads * dim
+    strides = (tokens * width, dim, width, 1) if batch_first else (width, dim, batch * width, 1)
+    return like.new_empty_strided((batch, heads, tokens, dim), strides)

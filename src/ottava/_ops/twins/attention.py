@@ -1,0 +1,171 @@
+"""Attention with its whole matrix of scores in memory, and the steps around it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava._ops.pattern import Gradients, Pattern, Side
+from ottava._ops.twins import heads
+from ottava._ops.twins.dropout import drop
+from ottava._records import Dropout, Rotary
+
+
+class Tokens(NamedTuple):
+    """Facts about each token, as `[batch, tokens]`."""
+
+    sequence: Tensor
+    position: Tensor
+    length: Tensor  # Of its sequence.
+    real: Tensor
+
+
+def locate(side: Side, batch: int, size: int, device: torch.device) -> Tokens:
+    position, sequence = torch.arange(size, device=device)[None], torch.arange(batch, device=device)[:, None]
+    if side.padding is not None:
+        real = ~side.padding
+        leading, trailing = ((x.cumsum(1) == 0).sum(1, keepdim=True) for x in (real, real.flip(1)))
+        return Tokens(*torch.broadcast_tensors(sequence, position - leading, size - leading - trailing, real))
+    if side.starts is not None:
+        sequence = torch.bucketize(position, side.starts[1:-1], right=True)
+        position = position - side.starts[sequence]
+    length = torch.full_like(sequence, size) if side.totals is None else side.totals.diff()[sequence]
+    return Tokens(*torch.broadcast_tensors(sequence, position, length, (position >= 0) & (position < length)))
+
+
+def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> tuple[Tensor, ...]:
+    """The result, and then whatever `backward` needs besides the arguments."""
+    weights = _Weights(query, key, value, pattern, dropout)
+    return ((weights.dropped(weights.softmax) @ weights.value).to(query.dtype),)
+
+
+def backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    dropout: Dropout | None,
+    made: tuple[Tensor, ...],
+    for_bias: bool,
+) -> Gradients:
+    """`made` is what `forward` returned."""
+    weights = _Weights(query, key, value, pattern, dropout)
+    softmax, grad = weights.softmax, _real_rows(grad, weights.queries)
+    softmax_grad = weights.dropped(grad @ weights.value.mT)
+    mean = (softmax * softmax_grad).sum(3, keepdim=True)
+    score_grad = softmax * (softmax_grad - mean)
+    product_grad = score_grad * weights.slope
+
+    def shared(x: Tensor) -> Tensor:
+        return x.unflatten(1, (key.shape[1], -1)).sum(2).to(key.dtype)
+
+    bias_grad = None
+    if for_bias and pattern.bias is not None:
+        bias_grad = (product_grad if pattern.pre_scale else score_grad).sum_to_size(pattern.bias.shape).to(pattern.bias)
+    return Gradients(
+        (product_grad @ weights.key).to(query.dtype),
+        shared(product_grad.mT @ weights.query),
+        shared(weights.dropped(softmax).mT @ grad),
+        bias_grad,
+        None if pattern.offsets is None else -(weights.extra * mean).sum((0, 2, 3)).float(),
+    )
+
+
+def _real_rows(x: Tensor, tokens: Tokens) -> Tensor:
+    """In FP32 or better, without whatever the padding held."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)).where(tokens.real[:, None, :, None], 0.0)
+
+
+class _Weights:
+    """The softmax `[batch, heads, queries, keys]`, and what it was made from."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> None:
+        queries = locate(pattern.queries, len(query), query.shape[2], query.device)
+        keys = locate(pattern.keys, len(key), key.shape[2], key.device)
+        if pattern.queries.starts is not None and pattern.keys.starts is None:  # Packed queries and a cache.
+            keys = Tokens(*(x.reshape(1, -1) for x in keys))
+            key, value = (x.transpose(0, 1).flatten(1, 2)[None] for x in (key, value))
+        self.queries, self.query, self._dropout = queries, _real_rows(query, queries), dropout
+        members = query.shape[1] // key.shape[1]
+        self.key, self.value = (_real_rows(x, keys).repeat_interleave(members, 1) for x in (key, value))
+
+        scores, self.slope = _scores(self.query @ self.key.mT, queries, keys, pattern)
+        extra = scores.new_full((*scores.shape[:3], 1), -math.inf)
+        if pattern.offsets is not None:
+            extra[:] = pattern.offsets[:, None, None]
+        scores = torch.cat((scores, extra), 3)
+        softmax = scores.softmax(3).masked_fill(scores.isneginf().all(3, keepdim=True), 0.0)
+        self.softmax, self.extra = softmax[..., :-1], softmax[..., -1:]
+
+    def dropped(self, x: Tensor) -> Tensor:
+        return x if self._dropout is None else drop(x.flatten(0, 2), self._dropout).view(x.shape)
+
+
+def _scores(products: Tensor, queries: Tokens, keys: Tokens, pattern: Pattern) -> tuple[Tensor, Tensor | float]:
+    """The scores, and their derivative by the products."""
+    rows, columns = Tokens(*(x[:, None, :, None] for x in queries)), Tokens(*(x[:, None, None, :] for x in keys))
+    ahead = columns.position - rows.position
+    if pattern.bottom_right:
+        ahead -= columns.length - rows.length
+
+    bias = 0.0 if pattern.bias is None else pattern.bias
+    scores = (products + bias if pattern.pre_scale else products) * pattern.scale
+    slope: Tensor | float = pattern.scale
+    if pattern.softcap:
+        tanh = (scores / pattern.softcap).tanh()
+        scores, slope = pattern.softcap * tanh, slope * (1 - tanh * tanh)
+    if not pattern.pre_scale:
+        scores += bias
+    if pattern.slopes is not None:
+        slopes = pattern.slopes[queries.sequence % len(pattern.slopes)]
+        scores -= slopes.mT[..., None] * ahead.abs()
+
+    visible = rows.real & columns.real & (rows.sequence == columns.sequence)
+    if pattern.before is not None:
+        visible &= ahead >= -pattern.before
+    if pattern.after is not None:
+        visible &= ahead <= pattern.after
+    return scores.where(visible if pattern.hidden is None else visible & ~pattern.hidden, -math.inf), slope
+
+
+def rotate(x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tensor:
+    """The rotary embedding or its adjoint, by FP32 `angles` `[batch or 1, tokens, channels]`."""
+    return heads.rotate(x, angles[:, None], interleaved, backward).to(x.dtype)
+
+
+def angles_at(table: Tensor, tokens: Tokens, past: Tensor | None) -> Tensor:
+    """Each token's row of `table`, when `past` tokens of its sequence came before.
+
+    Only the device knows the lengths, so a token beyond the table gets NaN, which shows, and not a wrong angle.
+    """
+    position = tokens.position if past is None else tokens.position + past[tokens.sequence]
+    position = position.where(tokens.real, 0)
+    return F.pad(table, (0, 0, 0, 1), value=math.nan)[position.clamp(-1, len(table))]
+
+
+def append(
+    query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], pattern: Pattern, rotary: Rotary | None
+) -> Tensor:
+    """Write new keys and values at the end of each sequence in `caches`, and return the queries.
+
+    Queries come as `[batch, groups, members, tokens, dim]`. They and the keys are rotated by their place in the cache.
+    """
+    new, cached, query = pattern.queries, pattern.keys, query.flatten(1, 2)
+    assert new.totals is not None and cached.totals is not None
+    past = cached.totals.diff() - new.totals.diff()
+    if rotary is not None:
+        tokens = locate(new, len(key), key.shape[2], key.device)
+        query = rotate(query, angles_at(rotary.query, tokens, past), rotary.interleaved, backward=False)
+        key = rotate(key, angles_at(rotary.key, tokens, past), rotary.interleaved, backward=False)
+
+    places = locate(cached, len(caches[0]), caches[0].shape[2], key.device)
+    index = places.position - past[:, None]
+    is_new = (places.real & (index >= 0))[:, None, :, None]
+    index = index + (places.sequence * key.shape[2] if new.starts is None else new.starts[:-1, None])
+    for source, cache in zip((key, value), caches, strict=True):
+        rows = source.transpose(1, 2).flatten(0, 1)
+        cache.copy_(rows[index.clamp(0, len(rows) - 1)].transpose(1, 2).where(is_new, cache))
+    return query
