@@ -21,7 +21,7 @@ def batch_first(x, qkv_format):
 
 
 def from_batch_first(x, qkv_format):
-    return {"bshd": x, "sbhd": x.transpose(0, 1), "thd": x.squeeze(0)}[qkv_format]
+    return x[0] if qkv_format == "thd" else batch_first(x, qkv_format)
 
 
 def sequences(x, options, side, mask=None):
