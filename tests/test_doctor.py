@@ -18,6 +18,8 @@ from ottava import _device, _doctor
 from ottava._cli import app
 from ottava._doctor import Driver
 from ottava._kernels import driver
+from ottava._packs import archive, installed
+from ottava._packs.instances import Compiled, Toolchain
 from ottava._train import results
 
 DRIVER = Driver((13, 0), "580.65.06")
@@ -28,6 +30,12 @@ FP8, BF16, PLAIN = "fused kernels on FP8 tensor cores", "fused BF16 kernels, wit
 def plain_output(monkeypatch):
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_packs(monkeypatch, tmp_path):
+    monkeypatch.delenv("OTTAVA_KERNELS", raising=False)
+    monkeypatch.setenv("OTTAVA_CACHE_DIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -85,6 +93,7 @@ def test_a_healthy_machine(machine):
             "cuDNN": "9.19.2",
             "Driver": "580.65.06, for CUDA up to 13.0",
             "Triton": "3.6.0",
+            "Kernel packs": "none, so kernels compile on first use",
         },
         "GPU 0: [b]Chip 0": {
             "Memory": "80.0 GiB",
@@ -146,6 +155,26 @@ def test_no_gpu(machine, monkeypatch, posed, visible, advice):
     (line,) = found["To do"].splitlines()
     assert advice in line
     assert trials == []
+
+
+def test_it_says_which_packs_each_gpu_uses(machine, monkeypatch, tmp_path):
+    def install(triton):
+        code = {"key": Compiled("a_kernel", 90, b"code", 128, 0, [])}
+        return installed.install(archive.encode(archive.Pack(ours._replace(triton=triton), "[b]GPT", False, code))).path
+
+    machine(90, 80)
+    ours = Toolchain("1.0", "digest", "3.6.0")
+    monkeypatch.setattr(installed, "toolchain", lambda: ours)
+    good, old, absent = install("3.6.0"), install("3.5.0"), tmp_path / "absent.pack"
+    monkeypatch.setenv("OTTAVA_KERNELS", str(absent))
+    found = doctor()
+    assert {line.strip() for line in found["Versions"]["Kernel packs"].splitlines()} == {
+        f"{good}: sm_90; [b]GPT",
+        f"{old}: passed over, because it is for Triton 3.5.0, and this is 3.6.0",
+        f"{absent}: passed over, because it cannot be read (No such file or directory)",
+    }
+    assert found["GPU 0: [b]Chip 0"]["Packs in use"] == str(good)
+    assert found["GPU 1: [b]Chip 1"]["Packs in use"].startswith("none suits this GPU")
 
 
 def test_an_amd_gpu(machine, monkeypatch):

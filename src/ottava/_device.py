@@ -14,6 +14,7 @@ from ottava._records import Chip
 
 _OLDEST_TRITON = (3, 6)
 _warned: set[str] = set()
+_imagined: list[Chip] = []
 
 
 class FallbackWarning(UserWarning):
@@ -40,8 +41,30 @@ def warn_once(message: str) -> None:
 
 @functools.cache
 def chip(index: int) -> Chip:
+    if _imagined:
+        return _imagined[-1]
     properties = torch.cuda.get_device_properties(index)
     return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+@contextmanager
+def imagining(imagined: Chip) -> Iterator[None]:
+    """Take every device for this chip, in every thread. Warnings about it are given afresh, and then forgotten."""
+    warned = set(_warned)
+    _imagined.append(imagined)
+    _forget_devices(set())
+    try:
+        yield
+    finally:
+        _imagined.pop()
+        _forget_devices(warned)
+
+
+def _forget_devices(warned: set[str]) -> None:
+    chip.cache_clear()
+    path.cache_clear()
+    _warned.clear()
+    _warned.update(warned)
 
 
 def default_device() -> torch.device:
@@ -82,7 +105,7 @@ def triton_problem() -> str:
 
 @functools.cache
 def path(device: torch.device) -> Path:
-    if device.type != "cuda" or torch.version.cuda is None:
+    if not _imagined and (device.type != "cuda" or torch.version.cuda is None):
         reason = f"the {device.type} device is not an NVIDIA GPU"
         return Path(reason, reason, reason)
     capability = chip(device.index).capability
@@ -94,6 +117,6 @@ def path(device: torch.device) -> Path:
         return Path("", reason, reason)
     if capability != 90:
         return Path(no_block_scaling=f"{has}, and block-scaled GEMMs need 9.0")
-    if tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 9):
+    if torch.version.cuda is not None and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 9):
         return Path(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
     return Path()

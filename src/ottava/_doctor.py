@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import ottava
 from ottava import _device
 from ottava._kernels import driver as cuda
+from ottava._packs import installed
 from ottava._train import results
 
 _PYTORCH = "https://pytorch.org/get-started/locally/"
@@ -86,6 +87,21 @@ def _triton_version() -> str:
         return "not installed" if absent else f"unusable: {_describe(error)}"
 
 
+def packs() -> dict[str, str]:
+    """Those that a run would look in. Each GPU's findings say which of them it uses."""
+    lines = []
+    for found in installed.search():
+        try:
+            problem = found.problem()
+        except Exception:  # `versions` reports it.
+            problem = "Triton is broken"
+        if problem or found.pack is None:
+            lines.append(f"{found.path}: passed over, because {problem}")
+        else:
+            lines.append(f"{found.path}: {installed.architectures(found.pack)}; {found.pack.model}")
+    return {"Kernel packs": "\n".join(lines) or "none, so kernels compile on first use"}
+
+
 def devices() -> list[torch.device]:
     """Every GPU, or else the CPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -106,6 +122,9 @@ def examine(device: torch.device) -> Findings:
         if path.kernels:
             if (gpu.major, gpu.minor) == (9, 0):
                 facts["GEMM kernel"] = _hopper_gemm()
+            if found := installed.search():
+                used = [str(pack.path) for pack in found if not pack.problem(10 * gpu.major + gpu.minor)]
+                facts["Packs in use"] = "\n".join(used) or "none suits this GPU, so kernels compile on first use"
             fp8 = not path.no_fp8
             trial(device, fp8)
             facts["Trial"] = f"passed: a Linear, forward and backward, in {'FP8' if fp8 else 'BF16'}"

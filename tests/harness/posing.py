@@ -1,14 +1,16 @@
 """Make the CPU take the path of a GPU, with something else in place of each launch."""
 
 import ctypes
+import importlib
+import pkgutil
 from types import SimpleNamespace
 
 import torch
 
-from ottava import _device
+from ottava import _device, _kernels
 from ottava._kernels import driver, launch
 from ottava._ops import twins
-from ottava._ops.fused import cublas
+from ottava._ops.fused import cublas, tape
 from ottava._records import Chip
 from ottava._scaling import state
 
@@ -26,6 +28,47 @@ def pose_as(monkeypatch, capability, processors, load):
             function, [argument[1:] for argument in arguments if isinstance(argument, launch.Tiles)]
         )
 
+    _pose_as_chip(monkeypatch, capability, processors)
+    monkeypatch.setattr(launch.Kernel, "_load", load_instance)
+    monkeypatch.setattr(launch, "destination", lambda device: ())
+    monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))
+
+
+class IdleDriver:
+    """A CUDA driver whose every call succeeds and does nothing."""
+
+    def __init__(self):
+        self.loaded, self.launches = [], 0
+
+    def cuModuleLoadData(self, module, cubin):
+        self.loaded.append(cubin)
+        return 0
+
+    def cuLaunchKernelEx(self, *arguments):
+        self.launches += 1
+        return 0
+
+    def __getattr__(self, name):
+        return lambda *arguments: 0
+
+
+def pose_with_driver(monkeypatch, capability, processors):
+    """The whole launcher runs, from a fresh start, against the driver that this returns."""
+    idle = IdleDriver()
+    _pose_as_chip(monkeypatch, capability, processors)
+    monkeypatch.setattr(driver, "library", lambda: idle)
+    monkeypatch.setattr(driver, "_context", driver._context.__wrapped__)
+    monkeypatch.setattr(driver, "tensor_map", driver.tensor_map.__wrapped__)
+    monkeypatch.setattr(launch, "destination", lambda device: (0, True))
+    monkeypatch.setattr(tape, "_tapes", {})
+    for module in pkgutil.iter_modules(_kernels.__path__, "ottava._kernels."):
+        importlib.import_module(module.name)
+    for kernel in launch.KERNELS.values():
+        monkeypatch.setattr(kernel, "_instances", {})
+    return idle
+
+
+def _pose_as_chip(monkeypatch, capability, processors):
     def product(a, b, dtype, promote, bias=None):
         return twins.gemm(a, b, dtype, "promoted", bias)
 
@@ -33,9 +76,6 @@ def pose_as(monkeypatch, capability, processors, load):
     monkeypatch.setattr(_device, "path", lambda device: _device.Path())
     monkeypatch.setattr(state, "runnable", lambda settings, device: settings.recipe)
     monkeypatch.setattr(cublas, "product", product)
-    monkeypatch.setattr(launch.Kernel, "_load", load_instance)
-    monkeypatch.setattr(launch, "destination", lambda device: ())
-    monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))
 
 
 def _poisoned(empty):

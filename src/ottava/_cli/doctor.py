@@ -11,7 +11,7 @@ def doctor() -> None:
     """Show what Ottava runs on this machine and why, and try it on each GPU."""
     console, driver = Console(), _doctor.find_driver()
     say(console, "Versions", "bold")
-    _show(console, _doctor.versions(driver))
+    _show(console, _doctor.versions(driver) | _doctor.packs())
     failed = False
     for device in _doctor.devices():
         found = _doctor.examine(device)

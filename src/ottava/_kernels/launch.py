@@ -10,8 +10,12 @@ An argument's Python type says how it is passed:
     Tensor                   a pointer, specialised on 16-byte alignment unless the tensor is a scalar
     Tiles                    a TMA descriptor
     any other tuple          its members, by these same rules
+
+An instance comes from a pack if one has it, or else from the cache, or else from Triton's compiler.
 """
 
+import collections
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,8 +28,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
 
-from ottava import _torch_internals
+from ottava import _device, _torch_internals
 from ottava._kernels import driver
+from ottava._packs import cache, installed, record
+from ottava._packs.instances import Compiled, Instance
 
 _TYPE_NAMES = {
     torch.float8_e4m3fn: "fp8e4nv",
@@ -40,6 +46,7 @@ _TYPE_NAMES = {
 # Gluon is experimental and changes with each Triton release, so it is used only with those that it has run under.
 GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
 _DIVISIBLE = [["tt.divisibility", 16]]
+_SCALAR_FORMATS = {"fp32": "f", "i32": "i", "i64": "q"}
 
 
 class Const(int):
@@ -78,6 +85,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+KERNELS: dict[str, "Kernel"] = {}  # Those whose module has been imported, by name.
+_listings: list[list[Instance]] = []
 
 
 @contextmanager
@@ -90,6 +99,18 @@ def watching(watcher: Callable[..., None]) -> Iterator[None]:
         _thread.watcher = None
 
 
+@contextmanager
+def listing() -> Iterator[list[Instance]]:
+    """Launch nothing, in any thread, and list the instance that each launch would need."""
+    for kernel in KERNELS.values():
+        kernel._instances.clear()  # Only the slow path looks for a listing.
+    _listings.append([])
+    try:
+        yield _listings[-1]
+    finally:
+        _listings.pop()
+
+
 def destination(device: int) -> tuple[int, bool]:
     """The device's current stream, and whether it is the current device."""
     return _torch_internals.raw_stream(device), _torch_internals.current_device() == device
@@ -100,7 +121,9 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit, self._gluon = triton.jit(function), GluonJITFunction(function)
+        self.name = function.__name__
         self._instances: dict[tuple[Any, ...], _Instance] = {}
+        KERNELS[self.name] = self
 
     def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:
         kinds: list[Any] = [device, options]
@@ -110,6 +133,9 @@ class Kernel:
         key = tuple(kinds)
         instance = self._instances.get(key)
         if instance is None:
+            if _listings:
+                _listings[-1].append(self._name_instance(device, options, _kind_of(arguments)))
+                return
             instance = self._instances[key] = self._load(device, options, arguments)
         maps = [
             (at, (tensor.itemsize, tensor.shape, tensor.stride(), *box))
@@ -122,7 +148,17 @@ class Kernel:
 
     def compile(self, capability: int, options: Options, arguments: tuple[Any, ...]) -> Any:
         """Compile for arguments of these kinds. It needs no GPU, and the tensors may be anywhere."""
-        signature = Signature(arguments)
+        return self._compile(capability, options, Signature(arguments))
+
+    def build(self, instance: Instance) -> Compiled:
+        compiled = self._compile(instance.capability, Options(**instance.options), Signature.of_kinds(instance.kinds))
+        meta = compiled.metadata
+        if meta.global_scratch_size or meta.profile_scratch_size:
+            raise RuntimeError(f"{meta.name} was compiled to use scratch memory, which Ottava's launcher does not give")
+        boxes = [(tuple(m["block_size"]), m["swizzle"]) for m in meta.tensordesc_meta or ()]
+        return Compiled(meta.name, instance.capability, compiled.asm["cubin"], 32 * meta.num_warps, meta.shared, boxes)
+
+    def _compile(self, capability: int, options: Options, signature: "Signature") -> Any:
         types = dict(zip(self.jit.arg_names, signature.types, strict=True))
         kind, function = (GluonASTSource, self._gluon) if options.gluon else (ASTSource, self.jit)
         source = kind(function, types, signature.constants, signature.hints)
@@ -132,15 +168,19 @@ class Kernel:
             {"num_warps": options.num_warps, "num_stages": options.num_stages},
         )
 
+    def _name_instance(self, device: int, options: Options, kinds: list[Any]) -> Instance:
+        return Instance(self.name, _device.chip(device).capability, options._asdict(), kinds)
+
     def _load(self, device: int, options: Options, arguments: tuple[Any, ...]) -> _Instance:
-        major, minor = torch.cuda.get_device_capability(device)
-        compiled = self.compile(10 * major + minor, options, arguments)
-        meta = compiled.metadata
-        if meta.global_scratch_size or meta.profile_scratch_size:
-            raise RuntimeError(f"{meta.name} was compiled to use scratch memory, which Ottava's launcher does not give")
-        formats = [*Signature(arguments).formats, driver.POINTER, driver.POINTER]
-        function = driver.Function(device, meta.name, compiled.asm["cubin"], 32 * meta.num_warps, meta.shared, formats)
-        return _Instance(function, [(tuple(m["block_size"]), m["swizzle"]) for m in meta.tensordesc_meta or ()])
+        signature = Signature(arguments)
+        instance = self._name_instance(device, options, signature.kinds)
+        record.note(instance)
+        debug = not triton.knobs.compilation.disable_line_info
+        code = installed.find(instance) or cache.obtain(instance, debug, lambda: self.build(instance))
+        formats = [*signature.formats, driver.POINTER, driver.POINTER]
+        return _Instance(
+            driver.Function(device, code.kernel, code.cubin, code.threads, code.shared, formats), code.boxes
+        )
 
 
 def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tiles: list[tuple[int, Tensor]]) -> None:
@@ -169,39 +209,75 @@ def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tile
             values.append(address)
 
 
+def _kind_of(argument: Any) -> Any:
+    """All that the compiler learns of an argument, as JSON can hold it.
+
+    A constant is itself, with "=" before a string. Anything passed at launch is Triton's name for its type, with ":16"
+    after a multiple of 16. A tuple is a list, or a dict if its members have names.
+    """
+    if argument is None or isinstance(argument, bool):
+        return argument
+    if isinstance(argument, Const):
+        return int(argument)
+    if isinstance(argument, str):
+        return f"={argument}"
+    if isinstance(argument, float):
+        return "fp32"
+    if isinstance(argument, int):
+        name = "i64" if isinstance(argument, Stride) else "i32"
+        return name if isinstance(argument, Count) or argument % 16 else f"{name}:16"
+    if isinstance(argument, Tiles):
+        layout = argument.layout and f",{argument.layout}"
+        return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}{layout}>"
+    if isinstance(argument, tuple):
+        members = list(map(_kind_of, argument))
+        return dict(zip(argument._fields, members, strict=True)) if hasattr(argument, "_fields") else members
+    name = f"*{_TYPE_NAMES[argument.dtype]}"
+    return f"{name}:16" if argument.ndim and argument.data_ptr() % 16 == 0 else name
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    """Triton takes only the names of the fields from a class."""
+    return collections.namedtuple("Fields", fields)
+
+
 class Signature:
-    """An argument list as Triton's compiler wants it, and as `struct` codes for the launch."""
+    """An argument list as plain `kinds`, as Triton's compiler wants it, and as `struct` codes for the launch."""
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self._adopt(_kind_of(arguments))
+
+    @classmethod
+    def of_kinds(cls, kinds: list[Any]) -> "Signature":
+        signature = cls(())
+        signature._adopt(kinds)
+        return signature
+
+    def _adopt(self, kinds: list[Any]) -> None:
+        self.kinds = kinds
         self.constants: dict[tuple[int, ...], Any] = {}
         self.hints: dict[tuple[int, ...], Any] = {}
         self.formats: list[str] = []
-        self.types = self._describe(arguments, ())
+        self.types = self._describe(kinds, ())
 
-    def _describe(self, argument: Any, path: tuple[int, ...]) -> Any:
-        if argument is None or isinstance(argument, bool | str | Const):
-            self.constants[path] = int(argument) if isinstance(argument, Const) else argument
-            return "constexpr"
-        if isinstance(argument, float):
-            self.formats.append("f")
-            return "fp32"
-        if isinstance(argument, int):
-            if not isinstance(argument, Count) and argument % 16 == 0:
-                self.hints[path] = _DIVISIBLE
-            code, name = ("q", "i64") if isinstance(argument, Stride) else ("i", "i32")
-            self.formats.append(code)
-            return name
-        if isinstance(argument, Tiles):
-            rank, layout = len(argument.box), argument.layout and f",{argument.layout}"
-            self.formats += [driver.TENSOR_MAP, *"i" * rank, *"q" * rank]
-            return f"tensordesc<{_TYPE_NAMES[argument.tensor.dtype]}{list(argument.box)}{layout}>"
-        if isinstance(argument, tuple):
-            members = [self._describe(member, (*path, index)) for index, member in enumerate(argument)]
+    def _describe(self, kind: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(kind, list | dict):
+            inner = kind.values() if isinstance(kind, dict) else kind
+            members = [self._describe(member, (*path, index)) for index, member in enumerate(inner)]
             # Triton 3.6 forgets an inner tuple's constants at a branch, unless the outer ends with one of its own.
             depths = [len(at) - len(path) for at in self.constants if at[: len(path)] == path]
-            assert not path or 1 not in depths or depths[-1] == 1, f"{type(argument).__name__} must end with a constant"
-            return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
-        if argument.ndim and argument.data_ptr() % 16 == 0:
+            assert not path or 1 not in depths or depths[-1] == 1, f"{kind} must end with a constant"
+            return _named_tuple(tuple(kind))(*members) if isinstance(kind, dict) else tuple(members)
+        if not isinstance(kind, str) or kind.startswith("="):
+            self.constants[path] = kind[1:] if isinstance(kind, str) else kind
+            return "constexpr"
+        if kind.startswith("tensordesc"):
+            rank = kind.partition("]")[0].count(",") + 1
+            self.formats += [driver.TENSOR_MAP, *"i" * rank, *"q" * rank]
+            return kind
+        if kind.endswith(":16"):
             self.hints[path] = _DIVISIBLE
-        self.formats.append(driver.POINTER)
-        return f"*{_TYPE_NAMES[argument.dtype]}"
+        name = kind.removesuffix(":16")
+        self.formats.append(driver.POINTER if name.startswith("*") else _SCALAR_FORMATS[name])
+        return name

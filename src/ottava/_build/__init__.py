@@ -1,0 +1,1 @@
+"""`ottava kernels build`: find the instances that a model needs, and compile them without a GPU."""

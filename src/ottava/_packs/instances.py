@@ -1,0 +1,69 @@
+"""What names a compiled kernel, and what the launcher needs of one."""
+
+import functools
+import hashlib
+import importlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ottava._version import __version__
+
+
+class PackError(Exception):
+    """A problem that the user can mend."""
+
+
+class Toolchain(NamedTuple):
+    """What turns an `Instance` into machine code."""
+
+    ottava: str
+    source: str  # A digest of the kernels' source, which can change within a version.
+    triton: str
+
+    def difference(self, other: "Toolchain") -> str:
+        """Why what this one made is of no use under `other`, or nothing if it is."""
+        if self.ottava != other.ottava:
+            return f"it is for Ottava {self.ottava}, and this is {other.ottava}"
+        if self.triton != other.triton:
+            return f"it is for Triton {self.triton}, and this is {other.triton}"
+        return "" if self.source == other.source else f"it is for another revision of Ottava {self.ottava}"
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    """Triton is known by its version alone. Hashing its files, as its own cache does, takes about a second."""
+    return Toolchain(
+        __version__, source_digest(Path(__file__).parents[1]), importlib.import_module("triton").__version__
+    )
+
+
+def source_digest(package: Path) -> str:
+    files = [package / "_records.py", *sorted((package / "_kernels").rglob("*.py"))]
+    return digest([[file.name, file.read_text(encoding="utf-8")] for file in files])
+
+
+def digest(plain: Any) -> str:
+    return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
+
+
+class Instance(NamedTuple):
+    """A kernel for one architecture and one kind of argument list, as plain data."""
+
+    kernel: str
+    capability: int
+    options: dict[str, Any]  # The fields of `launch.Options`.
+    kinds: list[Any]  # As `launch.Signature` describes them.
+
+    @property
+    def key(self) -> str:
+        return digest([toolchain(), self])
+
+
+class Compiled(NamedTuple):
+    kernel: str
+    capability: int
+    cubin: bytes
+    threads: int
+    shared: int  # Bytes of shared memory.
+    boxes: list[tuple[tuple[int, ...], int]]  # For each descriptor, the box and swizzle that the compiler chose.
