@@ -61,7 +61,7 @@ def pose_with_driver(monkeypatch, capability, processors):
     monkeypatch.setattr(driver, "tensor_map", driver.tensor_map.__wrapped__)
     monkeypatch.setattr(launch, "destination", lambda device: (0, True))
     monkeypatch.setattr(tape, "_tapes", {})
-    for module in pkgutil.iter_modules(_kernels.__path__, "ottava._kernels."):
+    for module in pkgutil.walk_packages(_kernels.__path__, "ottava._kernels."):
         importlib.import_module(module.name)
     for kernel in launch.KERNELS.values():
         monkeypatch.setattr(kernel, "_instances", {})

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import ottava
 from ottava._build import architectures, jobs
-from ottava._cli.kernels import app
+from ottava._cli import app
 from ottava._packs import archive, installed
 from ottava._packs.instances import Compiled, Instance, toolchain
 
@@ -31,7 +31,7 @@ def kernels():
     """Run `ottava kernels`, and return what it printed."""
 
     def run(*arguments, status=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = CliRunner().invoke(app, ["kernels", *map(str, arguments)], catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result.output
 

@@ -69,8 +69,7 @@ def test_a_killed_build_leaves_no_pack_and_no_worker(recorded):
     line = json.loads(recorded.read_text().splitlines()[-1])
     wider = (line | {"kinds": [*line["kinds"][:-2], 2**rows, 2**columns]} for rows in range(6) for columns in range(6))
     recorded.write_text("".join(json.dumps(fields) + "\n" for fields in wider))
-    script = "from ottava._cli.kernels import app; app()"
-    command = [sys.executable, "-c", script, "build", "--recorded", recorded, "--jobs", "1"]
+    command = [sys.executable, "-m", "ottava", "kernels", "build", "--recorded", recorded, "--jobs", "1"]
     environment = os.environ | {"TRITON_ALWAYS_COMPILE": "1"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as build:
         while not files.packs_in(cache.folder()):

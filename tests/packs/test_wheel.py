@@ -60,9 +60,10 @@ def test_the_wheel_is_pure_python_and_under_500_kb(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert wheel.stat().st_size < 500_000
     with zipfile.ZipFile(wheel) as opened:
-        names = {name for name in opened.namelist() if ".dist-info/" not in name}
-    source = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src").rglob("*.py")}
-    assert names == source | {"ottava/py.typed"}
+        names = {name for name in opened.namelist() if not name.startswith("ottava-")}
+    source = (path for path in (ROOT / "src/ottava").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    assert names == {path.relative_to(ROOT / "src").as_posix() for path in source}
+    assert {Path(name).suffix for name in names} <= {".py", ".typed", ""}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])

@@ -86,7 +86,7 @@ def _kernel(name: str) -> "Kernel":
 
     # Importing the operations first spares the modules that this Triton may not be able to import.
     importlib.import_module("ottava._ops.fused")
-    modules = pkgutil.iter_modules(_kernels.__path__, f"{_kernels.__name__}.")
+    modules = pkgutil.walk_packages(_kernels.__path__, f"{_kernels.__name__}.")
     while name not in KERNELS and (module := next(modules, None)):
         importlib.import_module(module.name)
     if name not in KERNELS:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ottava._cli import kernels
 from ottava._cli.bench import bench
 from ottava._cli.doctor import doctor
 from ottava._cli.run import CONTEXT, run
@@ -17,6 +18,7 @@ app.command()(train)
 app.command(context_settings=CONTEXT)(run)
 app.command()(bench)
 app.command()(doctor)
+app.add_typer(kernels.app, name="kernels")
 
 
 def _print_version(wanted: bool) -> None:
