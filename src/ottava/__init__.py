@@ -11,6 +11,8 @@ from ottava._availability import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
+from ottava._checkpoints import export_state_dict, load_checkpoint
+from ottava._convert import convert
 from ottava._device import FallbackWarning
 from ottava._graphs import make_graphed_callables
 from ottava._nn.attention import DotProductAttention
@@ -22,6 +24,7 @@ from ottava._nn.norm import LayerNorm, RMSNorm
 from ottava._nn.rotary import RotaryPositionEmbedding
 from ottava._nn.transformer import TransformerLayer
 from ottava._scaling.region import autocast, fp8_autocast, get_default_recipe
+from ottava._scaling.storage import fp8_model_init, quantized_model_init
 from ottava._version import __version__
 from ottava.compat import _importer
 
@@ -40,14 +43,19 @@ __all__ = [
     "autocast",
     "checkpoint",
     "compat",
+    "convert",
+    "export_state_dict",
     "fp8_autocast",
+    "fp8_model_init",
     "get_default_recipe",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "load_checkpoint",
     "make_graphed_callables",
+    "quantized_model_init",
     "recipe",
 ]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 BLOCK = 128  # Elements along each side of a scaling block.
 STASH_GROUP = 64  # Elements that share a scale in a compressed `Stash`.
+FEW_ROWS = 64  # Up to here a GEMM takes as long as reading its weight does.
 ALIGNMENT = 16  # FP8 GEMMs need their reduction and output widths to be multiples of this.
 
 # How a GEMM sums FP8 products: on the tensor cores alone, the same unless the sum is long, or promoted to FP32.

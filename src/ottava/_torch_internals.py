@@ -1,12 +1,14 @@
 """Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_T = TypeVar("_T", bound=Tensor)
 
 
 def raw_stream(device: int) -> int:
@@ -116,6 +118,35 @@ def only_changes_geometry(operator: Any, args: tuple[Any, ...], result: Any) -> 
 
 def only_allocates(operator: Any) -> bool:
     return operator.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper_like(kind: type[_T], model: Tensor, dtype: torch.dtype) -> _T:
+    """An instance of a tensor subclass that has the geometry of `model` and no memory of its own."""
+    return Tensor._make_wrapper_subclass(kind, model.shape, model.stride(), dtype=dtype, device=model.device)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator changes in place, with lists spread out."""
+    formal = operator._schema.arguments
+    given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+    return flatten([given.get(x.name) for x in formal if x.alias_info is not None and x.alias_info.is_write])[0]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def counting_versions() -> Any:
+    """Inside `__torch_dispatch__`, let autograd see views and changes in place again."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+
+
+def version(tensor: Tensor) -> int | None:
+    """Counts the changes in place. A tensor that was made in inference mode has no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def no_autocast() -> Any:

@@ -17,6 +17,8 @@ import ottava
 from harness.posing import pose_as
 from ottava._kernels import launch
 from ottava._kernels.launch import Signature
+from ottava._ops import fused
+from ottava._records import Want
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 GPT = {"hidden_dropout": 0.1}
@@ -38,12 +40,24 @@ def train(style, recipe, memory="default", steps=1):
                 scales.cold.clear()
 
 
+def other_weights(capability):
+    weight = torch.zeros(128, 128, dtype=torch.bfloat16)
+    fused.cast_halves(weight, weight, weight.dtype, Want())
+    if capability >= 89:
+        with ottava.quantized_model_init():
+            mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")
+        mlp(torch.zeros(3, 512, dtype=torch.bfloat16))
+        fused.widen(mlp.fc2_weight.matrix, weight.dtype)
+        fused.transpose(mlp.fc2_weight.matrix)
+
+
 def workload(capability):
     train(GPT, None)
     train(LLAMA, None, "lean")
     for width, dtype in ((8192, torch.bfloat16), (4096, torch.float32)):  # The most shared memory that a norm takes.
         layer = ottava.LayerNormLinear(width, 16, params_dtype=dtype, device="cpu")
         layer(torch.zeros(4, width, dtype=dtype)).sum().backward()
+    other_weights(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
         train(LLAMA, Float8CurrentScaling(), "lean")

@@ -89,7 +89,6 @@ def test_the_default_recipe_and_the_older_name():
         ({"enabled": DelayedScaling()}, TypeError),
         ({"recipe": DelayedScaling}, TypeError),
         ({"memory": "low"}, ValueError),
-        ({"enabled": False, "calibrating": True}, NotImplementedError),
     ],
 )
 def test_a_bad_argument_raises(options, error):

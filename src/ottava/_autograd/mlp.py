@@ -1,5 +1,6 @@
 """[norm], GEMM, activation, GEMM, [dropout, residual]."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops
-from ottava._autograd import steps
+from ottava._autograd import steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.padding import needs_padding, padded
 from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
+from ottava._autograd.weights import Weight
 from ottava._ops import Ops
-from ottava._records import Activation, Norm, Stash, Want
+from ottava._records import Activation, Forms, Norm, Stash, Want
 from ottava._scaling.plan import GemmPlan, Plan
 
 
@@ -50,51 +52,61 @@ class _Spec(NamedTuple):
 
 def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     """The result, and then what to keep for backward."""
-    x, gamma, beta, weight1, bias1, weight2, bias2, seed = tensors
+    x, gamma, beta, data1, bias1, data2, bias2, seed, lower, scales1, scales2 = tensors
+    weight1, weight2 = Weight(data1, scales1, lower), Weight(data2, scales2)
     ops, (fc1, fc2), needs, lean = spec.ops, gemms, spec.needs, spec.lean
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
     bias1, bias2 = (None if bias is None else bias.contiguous() for bias in (bias1, bias2))
 
     a, kept_input, stats = steps.input_rows(ops, fc1, source, norm, needs.weight1 is not None, lean)
-    b, kept_weight1 = steps.weight_rows(ops, fc1, weight1, source, needs.before_fc1, lean)
+    b, kept_weight1 = weights.weight_rows(ops, fc1, weight1, source, needs.before_fc1, lean)
     want = Want(fc2.input, columns=needs.weight2 is not None and not (lean and needs.before_fc2))
     keep = "nothing" if not needs.before_fc2 else "compressed" if lean and fc2.input is not None else "plain"
-    hidden, stash = ops.gemm_activate(a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation, want, keep)
-    del a, b
-    b, kept_weight2 = steps.weight_rows(ops, fc2, weight2, source, needs.before_fc2, lean)
+    operands = a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation
+    hidden, stash = ops.gemm_activate(*operands, want, keep)
+    if fc2.watch is not None:
+        fc2.watch("input", hidden, partial(_activated, ops, operands))
+    del a, b, operands
+    b, kept_weight2 = weights.weight_rows(ops, fc2, weight2, source, needs.before_fc2, lean)
     dropout, residual = steps.dropout_of(seed, spec.dropout), source if spec.residual else None
     y = ops.gemm(hidden.rows, b, x.dtype, fc2.accumulation.fprop, bias2, dropout, residual)
     return y, stats, *(stash or (None, None)), *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
 
 
+def _activated(ops: Ops, operands: tuple[Any, ...]) -> Forms:
+    return ops.gemm_activate(*operands, Want(), "nothing")[0]
+
+
 def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    output_grad, gamma, beta, seed, stats = tensors[:5]
-    stash = Stash(*tensors[5:7])
-    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(7, 19, 3)]
+    output_grad, gamma, beta, seed, lower, stats = tensors[:6]
+    stash = Stash(*tensors[6:8])
+    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(8, 20, 3)]
     tensors.clear()  # From here on, each is freed as soon as it has been used.
     ops, (fc1, fc2), needs, f = spec.ops, gemms, spec.needs, spec.activation
     dy, dtype, norm = steps.as_matrix(output_grad), output_grad.dtype, steps.norm_of(spec.norm, gamma, beta)
     dx = weight1_grad = weight2_grad = gamma_sums = beta_sums = bias1_sums = None
 
     want = steps.want_gradient(fc2, needs.before_fc2, needs.weight2 is not None, needs.bias2 is not None)
-    rows, columns, bias2_sums = ops.cast(dy, dtype, want, steps.dropout_of(seed, spec.dropout))
+    rows, columns, bias2_sums = steps.output_gradient(ops, fc2, dy, want, steps.dropout_of(seed, spec.dropout))
     if needs.weight2 is not None:
         source = steps.kept_columns(fc2.input, hidden)
         if source is None:
             source = ops.activate(stash, dtype, f, steps.columns_again(fc2.input, hidden)).columns
-        weight2_grad = steps.wgrad(ops, fc2, columns, source, needs.weight2)
+        weight2_grad = weights.wgrad(ops, fc2, columns, source, needs.weight2)
         del source, hidden, columns
     if needs.before_fc2:
         want = steps.want_gradient(fc1, needs.before_fc1, needs.weight1 is not None, needs.bias1 is not None)
-        operands = rows, steps.weight_columns(ops, fc2, weight2, dtype), dtype, fc2.accumulation.dgrad
+        operands = rows, weights.weight_columns(ops, fc2, weight2, dtype), dtype, fc2.accumulation.dgrad
         rows, columns, bias1_sums = ops.gemm_activate_backward(*operands, f, stash, want)
+        if fc1.watch is not None:
+            fc1.watch("grad", Forms(rows, columns), partial(ops.gemm_activate_backward, *operands, f, stash, Want()))
         del operands, stash, weight2
     if needs.weight1 is not None:
         source = steps.input_columns(ops, fc1, kept_input, norm, stats)
-        weight1_grad = steps.wgrad(ops, fc1, columns, source, needs.weight1)
+        weight1_grad = weights.wgrad(ops, fc1, columns, source, needs.weight1)
         del source, columns
     if needs.before_fc1:
-        dx = steps.dgrad(ops, fc1, rows, weight1, dtype)
+        dx = weights.dgrad(ops, fc1, rows, weight1, dtype, lower)
         if norm is not None:
             bypass = dy if spec.residual else None
             dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
@@ -108,18 +120,25 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
 class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spec: _Spec, gemms: tuple[GemmPlan, ...], *tensors: Any) -> Tensor:
-        x, gamma, beta, *_, seed = tensors
-        y, *kept = run(_forward, spec, gemms, list(tensors))
+        x, gamma, beta, weight1, bias1, weight2, bias2, seed, lower = tensors
+        (data1, scales1), (data2, scales2) = weights.unpacked(weight1), weights.unpacked(weight2)
+        inputs = [x, gamma, beta, data1, bias1, data2, bias2, seed, lower, scales1, scales2]
+        y, *kept = run(_forward, spec, gemms, inputs)
         ctx.spec, ctx.gemms = spec, gemms
-        ctx.save_for_backward(gamma, beta, seed, *kept)
+        ctx.save_for_backward(gamma, beta, seed, lower, *kept)
         return steps.as_output(y, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needs, (fc1, fc2) = [grad, *steps.begin_backward(ctx)], ctx.spec.needs, ctx.gemms
+        halved, lower_grad = tensors[4] is not None, None
         gemms = for_backward(fc1, any(needs[:4])), for_backward(fc2, any(needs[:6]))
-        dx, *parameter_grads = run(_backward, ctx.spec, gemms, tensors)
-        return None, None, None if dx is None else dx.view(*grad.shape), *parameter_grads, None
+        dx, *grads = run(_backward, ctx.spec, gemms, tensors)
+        if fc1.main_grad is not None:
+            grads[2], grads[4] = fc1.main_grad.take(grads[2]), fc2.main_grad.take(grads[4])
+        if halved and grads[2] is not None:
+            grads[2], lower_grad = grads[2].chunk(2)
+        return None, None, None if dx is None else dx.view(*grad.shape), *grads, None, lower_grad
 
 
 def mlp(
@@ -131,8 +150,12 @@ def mlp(
     fc2: tuple[Tensor, Tensor | None],
     dropout: float = 0.0,
     residual: bool = False,
+    lower: Tensor | None = None,
 ) -> Tensor:
-    """`fc1` and `fc2` are each a weight and a bias. With `residual`, which needs a norm, `x` is added to the result."""
+    """`fc1` and `fc2` are each a weight and a bias. With `residual`, which needs a norm, `x` is added to the result.
+
+    A gated fc1 that is in high precision and needs no padding may have the `lower` half of its weight apart.
+    """
     if needs_padding(plan, x, *fc2[0].shape):
         halves = 1 + activation.gated
         weight1 = padded(fc1[0].unflatten(0, (halves, len(fc1[0]) // halves)), 2).flatten(0, 1)
@@ -144,5 +167,12 @@ def mlp(
     options, gamma, beta = split_norm(norm)
     ops, small = _ops.select(x, plan.emulate or fc2[0].numel() == 0), is_small(x.shape[:-1].numel(), fc1[0].numel())
     needs = _Gradients(*steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, *fc1, *fc2))
+    first, second = plan.gemms
+    if lower is not None and needs.weight1 is None:
+        needs = needs._replace(weight1=steps.gradient_dtypes(torch.is_grad_enabled(), lower)[0])
+    if first.main_grad is not None and second.main_grad is not None:
+        dtypes = needs.weight1 and first.main_grad.dtype, needs.weight2 and second.main_grad.dtype
+        needs = needs._replace(weight1=dtypes[0], weight2=dtypes[1])
     spec = _Spec(ops, small, plan.lean, needs, options, activation, dropout, residual)
-    return _MLP.apply(spec, plan.gemms, x, gamma, beta, *fc1, *fc2, steps.new_seed(dropout, x.device))
+    parameters = gamma, beta, weights.usable(first, fc1[0]), fc1[1], weights.usable(second, fc2[0]), fc2[1]
+    return _MLP.apply(spec, plan.gemms, x, *parameters, steps.new_seed(dropout, x.device), lower)

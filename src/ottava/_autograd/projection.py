@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops
-from ottava._autograd import steps
+from ottava._autograd import steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.padding import needs_padding, padded
 from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
+from ottava._autograd.weights import Weight
 from ottava._ops import Ops, twins
-from ottava._records import Heads, Norm, Rotary
+from ottava._records import Heads, Norm, Rotary, Want
 from ottava._scaling.plan import GemmPlan, Plan
 
 
@@ -38,6 +39,7 @@ class _Spec(NamedTuple):
     needs: _Gradients
     norm: NormOptions | None
     temporary_weight: bool
+    transposed_weight: bool
     dropout: float
     heads: Heads | None
     rotates_pairs: bool
@@ -48,11 +50,11 @@ class _Spec(NamedTuple):
 
 def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     """What to keep for backward, which is seven tensors, and then the results."""
-    x, gamma, beta, weight, bias, residual, seed, *angles = tensors
-    ops, (plan,), needs = spec.ops, gemms, spec.needs
+    x, gamma, beta, data, bias, residual, seed, *angles, scales = tensors
+    ops, (plan,), needs, weight = spec.ops, gemms, spec.needs, Weight(data, scales)
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
     a, kept_input, stats = steps.input_rows(ops, plan, source, norm, needs.weight is not None, spec.lean)
-    b, kept_weight = steps.weight_rows(ops, plan, weight, source, needs.before_gemm, spec.lean, spec.temporary_weight)
+    b, kept_weight = weights.weight_rows(ops, plan, weight, source, needs.before_gemm, spec.lean, spec.temporary_weight)
     residual = None if residual is None else steps.as_matrix(residual)
     bias = None if bias is None else bias.contiguous()
     y = ops.gemm(a, b, x.dtype, plan.accumulation.fprop, bias, steps.dropout_of(seed, spec.dropout), residual)
@@ -69,18 +71,21 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
     norm = steps.norm_of(spec.norm, gamma, beta)
     want = steps.want_gradient(plan, needs.before_gemm, needs.weight is not None, needs.bias is not None)
     if spec.heads is None:
-        grad, bypass = ops.cast(steps.as_matrix(grads[0]), dtype, want, steps.dropout_of(seed, spec.dropout)), None
+        dropout, bypass = steps.dropout_of(seed, spec.dropout), None
+        grad = steps.output_gradient(ops, plan, steps.as_matrix(grads[0]), want, dropout)
     else:
-        grad = ops.merge_heads(*grads[:3], spec.heads, spec.rotary(query_angles, key_angles), want)
-        bypass = steps.as_matrix(grads[3])
+        parts = *grads[:3], spec.heads, spec.rotary(query_angles, key_angles)
+        grad, bypass = ops.merge_heads(*parts, want), steps.as_matrix(grads[3])
+        if plan.watch is not None:
+            plan.watch("grad", grad, lambda: ops.merge_heads(*parts, Want()))
 
     dx = weight_grad = gamma_sums = beta_sums = None
     if needs.weight is not None:
         columns = steps.input_columns(ops, plan, kept_input, norm, stats)
-        weight_grad = steps.wgrad(ops, plan, grad.columns, columns, needs.weight)
+        weight_grad = weights.wgrad(ops, plan, grad.columns, columns, needs.weight, spec.transposed_weight)
         del columns
     if needs.before_gemm:
-        dx = steps.dgrad(ops, plan, grad.rows, kept_weight, dtype)
+        dx = weights.dgrad(ops, plan, grad.rows, kept_weight, dtype)
         if norm is not None:
             dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
         elif bypass is not None:
@@ -95,7 +100,8 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spec: _Spec, gemm: GemmPlan, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
         x, gamma, beta, weight = tensors[:4]
-        made = run(_forward, spec, (gemm,), list(tensors))
+        data, scales = weights.unpacked(weight)
+        made = run(_forward, spec, (gemm,), [x, gamma, beta, data, *tensors[4:], scales])
         ctx.spec, ctx.gemm, ctx.shape = spec, gemm, x.shape
         ctx.save_for_backward(gamma, beta, *tensors[6:], *made[:7])
         return steps.as_output(made[7], (*x.shape[:-1], weight.shape[0])) if spec.heads is None else (*made[7:], x)
@@ -104,6 +110,8 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tensors, gemm = [*grads, *steps.begin_backward(ctx)], for_backward(ctx.gemm, any(ctx.spec.needs[:4]))
         dx, *parameter_grads = run(_backward, ctx.spec, (gemm,), tensors)
+        if ctx.gemm.main_grad is not None:
+            parameter_grads[2] = ctx.gemm.main_grad.take(parameter_grads[2])
         dx, residual_grad = None if dx is None else dx.view(*ctx.shape), grads[0] if ctx.needs_input_grad[7] else None
         return None, None, dx, *parameter_grads, residual_grad, None, None, None
 
@@ -123,10 +131,13 @@ def _apply(
     options, gamma, beta = split_norm(norm)
     ops, small = _ops.select(x, plan.emulate or weight.numel() == 0), is_small(x.shape[:-1].numel(), weight.numel())
     needs = _Gradients(*steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, weight, bias))
-    *angles, pairs = rotary or (None, None, False)
-    spec = _Spec(ops, small, plan.lean, needs, options, temporary_weight, dropout, heads, pairs)
+    (gemm,), (*angles, pairs) = plan.gemms, rotary or (None, None, False)
+    if gemm.main_grad is not None and needs.weight is not None:
+        needs = needs._replace(weight=gemm.main_grad.dtype)
+    weight, transposed = weights.usable(gemm, weight), weights.is_transposed(weight)
+    spec = _Spec(ops, small, plan.lean, needs, options, temporary_weight, transposed, dropout, heads, pairs)
     seed = steps.new_seed(dropout, x.device)
-    return _Projection.apply(spec, plan.gemms[0], x, gamma, beta, weight, bias, residual, seed, *angles)
+    return _Projection.apply(spec, gemm, x, gamma, beta, weight, bias, residual, seed, *angles)
 
 
 def project(

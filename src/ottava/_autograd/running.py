@@ -19,7 +19,7 @@ def is_small(tokens: int, weights: int) -> bool:
 
 def run(one_pass: Pass, spec: Any, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
     """`one_pass` may have no effect but on tensors. `spec` is plain data, with the fields `ops` and `small`."""
-    if not spec.small or spec.ops is twins or gemms[0].cache is not None:
+    if not spec.small or spec.ops is twins or gemms[0].has_side_effects:
         return one_pass(spec, gemms, tensors)
     key: list[Any] = [one_pass, spec]
     scalars: list[Any] = []
@@ -34,4 +34,4 @@ def run(one_pass: Pass, spec: Any, gemms: tuple[GemmPlan, ...], tensors: list[An
 
 def for_backward(gemm: GemmPlan, casts_gradient: bool) -> GemmPlan:
     grad = gemm.live_grad() if casts_gradient and gemm.live_grad is not None else gemm.grad
-    return GemmPlan(gemm.input, gemm.weight, grad, gemm.accumulation)
+    return GemmPlan(gemm.input, gemm.weight, grad, gemm.accumulation, watch=gemm.watch)

@@ -84,10 +84,19 @@ def input_rows(
     """A block's first operand, what is kept of it, and the norm's statistics."""
     columns = for_wgrad and not lean
     if norm is None:
-        forms = ops.cast(x, x.dtype, Want(plan.input, columns=columns))
-        return forms.rows, keep(forms, x) if for_wgrad else Kept(), None
+        shared, cast = plan.shared, plan.input
+        forms = None if shared is None or cast is None else shared.lookup(cast)
+        if forms is None:
+            forms = ops.cast(x, x.dtype, Want(cast, columns=columns))
+            if shared is not None and cast is not None:
+                shared.store(cast, forms)
+        if plan.watch is not None:
+            plan.watch("input", forms, lambda: Forms(Matrix(x)))
+        return present(forms.rows), keep(forms, x) if for_wgrad else Kept(), None
     # The norm's own backward keeps x, and transposing takes a pass over it either now or later. Later is free.
     forms, stats = ops.normalize(x, norm, Want(plan.input, columns=columns and plan.input is None))
+    if plan.watch is not None:
+        plan.watch("input", forms, lambda: ops.normalize(x, norm, Want())[0])
     return forms.rows, keep(forms, None)._replace(source=x) if for_wgrad else Kept(x), stats
 
 
@@ -103,40 +112,17 @@ def input_columns(ops: Ops, plan: GemmPlan, kept: Kept, norm: Norm | None, stats
     return forms.columns
 
 
-def weight_rows(
-    ops: Ops, plan: GemmPlan, weight: Tensor, x: Tensor, for_dgrad: bool, lean: bool, temporary: bool = False
-) -> tuple[Matrix, Kept]:
-    """A `temporary` weight is one that only this call would keep alive."""
-    cache, cast = plan.cache, plan.weight
-    forms = None if cache is None or cast is None else cache.lookup(cast)
-    if forms is None:
-        # Keeping the transpose saves reading the weight again. That is worth it while it is smaller than the input.
-        small = cast is None or weight.shape[0] < x.shape[0]
-        columns = for_dgrad and (cache is not None or temporary or (small and not lean))
-        forms = ops.cast(weight.detach().contiguous(), x.dtype, Want(cast, columns=columns))
-        if cache is not None and cast is not None:
-            cache.store(cast, forms)
-    return present(forms.rows), keep(forms, weight) if for_dgrad else Kept()
-
-
-def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype) -> Matrix:
-    if kept.source is None:
-        return present(kept_columns(plan.weight, kept))
-    return ops.cast(kept.source.contiguous(), dtype, columns_again(plan.weight, kept)).columns
+def output_gradient(ops: Ops, plan: GemmPlan, grad: Tensor, want: Want, dropout: Dropout | None) -> Any:
+    forms = ops.cast(grad, grad.dtype, want, dropout)
+    if plan.watch is not None:
+        plan.watch("grad", forms, lambda: ops.cast(grad, grad.dtype, Want(), dropout))
+    return forms
 
 
 def want_gradient(plan: GemmPlan, for_dgrad: bool, for_wgrad: bool, for_bias: bool) -> Want:
     if not (for_dgrad or for_wgrad):
         return Want(sums=for_bias)
     return Want(plan.grad, for_dgrad, for_wgrad, for_bias)
-
-
-def dgrad(ops: Ops, plan: GemmPlan, grad: Matrix, weight: Kept, dtype: torch.dtype) -> Tensor:
-    return ops.gemm(grad, weight_columns(ops, plan, weight, dtype), dtype, plan.accumulation.dgrad)
-
-
-def wgrad(ops: Ops, plan: GemmPlan, grad: Matrix, source: Matrix, dtype: torch.dtype) -> Tensor:
-    return ops.gemm(grad, source, dtype, plan.accumulation.wgrad)
 
 
 def vector_gradients(ops: Ops, partials: Sequence[Tensor | None], dtypes: Sequence[Any]) -> list[Tensor | None]:

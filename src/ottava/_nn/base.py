@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ottava import _device, _extra_state
+from ottava._fp8_weight import Fp8Weight, replace_contents
+from ottava._main_grad import MainGrad
 from ottava._nn import checks
+from ottava._nn.scaled import Scaled
 from ottava._records import Norm
+from ottava._scaling.plan import Plan
 from ottava._scaling.state import ModuleScaling
+from ottava._scaling.storage import current_storage
 
 Device = torch.device | str | int | None
 Initializer = Callable[[Tensor], Any]
@@ -33,6 +38,9 @@ class Module(nn.Module):
             return
         for name, initialize in self._initializers.items():
             parameter = getattr(self, name)
+            if isinstance(parameter, Fp8Weight):
+                self._reset_stored(name, parameter)
+                continue
             if parameter.is_meta:
                 parameter = nn.Parameter(
                     torch.empty_like(parameter, device=_device.default_device()), parameter.requires_grad
@@ -50,6 +58,16 @@ class Module(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """An initializer is often a lambda. That must not stop a module from being pickled."""
         return super().__getstate__() | {"_initializers": _Initializers(self._initializers)}
+
+    def _reset_stored(self, name: str, weight: Fp8Weight) -> None:
+        device = _device.default_device() if weight.is_meta else weight.device
+        data = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+        self._initializers[name](data)
+        if weight.is_meta:
+            replace_contents(weight, weight.changed_like(data))
+        weight.detach().copy_(data)
+        if weight.get_high_precision_init_val() is not None:
+            weight._initial = data.cpu()
 
     def _add_parameter(
         self, name: str, shape: tuple[int, ...], initialize: Initializer, dtype: torch.dtype | None, device: Device
@@ -86,23 +104,20 @@ def _lost(weight: Tensor) -> None:
     raise RuntimeError("This module was pickled without its init_method, which was a local function")
 
 
-class GemmModule(Module):
+class GemmModule(Scaled, Module):
     """A module with GEMMs that can run in FP8, and perhaps a norm ahead of them."""
 
-    def __init__(self, gemms: int, name: str | None) -> None:
+    fuse_wgrad_accumulation = False
+
+    def __init__(self, gemms: int, name: str | None, fuse_wgrad_accumulation: bool) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.fuse_wgrad_accumulation = name, fuse_wgrad_accumulation
         self._scaling = ModuleScaling(gemms)
 
     @property
-    def fp8_meta(self) -> dict[str, Any]:
-        """Under delayed scaling, `["scaling_fwd"]` and `["scaling_bwd"]` have the live `scale` and `amax_history`."""
-        return self._scaling.meta
-
-    @property
-    def fp8(self) -> bool:
-        """Whether the latest forward ran in FP8."""
-        return self._scaling.ran_in_fp8
+    def primary_weights_in_fp8(self) -> bool:
+        """Whether the module was built under `quantized_model_init`."""
+        return any(isinstance(parameter, Fp8Weight) for parameter in self.parameters())
 
     def get_extra_state(self) -> Tensor:
         return _extra_state.encode(self._scaling.save())
@@ -110,13 +125,26 @@ class GemmModule(Module):
     def set_extra_state(self, state: Any) -> None:
         self._scaling.load(_extra_state.decode(state), self._home())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._scaling.move(self._home())
-        return self
+    def _add_weight(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        initialize: Initializer | None,
+        dtype: torch.dtype | None,
+        device: Device,
+    ) -> None:
+        self._add_parameter(name, shape, initialize or normal, dtype, device)
+        if (storage := current_storage()) is not None:
+            data = getattr(self, name).detach()
+            weight: Any = nn.Parameter(Fp8Weight.of(data, storage.cast))
+            if storage.keep_initial:
+                weight._initial = data if data.is_meta else data.cpu()
+            setattr(self, name, weight)
 
-    def _home(self) -> torch.device:
-        return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
+    def _into_main_grads(self, plan: Plan, first_microbatch: bool | None, *weights: tuple[list[Tensor], int]) -> Plan:
+        """Each GEMM's weight is given as its parameters and its number of sections."""
+        targets = (MainGrad(parameters, bool(first_microbatch), sections) for parameters, sections in weights)
+        return plan._replace(gemms=tuple(g._replace(main_grad=t) for g, t in zip(plan.gemms, targets, strict=True)))
 
     def _add_norm(
         self, width: int, eps: float, kind: str, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ottava import _torch_internals
+from ottava._fp8_weight import Fp8Weight
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_WITH_DATA = (nn.Parameter, Tensor, Fp8Weight)
 
 
 def unsupported(**options: object) -> None:
@@ -42,10 +44,17 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def block_input(x: Tensor, width: int, *parameters: Tensor | None) -> Tensor:
-    """`x` in the compute dtype, once it is known to fit the parameters. A kernel cannot check this for itself."""
+    """`x` in the compute dtype, once it is known to fit the parameters."""
+    mixed = autocast_dtype(x)
+    fits(x, width, *parameters, any_dtype=mixed is not None)
+    return x if mixed is None or mixed == x.dtype else x.to(mixed)
+
+
+def fits(x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = False) -> None:
+    """A kernel cannot check this for itself."""
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"The input's last dimension must be {width}, but its shape is {list(x.shape)}")
-    dtype, device, mixed = x.dtype, x.device, autocast_dtype(x)
+    dtype, device = x.dtype, x.device
     if dtype not in _FLOATS:
         raise TypeError(f"The input must be bfloat16, float16 or float32, not {dtype}")
     for parameter in parameters:
@@ -53,13 +62,12 @@ def block_input(x: Tensor, width: int, *parameters: Tensor | None) -> Tensor:
             continue
         if parameter.device != device:
             raise RuntimeError(f"The input is on {device}, but a parameter is on {parameter.device}")
-        if type(parameter) is not nn.Parameter and type(parameter) is not Tensor and parameter.data_ptr() == 0:
+        if type(parameter) not in _WITH_DATA and parameter.data_ptr() == 0:
             raise TypeError(f"A parameter is a {type(parameter).__name__}, and Ottava needs a tensor with its own data")
-        if parameter.dtype != dtype and (mixed is None or parameter.dtype not in _FLOATS):
+        if parameter.dtype != dtype and not (any_dtype and parameter.dtype in _FLOATS):
             raise TypeError(
                 f"The input is {dtype}, but a parameter is {parameter.dtype}. Cast one, or use torch.autocast"
             )
-    return x if mixed is None or mixed == dtype else x.to(mixed)
 
 
 def shaped(name: str, parameter: Tensor | None, *shape: int) -> None:

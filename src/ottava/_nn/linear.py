@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ottava import _autograd
 from ottava._nn import checks
-from ottava._nn.base import Device, GemmModule, Initializer, normal, results
+from ottava._nn.base import Device, GemmModule, Initializer, results
 from ottava._records import Norm
 from ottava._scaling.eager import not_compiled
 from ottava._scaling.plan import Plan
+from ottava._scaling.storage import current_storage
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -46,10 +47,15 @@ class Projection(GemmModule):
         self.in_features, self.out_features = in_features, out_features
         self.use_bias, self.return_bias = bias, return_bias
         parts = _parts(split, out_features)
+        if len(parts) > 1 and current_storage() is not None:
+            raise ValueError(
+                "A weight that is stored in FP8 cannot be split into several parameters. Leave out parameters_split, "
+                "or give the layer fuse_qkv_params=True"
+            )
         self.weight_names = [f"{prefix}weight" for prefix in parts]
         self.bias_names = [f"{prefix}bias" for prefix in parts]
         for name, rows in zip(self.weight_names, parts.values(), strict=True):
-            self._add_parameter(name, (rows, in_features), init_method or normal, dtype, device)
+            self._add_weight(name, (rows, in_features), init_method, dtype, device)
         for name, rows in zip(self.bias_names, parts.values(), strict=True):
             self._add_bias(name, rows, bias, dtype, device)
 
@@ -79,7 +85,9 @@ class Projection(GemmModule):
         checks.shaped("weight", weight, self.out_features, self.in_features)
         checks.shaped("bias", bias, self.out_features)
         x = checks.block_input(x, self.in_features, weight, bias, *(norm[:2] if norm else ()))
-        plan = self._scaling.plan(x.device, is_first_microbatch)
+        plan = self._plan(x, weight, is_first_microbatch)
+        if self.fuse_wgrad_accumulation:
+            plan = self._into_main_grads(plan, is_first_microbatch, ([getattr(self, n) for n in self.weight_names], 1))
         return Operands(plan, x, norm, weight, bias, len(self.weight_names) > 1)
 
     def _joined(self, names: list[str]) -> Tensor:
@@ -136,10 +144,10 @@ class Linear(Projection):
         save_original_input: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(1, name)
+        super().__init__(1, name, fuse_wgrad_accumulation)
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
-        checks.unsupported(fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
         )
@@ -179,10 +187,10 @@ class LayerNormLinear(Projection):
         symmetric_ar_type: str | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(1, name)
+        super().__init__(1, name, fuse_wgrad_accumulation)
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
-        checks.unsupported(fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         self.return_layernorm_output = return_layernorm_output
         self._add_norm(in_features, eps, normalization, zero_centered_gamma, params_dtype, device)
         self._add_projection(

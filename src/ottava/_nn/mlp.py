@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from ottava import _autograd
 from ottava._nn import checks
-from ottava._nn.base import Device, GemmModule, Initializer, normal, results
+from ottava._nn.base import Device, GemmModule, Initializer, results
 from ottava._records import Activation
 from ottava._scaling.eager import not_compiled
 
@@ -45,6 +46,7 @@ class LayerNormMLP(GemmModule):
     fc1_bias: Tensor
     fc2_weight: Tensor
     fc2_bias: Tensor
+    checkpoint = False
 
     def __init__(
         self,
@@ -81,25 +83,26 @@ class LayerNormMLP(GemmModule):
         symmetric_ar_type: str | None = None,
         checkpoint: bool = False,
     ) -> None:
-        super().__init__(2, name)
+        super().__init__(2, name, fuse_wgrad_accumulation)
         checks.single_device(tp_group, tp_size, get_rng_state_tracker)
-        checks.unsupported(
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
-            delay_wgrad_compute=delay_wgrad_compute,
-            checkpoint=checkpoint,
-        )
+        checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         self.hidden_size, self.ffn_hidden_size, self.activation = hidden_size, ffn_hidden_size, activation
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
-        self._activation = _activation(activation, activation_params)
+        self._activation, self.checkpoint = _activation(activation, activation_params), checkpoint
         fc1_rows, where = ffn_hidden_size * (1 + self._activation.gated), (params_dtype, device)
         self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, *where)
-        self._add_parameter("fc1_weight", (fc1_rows, hidden_size), init_method or normal, *where)
+        self._add_weight("fc1_weight", (fc1_rows, hidden_size), init_method, *where)
         self._add_bias("fc1_bias", fc1_rows, bias, *where)
-        self._add_parameter("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method or normal, *where)
+        self._add_weight("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method, *where)
         self._add_bias("fc2_bias", hidden_size, bias, *where)
 
     @not_compiled
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        if self.checkpoint and torch.is_grad_enabled():
+            return recomputed(self._forward, inp, is_first_microbatch, use_reentrant=False, preserve_rng_state=False)
+        return self._forward(inp, is_first_microbatch)
+
+    def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
         plan, x, norm, fc1, activation, (weight, bias) = self._operands(inp, is_first_microbatch)
         normalized = None
         if self.return_layernorm_output:
@@ -122,4 +125,8 @@ class LayerNormMLP(GemmModule):
         checks.shaped("fc2_weight", fc2[0], hidden, ffn)
         checks.shaped("fc2_bias", fc2[1], hidden)
         x = checks.block_input(x, hidden, norm.weight, norm.bias, *fc1, *fc2)
-        return self._scaling.plan(x.device, is_first_microbatch), x, norm, fc1, self._activation, fc2
+        plan = self._plan(x, fc1[0], is_first_microbatch)
+        if self.fuse_wgrad_accumulation:
+            weights = ([fc1[0]], 1 + self._activation.gated), ([fc2[0]], 1)
+            plan = self._into_main_grads(plan, is_first_microbatch, *weights)
+        return plan, x, norm, fc1, self._activation, fc2

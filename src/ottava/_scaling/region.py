@@ -19,6 +19,7 @@ class Settings(NamedTuple):
     recipe: Recipe | None = None  # None: high precision.
     lean: bool = False
     emulate: bool = False
+    calibrating: DelayedScaling | None = None  # In high precision, collect amaxes for this recipe.
 
 
 class Span:
@@ -80,6 +81,20 @@ def get_default_recipe() -> Recipe:
     return DelayedScaling()
 
 
+def checked_recipe(enabled: bool, recipe: Recipe | None) -> Recipe:
+    if not isinstance(enabled, int):
+        raise TypeError(f"enabled must be True or False, not {enabled!r}. Pass a recipe as recipe=...")
+    if not isinstance(recipe, Recipe | None):
+        raise TypeError(f"recipe must come from ottava.recipe, not be {recipe!r}")
+    return recipe or get_default_recipe()
+
+
+def is_lean(memory: str) -> bool:
+    if memory not in ("default", "lean"):
+        raise ValueError(f"memory must be 'default' or 'lean', not {memory!r}")
+    return memory == "lean"
+
+
 class autocast(ContextDecorator):
     """Run the GEMMs of Ottava's modules in FP8. Wrap the forward pass only. Regions nest.
 
@@ -98,16 +113,10 @@ class autocast(ContextDecorator):
         memory: Literal["default", "lean"] = "default",
         emulate: bool = False,
     ) -> None:
-        if not isinstance(enabled, int):
-            raise TypeError(f"enabled must be True or False, not {enabled!r}. Pass a recipe as recipe=...")
-        if not isinstance(recipe, Recipe | None):
-            raise TypeError(f"recipe must come from ottava.recipe, not be {recipe!r}")
-        if memory not in ("default", "lean"):
-            raise ValueError(f"memory must be 'default' or 'lean', not {memory!r}")
-        if calibrating and not enabled:
-            raise NotImplementedError("Ottava needs no calibration: a tensor with no history is scaled by its own amax")
-        self._recipe = (recipe or get_default_recipe()) if enabled else None
-        self._group, self._lean, self._emulate = amax_reduction_group, memory == "lean", emulate
+        recipe = checked_recipe(enabled, recipe)
+        self._recipe = recipe if enabled else None
+        self._calibrated = recipe if calibrating and not enabled and isinstance(recipe, DelayedScaling) else None
+        self._group, self._lean, self._emulate = amax_reduction_group, is_lean(memory), emulate
         self._calibrating = bool(calibrating)
 
     @not_compiled
@@ -122,7 +131,7 @@ class autocast(ContextDecorator):
         else:
             training = torch.is_grad_enabled() or self._calibrating
         span = Span() if outer is None else outer.span
-        _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate), span, training))
+        _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate, self._calibrated), span, training))
 
     @not_compiled
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Scales:
         self.cold = set(range(slots))
         self.touched: set[int] = set()  # The slots that have been given an amax since the last update.
         self.stale = False  # Training has gone on in another precision since the last update.
+        self.calibrated = False  # Row 0 holds amaxes from high precision, which are to become scales before any use.
         self.fp8_max: float | None = None  # That of the last update, if it is known.
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
 
@@ -66,6 +67,7 @@ class Scales:
         warm = ((history[1:] > 0).any(0) | (scale != 1)) & (scale != 1).any()
         self.cold = {slot for slot, is_warm in enumerate(warm.tolist()) if not is_warm}
         self.stale, self.fp8_max = False, None
+        self.calibrated = not warm.any() and bool((history[0] > 0).any())
 
     def _adopt(self, scale: Tensor, history: Tensor, device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -74,12 +76,12 @@ class Scales:
             self.slot_scales, self.slot_amaxes = self._scale.unbind(), self._history[0].unbind()
         self.length, self.device = len(history), self._scale.device
 
-    def __getstate__(self) -> tuple[Tensor, Tensor, set[int], bool, float | None]:
-        return self._scale, self._history, self.cold, self.stale, self.fp8_max
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated
 
-    def __setstate__(self, state: tuple[Tensor, Tensor, set[int], bool, float | None]) -> None:
-        scale, history, cold, self.stale, self.fp8_max = state
-        self.cold, self.touched = set(cold), set()
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        scale, history, cold, self.stale, self.fp8_max, *calibrated = state  # Older pickles lack the last.
+        self.cold, self.touched, self.calibrated = set(cold), set(), any(calibrated)
         self._adopt(scale, history, scale.device)
 
 
@@ -108,7 +110,7 @@ def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
     before = {}
     for scales, how in due.items():
         scales.touched.clear()
-        scales.stale, scales.fp8_max = False, how.fp8_max
+        scales.stale, scales.calibrated, scales.fp8_max = False, False, how.fp8_max
         algorithm = how.recipe.amax_compute_algo
         if callable(algorithm) or how.recipe.scaling_factor_compute_algo is not None:
             before[scales] = Before(scales.scale.clone(), 0)

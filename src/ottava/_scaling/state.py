@@ -1,5 +1,6 @@
 """A module's scaling state, and the plan for each of its calls."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,13 @@ from torch import Tensor
 
 from ottava import _torch_internals
 from ottava._extra_state import SavedScales
-from ottava._records import Cast
+from ottava._records import Cast, Forms
 from ottava._scaling.backward import is_nested_in, running_pass
-from ottava._scaling.plan import GemmPlan, Plan, WeightCache
+from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role
 from ottava._scaling.quantizers import gemm_plan, runnable
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.replay import Call, CallLog
-from ottava._scaling.scales import Due, Scales
+from ottava._scaling.scales import Due, Scales, update
 from ottava.recipe import DelayedScaling
 
 # Transformer Engine's layout. Each GEMM has forward slots for its input, weight and output, and backward slots for
@@ -26,21 +27,26 @@ _NESTED = "Under autocast, checkpoints nest only if each has use_reentrant=False
 
 
 class ModuleScaling:
-    """`meta` is the module's `fp8_meta`."""
+    """`meta` is the module's `fp8_meta`. The `default` settings, which have no state, hold outside every region."""
 
-    def __init__(self, gemms: int) -> None:
+    _default = _NO_REGION
+
+    def __init__(self, gemms: int, default: Settings = _NO_REGION) -> None:
         self.meta: dict[str, Any] = {"num_gemms": gemms}
         self.ran_in_fp8 = False
-        self._gemms = gemms
+        self._gemms, self._default = gemms, default
         self._log = CallLog()
-        self._caches = [WeightCache() for _ in range(gemms)]
+        self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
 
-    def plan(self, device: torch.device, is_first_microbatch: bool | None) -> Plan:
+    def plan(self, device: torch.device, is_first_microbatch: bool | None, decoding: bool = False) -> Plan:
+        """`decoding` is a few rows times weights that are stored in FP8. Rounding those rows would save no time."""
         region = current_region()
         original = self._original(region)
-        settings = original.settings if original else region.settings if region else _NO_REGION
+        settings = original.settings if original else region.settings if region else self._default
         recipe = runnable(settings, device)
+        if decoding and not (torch.is_grad_enabled() or _torch_internals.inside_autograd_function()):
+            recipe = None
         self.ran_in_fp8 = recipe is not None
         gemms = (GemmPlan() if recipe is None else gemm_plan(recipe),) * self._gemms
         if isinstance(recipe, DelayedScaling):
@@ -48,7 +54,9 @@ class ModuleScaling:
         else:
             if original is None and region is not None and region.may_recompute():
                 self._log.add(Call(region.span, settings, _NO_SLOTS, None))
-            if "scaling_fwd" in self.meta and torch.is_grad_enabled():
+            if settings.calibrating is not None and original is None:
+                gemms = self._calibrating(settings.calibrating, device)
+            elif "scaling_fwd" in self.meta and torch.is_grad_enabled():
                 self.meta["scaling_fwd"].stale = self.meta["scaling_bwd"].stale = True
         if is_first_microbatch:
             self._clear_caches()
@@ -58,12 +66,28 @@ class ModuleScaling:
                 gemms = tuple(gemm._replace(cache=cache) for gemm, cache in zip(gemms, self._caches, strict=True))
         return Plan(gemms, settings.lean, settings.emulate)
 
+    def leave_unused(self, role: Role) -> None:
+        """The call that was just planned has these operands in FP8 already, so no amax is to be waited for."""
+        if "scaling_fwd" in self.meta:
+            self.meta["scaling_fwd"].touched.difference_update(_slot(gemm, role) for gemm in range(self._gemms))
+
+    def recomputes_a_region(self) -> bool:
+        node = _torch_internals.running_node_number()
+        return node is not None and self._log.around(node) is not None
+
     def both_scales(self) -> tuple[Scales, ...]:
         return (self.meta["scaling_fwd"], self.meta["scaling_bwd"]) if "scaling_fwd" in self.meta else ()
 
     def save(self) -> SavedScales | None:
         tensors = [tensor for scales in self.both_scales() for tensor in scales.save()]
         return SavedScales(*tensors) if tensors else None
+
+    def check(self, saved: SavedScales | None) -> None:
+        expected = self._slot_counts()
+        if saved is not None and (found := (len(saved.scale_fwd), len(saved.scale_bwd))) != expected:
+            raise ValueError(
+                f"The _extra_state has {found} forward and backward scales, and the module has {expected}."
+            )
 
     def load(self, saved: SavedScales | None, device: torch.device) -> None:
         """New weights come with this, so the old scales go even if there are no new ones."""
@@ -72,9 +96,7 @@ class ModuleScaling:
             for scales in self.both_scales():
                 scales.load(torch.ones_like(scales.scale), torch.zeros_like(scales.amax_history))
             return
-        found, expected = (len(saved.scale_fwd), len(saved.scale_bwd)), self._slot_counts()
-        if found != expected:
-            raise ValueError(f"_extra_state has {found} forward and backward scales, and this module has {expected}")
+        self.check(saved)
         forward, backward = self.both_scales() or self._create(len(saved.amax_history_fwd), device)
         forward.load(saved.scale_fwd, saved.amax_history_fwd)
         backward.load(saved.scale_bwd, saved.amax_history_bwd)
@@ -100,6 +122,13 @@ class ModuleScaling:
             self._recomputed_in = running_pass().identity
         return original
 
+    def _calibrating(self, recipe: DelayedScaling, device: torch.device) -> tuple[GemmPlan, ...]:
+        forward, backward = self.both_scales() or self._create(recipe.amax_history_len, device)
+        for scales in (forward, backward):
+            scales.fit(recipe.amax_history_len, device)
+        forward.calibrated = True
+        return tuple(GemmPlan(watch=partial(_calibrate, forward, gemm)) for gemm in range(self._gemms))
+
     def _delayed(
         self,
         casts: GemmPlan,
@@ -116,6 +145,9 @@ class ModuleScaling:
         forward_max, backward_max = recipe.fp8_format.value
         self.meta["fp8_max_fwd"], self.meta["fp8_max_bwd"] = forward_max, backward_max
         slots = [_FORWARD_SLOTS * gemm + operand for gemm in range(self._gemms) for operand in (0, 1)]
+        if forward.calibrated:
+            forward.touched.update(slots)
+            update({forward: Due(recipe, forward_max, settings.emulate)})
 
         if original is not None:
             in_hand, values = original.in_hand, original.unrecorded or original.span.scales_used(forward)
@@ -158,7 +190,17 @@ class ModuleScaling:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the scales and nothing of past calls. Their recipe may hold a function that cannot be pickled."""
         meta = {key: value for key, value in self.meta.items() if key != "recipe"}
-        return vars(ModuleScaling(self._gemms)) | {"meta": meta, "ran_in_fp8": self.ran_in_fp8}
+        return vars(ModuleScaling(self._gemms, self._default)) | {"meta": meta, "ran_in_fp8": self.ran_in_fp8}
+
+
+def _slot(gemm: int, role: Role) -> int:
+    return _FORWARD_SLOTS * gemm + (role == "weight")
+
+
+def _calibrate(scales: Scales, gemm: int, role: Role, forms: Forms, _: Callable[[], Forms]) -> None:
+    if role != "grad" and forms.rows is not None and forms.rows.data.numel():
+        amax = scales.slot_amaxes[_slot(gemm, role)]
+        torch.maximum(amax, forms.rows.data.nan_to_num(0.0, 0.0, 0.0).abs_().amax(), out=amax)
 
 
 def _attached(cast: Cast | None, scale: Tensor | None, amax: Tensor | None) -> Cast:

@@ -8,6 +8,7 @@ from ottava import _availability
 from ottava._nn.base import GemmModule as TransformerEngineBaseModule
 from ottava._nn.checkpoint import settings_in_force
 from ottava._scaling.region import get_default_recipe as get_default_fp8_recipe
+from ottava._scaling.storage import current_storage
 from ottava.recipe import Recipe
 
 __all__ = [
@@ -60,6 +61,14 @@ class FP8GlobalStateManager:
     @staticmethod
     def is_fp8_enabled() -> bool:
         return settings_in_force().recipe is not None
+
+    @staticmethod
+    def is_fp8_calibration() -> bool:
+        return settings_in_force().calibrating is not None
+
+    @staticmethod
+    def with_fp8_parameters() -> bool:
+        return current_storage() is not None
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:

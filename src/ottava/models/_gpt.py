@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import ottava
+from ottava._nn.scaled import Composite
 from ottava.models._baseline import Attention, BaselineLayer
 from ottava.models._weights import parameters_by_baseline_name
 
@@ -35,7 +36,7 @@ class GPTConfig:
             raise ValueError(f"dropout must be at least 0 and less than 1, not {self.dropout}")
 
 
-class GPT(nn.Module):
+class GPT(Composite):
     """Maps tokens `[batch, sequence]` to next-token logits `[batch, sequence, vocab]`.
 
     The layers are `ottava.TransformerLayer`, or `BaselineLayer` with the given `attention` if `baseline` is set.

@@ -8,6 +8,7 @@ from torch import Tensor
 from ottava._ops.twins import activations
 from ottava._ops.twins.dropout import drop
 from ottava._ops.twins.quantize import compress, deliver, dequantize, expand
+from ottava._ops.twins.weights import widen
 from ottava._records import Accumulate, Activation, Dropout, Forms, Matrix, Stash, Want
 from ottava._torch_internals import no_autocast
 
@@ -23,7 +24,7 @@ def gemm(
     dropout: Dropout | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + dropout(a @ b.T + bias)`"""
+    """`residual + dropout(a @ b.T + bias)`. If `a` is in high precision, `b` may still be FP8."""
     y = _product(a, b, bias)
     if dropout is not None:
         y = drop(y, dropout)
@@ -63,5 +64,9 @@ def gemm_activate_backward(
 def _product(a: Matrix, b: Matrix, bias: Tensor | None = None) -> Tensor:
     with no_autocast():
         native = a.scales is None and a.data.is_cuda  # A GPU without our kernels still has its 16-bit tensor cores.
-        y = (a.data @ b.data.t()).float() if native else dequantize(a) @ dequantize(b).t()
+        y = (a.data @ _native(b, a.data.dtype).t()).float() if native else dequantize(a) @ dequantize(b).t()
     return y if bias is None else y + bias
+
+
+def _native(b: Matrix, dtype: torch.dtype) -> Tensor:
+    return b.data if b.scales is None else widen(b, dtype)

@@ -1,0 +1,37 @@
+"""What `convert` did, and why."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(repr=False)
+class Account:
+    """`converted` and `left` map a module's name to what became of it, or to why it was left as it was."""
+
+    precision: str
+    converted: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    unmatched: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        lines = [f"Converted {len(self.converted)} modules and left {len(self.left)}. {self.precision}"]
+        for title, entries in (("Converted", self.converted), ("Left as they were", self.left)):
+            if entries:
+                lines += ["", f"{title}:", *_rows(entries)]
+        notes = [f"The pattern {pattern!r} matches no module." for pattern in self.unmatched] + self.notes
+        return "\n".join([*lines, *([""] if notes else []), *notes])
+
+
+def _rows(entries: dict[str, str]) -> list[str]:
+    """One row for all the modules that differ only in the number of their layer."""
+    starred = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1) for name in entries}
+    counts = Counter((starred[name], text) for name, text in entries.items())
+    rows: dict[tuple[str, str], None] = {}
+    for name, text in entries.items():
+        count = counts[starred[name], text]
+        label = f"{starred[name]} ({count})" if count > 1 else name or "(the model)"
+        rows[label if label.isprintable() else ascii(label), text] = None
+    width = max(len(label) for label, _ in rows)
+    return [f"  {label:{width}}  {text}" for label, text in rows]

@@ -1,0 +1,79 @@
+"""Which of a model's modules to convert."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ottava._convert import recognize
+from ottava._records import ALIGNMENT
+
+Patterns = str | Iterable[str] | None
+
+
+def as_list(name: str, patterns: Patterns) -> list[str]:
+    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f"{name} must be a pattern or a list of patterns, such as 'layers.0.*', not {patterns!r}")
+    return listed
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern covers whole parts of a name, anywhere in it. So it also covers all that is inside a module."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def features(layer: Any) -> tuple[int, int]:
+    height, width = layer.weight.shape
+    return (height, width) if recognize.is_conv1d(layer) else (width, height)
+
+
+class Choice:
+    def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns, min_features: int) -> None:
+        self._include = None if include is None else as_list("include", include)
+        self._exclude, self._min_features = as_list("exclude", exclude), min_features
+        self._names: dict[nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._names.setdefault(module, []).append(name)
+        self._heads = _heads(model)
+
+    def unmatched(self) -> list[str]:
+        names = [name for names in self._names.values() for name in names]
+        patterns = (self._include or []) + self._exclude
+        return [pattern for pattern in patterns if not any(matches(name, pattern) for name in names)]
+
+    def objection(self, module: nn.Module) -> str | None:
+        """Why a linear layer, norm or MLP is to be left as it is. None means that it is to be converted."""
+        names = self._names[module]
+        for pattern in self._exclude:
+            if any(matches(name, pattern) for name in names):
+                return f"excluded by {pattern!r}"
+        if self._include is not None and not any(matches(name, p) for name in names for p in self._include):
+            return "not included"
+        if module in self._heads and set(names).isdisjoint(self._include or ()):
+            return "the output head, where FP8 costs the most accuracy"
+        if obstacle := recognize.obstacle(module):
+            return obstacle
+        if recognize.is_linear(module):
+            sizes = features(module)
+            if min(sizes) < max(self._min_features, 1):
+                return f"{sizes[0]} to {sizes[1]} features is too small to gain (min_features={self._min_features})"
+            if sizes[0] % ALIGNMENT or sizes[1] % ALIGNMENT:
+                return f"{sizes[0]} to {sizes[1]} features would need padding to multiples of {ALIGNMENT}"
+        return None
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """Those that a model names as its head, those tied to an embedding, and a last layer that is in no block."""
+    heads: set[nn.Module] = set()
+    for owner in model.modules():
+        if callable(getter := getattr(type(owner), "get_output_embeddings", None)) and (head := getter(owner)):
+            heads.update(head.modules())
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    layers = {name: module for name, module in model.named_modules() if recognize.is_linear(module)}
+    heads.update(layer for layer in layers.values() if id(layer._parameters.get("weight")) in tables)
+    last = next(reversed(layers), "")
+    if last and not recognize.is_mlp(model) and ("." not in last or last.endswith(("head", "classifier", "score"))):
+        heads.add(layers[last])
+    return heads

@@ -1,0 +1,159 @@
+"""What converted modules become. Each keeps its identity and its attributes, and gains one of these as a base class."""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava import _autograd, _device, _torch_internals
+from ottava._fp8_weight import Fp8Weight
+from ottava._nn import checks
+from ottava._nn.scaled import Scaled
+from ottava._records import Activation, Norm
+from ottava._scaling.eager import not_compiled
+from ottava._scaling.plan import SharedInput
+from ottava._scaling.region import Settings, autocast, current_region
+from ottava._scaling.state import ModuleScaling
+from ottava.recipe import DelayedScaling
+
+_NO_REGION = nullcontext()
+
+
+class Converted(nn.Module):
+    """The class keeps its name, because other libraries go by it."""
+
+    _mixin: type["Converted"]
+    _original: type[nn.Module]
+
+    def _get_name(self) -> str:
+        return f"Ottava{type(self).__name__}"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._mixin, self._original), self.__getstate__()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        state_dict.pop(prefix + "_extra_state", None)  # From a model that was trained with Transformer Engine's layers.
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+@functools.cache
+def _subclass(mixin: type, original: type) -> Any:
+    return type(original.__name__, (mixin, original), {"_mixin": mixin, "_original": original})
+
+
+def _blank(mixin: type, original: type) -> Converted:
+    return object.__new__(_subclass(mixin, original))
+
+
+def original_class(module: nn.Module) -> Any:
+    return module._original if isinstance(module, Converted) else type(module)
+
+
+def become(module: nn.Module, mixin: type, **attributes: Any) -> None:
+    module.__class__ = _subclass(mixin, original_class(module))
+    module.__dict__.update(attributes)
+
+
+def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
+    """The attributes of a module that runs with these `settings` when it is outside every region."""
+    if isinstance(settings.recipe, DelayedScaling):  # The end of a region is what updates its scales.
+        memory: Any = "lean" if settings.lean else "default"
+        region = autocast(recipe=settings.recipe, memory=memory, emulate=settings.emulate)
+        return {"_scaling": ModuleScaling(gemms), "_own_region": region}
+    return {"_scaling": ModuleScaling(gemms, settings), "_own_region": None}
+
+
+class _WithGemms(Converted, Scaled):
+    _own_region: autocast | None
+
+    def _region(self) -> AbstractContextManager[None]:
+        if self._own_region is None or current_region() is not None or self._scaling.recomputes_a_region():
+            return _NO_REGION
+        return self._own_region
+
+
+class ConvertedLinear(_WithGemms):
+    weight: Tensor
+    bias: Tensor | None
+    _transposed: bool  # Whether the weight is `[in, out]`.
+    _shared: SharedInput | None
+
+    @not_compiled
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias, shared = self.weight.t() if self._transposed else self.weight, self.bias, self._shared
+        checks.shaped("bias", bias, len(weight))
+        x = checks.block_input(input, weight.shape[1], weight, bias)
+        with self._region():
+            plan = self._plan(x, weight)
+            if shared is None or plan.gemms[0].input is None:
+                return _autograd.project(plan, x, None, weight, bias)
+            shared.begin(id(self), input)
+            y = _autograd.project(plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), x, None, weight, bias)
+            shared.end()
+            if shared.reused:
+                self._scaling.leave_unused("input")
+            return y
+
+
+class ConvertedMLP(_WithGemms):
+    """`down_proj(act_fn(gate_proj(x)) * up_proj(x))`"""
+
+    gate_proj: Any
+    up_proj: Any
+    down_proj: Any
+    act_fn: Any
+    _activation: Activation
+    _act_kind: type
+
+    @not_compiled
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if not self._is_fusable():
+            _device.warn_once(
+                "A converted MLP calls its layers one by one, which is slower than fused, because one of them has "
+                "an adapter or a hook, or has been changed."
+            )
+            return self._original.forward(self, x)
+        ffn, hidden = gate.weight.shape
+        bias = None if gate.bias is None else torch.cat((gate.bias, up.bias))
+        checks.shaped("up_proj.weight", up.weight, ffn, hidden)
+        checks.shaped("gate_proj.bias and up_proj.bias together", bias, 2 * ffn)
+        checks.shaped("down_proj.weight", down.weight, hidden, ffn)
+        checks.shaped("down_proj.bias", down.bias, hidden)
+        x = checks.block_input(x, hidden, gate.weight, up.weight, bias, down.weight, down.bias)
+        with self._region():
+            fc1, fc2 = (gate.weight, bias), (down.weight, down.bias)
+            return _autograd.mlp(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, lower=up.weight)
+
+    def _is_fusable(self) -> bool:
+        gate, up, act = self.gate_proj, self.up_proj, self.act_fn
+        return (
+            all(
+                isinstance(layer, ConvertedLinear)
+                and checks.can_bypass(layer, type(layer))
+                and type(layer.weight) is not Fp8Weight
+                for layer in (gate, up, self.down_proj)
+            )
+            and type(act) is self._act_kind
+            and not (isinstance(act, nn.Module) and _torch_internals.has_hooks(act))
+            and (gate.weight.dtype, gate.bias is None) == (up.weight.dtype, up.bias is None)
+        )
+
+
+class ConvertedNorm(Converted):
+    weight: Tensor
+    _eps_name: str
+    _centered: bool
+    _zero_centered_gamma: bool
+
+    @not_compiled
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
+        if x.dtype != weight.dtype:  # Each kind of norm then has a rule of its own for the dtype of its result.
+            return self._original.forward(self, x)
+        checks.shaped("bias", bias, len(weight))
+        checks.fits(x, len(weight), weight, bias)
+        eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
+        return _autograd.normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma))

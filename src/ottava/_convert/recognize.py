@@ -1,0 +1,129 @@
+"""Tell what a module computes.
+
+Each model in a library such as Hugging Face's has norm and MLP classes of its own, which look alike and sometimes
+differ. So a name only suggests a candidate. Its code is then run on small stand-in weights, and must give our result.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils import parametrize
+
+from ottava._convert.modules import original_class
+from ottava._nn.mlp import ACTIVATIONS
+from ottava._ops import twins
+from ottava._ops.twins import activations
+from ottava._records import Activation, Norm, Want
+
+MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
+_GATES = [ACTIVATIONS[name] for name in ("swiglu", "geglu", "qgeglu", "reglu", "sreglu")]
+_EPS_NAMES = ("eps", "variance_epsilon")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Hugging Face's linear layer with a weight `[in, out]`."""
+    kind = original_class(module)
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm | nn.RMSNorm) or type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
+
+
+def is_mlp(module: nn.Module) -> bool:
+    return all(name in module._modules for name in MLP_LAYERS) and hasattr(module, "act_fn")
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why this linear layer, norm or MLP cannot be taken over, if it cannot."""
+    if "forward" in module.__dict__:
+        return "its forward has been replaced"
+    if parametrize.is_parametrized(module):
+        return "it has a parametrization"
+    if isinstance(module, NonDynamicallyQuantizableLinear):
+        return "its parent reads its weight and never calls it"
+    if isinstance(module, nn.Linear) and original_class(module).forward is not nn.Linear.forward:
+        return "its class has a forward of its own"
+    if is_mlp(module):
+        return None
+    weight = module._parameters.get("weight")
+    if weight is None or nn.parameter.is_lazy(weight):
+        return "it has no weight"
+    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"its weight is {weight.dtype}"
+    return None
+
+
+class NormKind(NamedTuple):
+    eps_name: str
+    centered: bool
+    zero_centered_gamma: bool
+
+
+def norm_kind(module: nn.Module) -> NormKind | None:
+    weight: Any = module.weight
+    eps_name = next((name for name in _EPS_NAMES if hasattr(module, name)), None)
+    if eps_name is None or weight.ndim != 1 or module._modules or module._parameters.keys() - {"weight", "bias"}:
+        return None
+    eps, draw = getattr(module, eps_name), _drawer()
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    parameters = {name: None if given is None else draw(len(weight)) for name, given in module._parameters.items()}
+    # The smallest row shows where eps goes.
+    x = (draw(3, len(weight)) + 1) * torch.tensor([[1.0], [30.0], [eps**0.5]], device="cpu")
+    result = _run(module, x, _parameters=parameters)
+    for kind in (NormKind(eps_name, centered, shifted) for centered in (False, True) for shifted in (False, True)):
+        gain: Any = parameters["weight"]
+        rows: Any = twins.normalize(x, Norm(gain, parameters.get("bias"), eps, *kind[1:]), Want())[0].rows
+        if _agree(result, rows.data):
+            return kind
+    return None
+
+
+def mlp_activation(module: nn.Module) -> Activation | None:
+    act = module.act_fn
+    if module._parameters or module._buffers or (isinstance(act, nn.Module) and list(act.parameters())):
+        return None
+    draw = _drawer()
+    gate, up, down = draw(3, 8, 8)
+    layers = {name: lambda x, w=w: x @ w for name, w in zip(MLP_LAYERS, (gate, up, down), strict=True)}
+    x = draw(5, 8) * torch.tensor([[0.03], [0.3], [1.0], [30.0], [3000.0]], device="cpu")  # Large rows show clamps.
+    result = _run(module, x, _modules=module._modules | layers)
+    return next((f for f in _GATES if _agree(result, activations.apply(f, x @ torch.cat((gate, up), 1)) @ down)), None)
+
+
+def _drawer() -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
+    """The original forward of a stand-in, in training mode. None if it takes other arguments, or cannot run so."""
+    kind = original_class(module)
+    if len(inspect.signature(kind.forward).parameters) != 2:
+        return None
+    stand_in = object.__new__(kind)
+    stand_in.__dict__.update(module.__dict__ | replaced | {"training": True})
+    random_state = torch.get_rng_state()
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            result = kind.forward(stand_in, x[None])
+    except Exception:  # The account says that the module was not recognized.
+        return None
+    finally:
+        torch.set_rng_state(random_state)
+    if any(isinstance(child, nn.Dropout) and child.p for child in module.children()):
+        return None  # In eval mode it did nothing just now.
+    return result[0] if isinstance(result, Tensor) and result.shape[1:] == x.shape else None
+
+
+def _agree(result: Tensor | None, expected: Tensor) -> bool:
+    """Row by row, and closely enough to tell GELU from its tanh form."""
+    return result is not None and bool(((result - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1)).all())

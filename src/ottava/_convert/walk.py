@@ -1,0 +1,145 @@
+"""Go through a model and convert its modules."""
+
+import copy
+import warnings
+from collections import Counter
+from typing import Any, Literal
+
+from torch import nn
+
+from ottava._convert import recognize
+from ottava._convert.account import Account
+from ottava._convert.choose import Choice, Patterns, features
+from ottava._convert.modules import (
+    Converted,
+    ConvertedLinear,
+    ConvertedMLP,
+    ConvertedNorm,
+    become,
+    original_class,
+    scaling,
+)
+from ottava._fp8_weight import Fp8Weight, replace_contents
+from ottava._nn.base import Module
+from ottava._records import Cast
+from ottava._scaling.plan import SharedInput
+from ottava._scaling.region import Settings, checked_recipe, is_lean
+from ottava._scaling.storage import stored_cast
+from ottava.recipe import Float8CurrentScaling, Recipe
+
+# Neighbours with these names are likely to be called on one tensor. Each call checks whether they are.
+_SAME_INPUT = (
+    {"q_proj", "k_proj", "v_proj", "query", "key", "value", "q", "k", "v", "wq", "wk", "wv"},
+    {"gate_proj", "up_proj", "wi_0", "wi_1", "w1", "w3"},
+)
+_HOST_BOUND_BELOW = 2048
+
+
+def convert(
+    model: nn.Module,
+    *,
+    recipe: Recipe | None = None,
+    enabled: bool = True,
+    memory: Literal["default", "lean"] = "default",
+    emulate: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    min_features: int = 512,
+    fp8_weights: bool = False,
+) -> Account:
+    """Make a model's linear layers run in FP8 and fuse its norms and gated MLPs, in place. Print the result to see how.
+
+    `recipe`, `enabled`, `memory` and `emulate` are those of `autocast`, and hold wherever no `autocast` is entered.
+    The default recipe is `Float8CurrentScaling`, which has no state. `include` and `exclude` are shell patterns for
+    module names. A linear layer with a side under `min_features` is left. `fp8_weights` stores weights in FP8 alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    recipe = copy.copy(checked_recipe(enabled, Float8CurrentScaling() if recipe is None else recipe))
+    settings = Settings(recipe if enabled else None, is_lean(memory), emulate)
+    choice = Choice(model, include, exclude, min_features)
+    precision = f"They run in FP8 with {type(recipe).__name__}." if enabled else "They run in FP8 inside autocast only."
+    account = Account(precision, unmatched=choice.unmatched())
+    if account.unmatched:
+        warnings.warn(f"These patterns match no module: {', '.join(map(repr, account.unmatched))}", stacklevel=2)
+
+    layers, mlps = {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, Module):
+            account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
+        elif not (recognize.is_linear(module) or recognize.is_norm(module) or recognize.is_mlp(module)):
+            continue
+        elif objection := choice.objection(module):
+            account.left[name] = (
+                f"converted before, and now {objection}" if isinstance(module, Converted) else objection
+            )
+        elif recognize.is_linear(module):
+            layers[name] = module
+        elif recognize.is_mlp(module):
+            mlps[name] = module
+        else:
+            _convert_norm(name, module, account)
+
+    _convert_layers(model, layers, settings, stored_cast(recipe) if fp8_weights else None, account)
+    for name, module in mlps.items():
+        _convert_mlp(name, module, settings, account)
+    if enabled and layers and max(min(features(layer)) for layer in layers.values()) < _HOST_BOUND_BELOW:
+        account.notes.append(
+            f"No layer has both sides of {_HOST_BOUND_BELOW} or more. The host then takes longer to launch FP8's "
+            "extra kernels than the GPU saves, so expect a gain only with very many tokens, or in a CUDA graph."
+        )
+    return account
+
+
+def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
+    kind = recognize.norm_kind(module)
+    if kind is None:
+        account.left[name] = "it does not compute a plain LayerNorm or RMSNorm over one dimension"
+        return
+    become(module, ConvertedNorm, **{f"_{field}": value for field, value in kind._asdict().items()})
+    account.converted[name] = f"fused {'LayerNorm' if kind.centered else 'RMSNorm'}"
+
+
+def _convert_layers(
+    model: nn.Module, layers: dict[str, Any], settings: Settings, storage: Cast | None, account: Account
+) -> None:
+    readers = {name: _input_of(name, layer) for name, layer in layers.items()}
+    shared: dict[Any, SharedInput] = {
+        key: SharedInput(count) for key, count in Counter(readers.values()).items() if key and count > 1
+    }
+    converted = set(layers.values())
+    read_elsewhere = {id(p) for module in model.modules() if module not in converted for p in module.parameters(False)}
+    for name, layer in layers.items():
+        transposed, text = recognize.is_conv1d(layer), "FP8"
+        if storage is not None and id(layer.weight) in read_elsewhere:
+            text += ", but not its weight, which is tied to a module that is left"
+        elif storage is not None and not isinstance(layer.weight, Fp8Weight):
+            replace_contents(layer.weight, Fp8Weight.of(layer.weight, storage, transposed))
+        text += ", weight stored in FP8" if isinstance(layer.weight, Fp8Weight) else ""
+        text += ", input quantized once with its neighbours'" if readers[name] in shared else ""
+        become(
+            layer, ConvertedLinear, _transposed=transposed, _shared=shared.get(readers[name]), **scaling(1, settings)
+        )
+        account.converted[name] = text
+
+
+def _input_of(name: str, layer: nn.Module) -> tuple[str, int, int] | None:
+    """Equal for layers that may share an input. An adapter's wrapper passes its own on to its `base_layer`."""
+    parent, _, own = name.removesuffix(".base_layer").rpartition(".")
+    return next(((parent, i, features(layer)[0]) for i, names in enumerate(_SAME_INPUT) if own in names), None)
+
+
+def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -> None:
+    children = [f"{name}.{child}".lstrip(".") for child in recognize.MLP_LAYERS]
+    if not all(child in account.converted for child in children):
+        account.left[name] = "not fused: one of its layers is left, or has an adapter"
+    elif any(isinstance(parameter, Fp8Weight) for parameter in module.parameters()):
+        account.left[name] = "not fused: its weights are stored in FP8, each with its own scale"
+    elif (activation := recognize.mlp_activation(module)) is None:
+        account.left[name] = "not fused: it does not compute a gated MLP that Ottava has"
+    else:
+        become(module, ConvertedMLP, _activation=activation, _act_kind=type(module.act_fn), **scaling(2, settings))
+        account.converted[name] = "fused gated MLP in FP8"
+        account.converted.update(dict.fromkeys(children, "FP8, as part of its MLP"))
+        return
+    module.__class__ = original_class(module)  # An earlier call may have fused it.

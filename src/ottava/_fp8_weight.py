@@ -1,0 +1,212 @@
+"""A parameter that is stored in FP8 alone.
+
+The blocks read its bytes directly. It is a tensor subclass only so that other code, which takes it for a weight in high
+precision, cannot misread or miswrite those bytes.
+"""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ottava import _device, _ops, _torch_internals
+from ottava._records import BLOCK, Cast, Matrix, Want, ceil_div
+
+E4M3 = torch.float8_e4m3fn
+_aten = torch.ops.aten
+_OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_)
+_REFUSAL = (
+    "A weight that is stored in FP8 cannot be changed in place, because small changes would be rounded away. Freeze it "
+    "with requires_grad_(False), or keep a master copy in high precision and write it back with weight.copy_(master)."
+)
+
+
+class _Wrapper(Tensor):
+    """Reading gives values in high precision. Writing in place is refused, and so is writing through a view."""
+
+    __torch_function__ = _torch_internals.no_torch_function
+
+    def dequantize(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], Fp8Weight):
+            with _torch_internals.counting_versions():
+                result = args[0]._apply_own(operator, *args[1:], **kwargs)
+            if result is not None:
+                return result
+        if any(isinstance(x, _Wrapper) for x in _torch_internals.written_by(operator, args, kwargs)):
+            raise RuntimeError(_REFUSAL)
+        args, kwargs = _torch_internals.map_tensors(_read, (args, kwargs))
+        result = operator(*args, **kwargs)
+        return _torch_internals.map_tensors(_ReadOnly, result) if operator.is_view else result
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+
+def _read(x: Tensor) -> Tensor:
+    return x.dequantize() if isinstance(x, _Wrapper) else x
+
+
+class _ReadOnly(_Wrapper):
+    """What stands for a view of an `Fp8Weight`. It is a copy, so a write to it would be lost."""
+
+    _copy: Tensor
+
+    def __new__(cls, values: Tensor) -> "_ReadOnly":
+        self = _torch_internals.wrapper_like(cls, values, values.dtype)
+        self._copy = values
+        return self
+
+    def dequantize(self) -> Tensor:
+        return self._copy
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._copy)
+
+
+class Fp8Weight(_Wrapper):
+    """E4M3 `codes` and their `inverse_scales`: `[1]`, or one for each 128x128 square. `dtype` is that of computing.
+
+    The codes lie in memory as the forward GEMM reads them, so those of a weight `[in, out]` are a transposed view.
+    """
+
+    codes: Tensor
+    inverse_scales: Tensor
+    cast: Cast
+    _initial: Tensor | None = None
+
+    def __new__(cls, codes: Tensor, inverse_scales: Tensor, cast: Cast, dtype: torch.dtype) -> "Fp8Weight":
+        _guard_optimizers()
+        self = _torch_internals.wrapper_like(cls, codes, dtype)
+        self.codes, self.inverse_scales, self.cast = codes, inverse_scales, cast
+        return self
+
+    @staticmethod
+    def of(weight: Tensor, cast: Cast, transposed: bool = False) -> "Fp8Weight":
+        """`cast` takes its scale from the tensor in hand."""
+        if transposed:
+            return Fp8Weight.of(weight.t(), cast)._transposed()
+        values = torch.empty(weight.shape, dtype=E4M3, device=weight.device)
+        scales = torch.ones(scales_shape(weight.shape, cast.block), dtype=torch.float32, device=weight.device)
+        result = Fp8Weight(values, scales, cast, weight.dtype)
+        result._write(weight.detach())
+        return result
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.codes, self.inverse_scales, self.cast.block)
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """A new tensor in high precision, with no gradient."""
+        if not self.codes.is_contiguous():
+            return self._transposed().dequantize(dtype=dtype).t()
+        return self._ops().widen(self.matrix, dtype or self.dtype)
+
+    def element_size(self) -> int:
+        return 1
+
+    def get_high_precision_init_val(self) -> Tensor | None:
+        """The CPU copy that `preserve_high_precision_init_val=True` kept."""
+        return self._initial
+
+    def clear_high_precision_init_val(self) -> None:
+        self._initial = None
+
+    def _ops(self) -> _ops.Ops:
+        return _ops.select(self.codes, plain=bool(_device.path(self.device).no_fp8))
+
+    def _transposed(self) -> "Fp8Weight":
+        return Fp8Weight(self.codes.t(), self.inverse_scales.t(), self.cast, self.dtype)
+
+    def _write(self, source: Tensor) -> None:
+        """In place, so that a CUDA graph sees the new values."""
+        if self.is_meta:
+            return
+        if isinstance(source, Fp8Weight) and (source.shape, source.cast.block) == (self.shape, self.cast.block):
+            self.codes.copy_(source.codes)
+            self.inverse_scales.copy_(source.inverse_scales)
+        elif not self.codes.is_contiguous():
+            self._transposed()._write(_read(source).expand(self.shape).t())
+        else:
+            source = _read(source).to(self.device).expand(self.shape)
+            dtype = source.dtype if source.dtype in (torch.bfloat16, torch.float16) else torch.float32
+            values, scales, block = self._ops().cast(source.to(dtype).contiguous(), dtype, Want(self.cast)).rows
+            self.codes.copy_(values)
+            self.inverse_scales.copy_(scales if block else scales[:1])
+
+    def _apply_own(self, operator: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        """The operators that keep a weight in FP8. None means that this is not one of them."""
+        name = operator.overloadpacket
+        if name in (_aten.detach, _aten.alias):
+            return Fp8Weight(self.codes, self.inverse_scales, self.cast, self.dtype)
+        if name is _aten.t:
+            return self._transposed()
+        if name in _OVERWRITES:
+            blank = None if name is _aten.copy_ else torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            self._write(args[0] if blank is None else operator(blank, *args, **kwargs))
+            return self
+        return None
+
+    def changed_like(self, probe: Tensor, blank: bool = False) -> "Fp8Weight":
+        """The same weight with the device and the dtype of `probe`. If `blank` or meta, its layout only."""
+        parts, device, blank = (self.codes, self.inverse_scales), probe.device, blank or self.is_meta
+        values, scales = (torch.empty_like(x, device=device) if blank else x.to(device) for x in parts)
+        return Fp8Weight(values, scales, self.cast, probe.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
+        rebuild, arguments = self.__reduce_ex__(0)
+        return rebuild(*copy.deepcopy(arguments, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self.codes.view(torch.uint8), self.inverse_scales, self.cast, self.dtype
+        return _rebuild, (*state, isinstance(self, nn.Parameter), self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Fp8Weight({self.dequantize()!r})"
+
+
+def _rebuild(bits: Tensor, scales: Tensor, cast: Cast, dtype: torch.dtype, parameter: bool, learned: bool) -> Tensor:
+    weight = Fp8Weight(bits.view(E4M3), scales, cast, dtype)
+    return nn.Parameter(weight, learned) if parameter else weight
+
+
+def scales_shape(shape: tuple[int, ...], block: int) -> tuple[int, ...]:
+    return tuple(ceil_div(size, BLOCK) for size in shape) if block else (1,)
+
+
+def replace_contents(parameter: Tensor, contents: Tensor) -> None:
+    """Put `contents` into the same Python object, so that ties, optimizers and attributes carry over."""
+    new = nn.Parameter(contents, parameter.requires_grad)
+    new.__dict__ = parameter.__dict__ | new.__dict__
+    grad, parameter.grad = parameter.grad, None
+    try:
+        torch.utils.swap_tensors(parameter, new)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "A weight cannot change its storage while something else holds on to it, such as the output of a forward "
+            "pass that has had no backward. Delete that, and try again."
+        ) from error
+    finally:
+        parameter.grad = None if grad is None else grad.to(parameter.device, parameter.dtype)
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    """Refuse ahead of the step, which would otherwise fail after it had changed some parameters."""
+
+    def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if any(type(parameter) is Fp8Weight and parameter.grad is not None for parameter in parameters):
+            raise RuntimeError(f"{type(optimizer).__name__} cannot step. {_REFUSAL}")
+
+    register_optimizer_step_pre_hook(refuse)

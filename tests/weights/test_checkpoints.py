@@ -1,0 +1,129 @@
+"""`load_checkpoint` and `export_state_dict`."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from modules.running import assert_equal, build, step
+from torch import nn
+
+import ottava
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def model(fp8_weights=False):
+    with ottava.quantized_model_init(fp8_weights):
+        parts = ottava.LayerNorm(32, device="cpu"), *(ottava.Linear(32, 32, device="cpu") for _ in range(2))
+    result = nn.Sequential(nn.Linear(32, 32), *parts)
+    step(result, torch.randn(4, 32), "delayed")
+    return result
+
+
+def snapshot(module):
+    return {key: value.float().clone() for key, value in module.state_dict().items()}
+
+
+def test_plain_pytorch_weights_load_strictly_and_come_back(tmp_path):
+    stock = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 32))
+    ours, expected = model(), copy.deepcopy(stock.state_dict())
+    ours.load_state_dict(stock.state_dict(), strict=True)
+    safetensors.torch.save_file(ottava.export_state_dict(ours), tmp_path / "plain.safetensors")
+    stock[2].reset_parameters()
+    stock.load_state_dict(safetensors.torch.load_file(tmp_path / "plain.safetensors"), strict=True)
+    assert_equal(stock.state_dict(), expected)
+
+
+def test_an_export_for_te_has_its_keys_and_no_scales():
+    for case in torch.load(DATA / "te_golden.pt", weights_only=True).values():
+        if case["recipe"]:
+            module = getattr(ottava, case["module"])(*case["args"], params_dtype=torch.bfloat16, **case["kwargs"])
+            module.load_state_dict(case["state"] | case.get("trained_extra_state", {}))
+            exported = ottava.export_state_dict(module, "te")
+            assert list(exported) == list(case["state"])
+            assert_equal({key: value.cpu() for key, value in exported.items()}, case["state"])
+
+
+@pytest.mark.parametrize("fp8_weights", [False, True])
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
+def test_files_hold_plain_tensors(tmp_path, save, fp8_weights):
+    source, target = model(fp8_weights), model(fp8_weights)
+    assert {type(value) for value in source.state_dict().values()} == {torch.Tensor}
+    save(source.state_dict(), tmp_path / "file")
+    ottava.load_checkpoint(target, tmp_path / "file")
+    assert_equal(snapshot(target), snapshot(source))
+
+
+def test_the_first_format_of_fp8_weights_loads():
+    saved = safetensors.torch.load_file(DATA / "fp8_weights_v1.safetensors")
+    parts = {"tensor": None, "squares": ottava.recipe.Float8BlockScaling()}
+    stored, plain = nn.ModuleDict(), nn.ModuleDict({name: nn.Linear(144, 16) for name in parts})
+    for name, recipe in parts.items():
+        with ottava.quantized_model_init(recipe=recipe):
+            stored[name] = ottava.Linear(144, 16, device="cpu")
+    ottava.load_checkpoint(stored, DATA / "fp8_weights_v1.safetensors")
+    ottava.load_checkpoint(plain, DATA / "fp8_weights_v1.safetensors")
+    assert_equal(snapshot(stored), {key: value.float() for key, value in saved.items()})
+    for layer in plain.values():
+        torch.testing.assert_close(layer.weight, torch.linspace(1, 9, 144).expand(16, 144), rtol=2**-4, atol=0)
+
+
+DAMAGE = {
+    "scales cut short": lambda state: state.update({"3._extra_state": state["3._extra_state"][:-3]}),
+    "no inverse scale": lambda state: state.pop("3.weight_scale_inv"),
+    "bad inverse scale": lambda state: state["3.weight_scale_inv"].fill_(torch.nan),
+    "too many inverse scales": lambda state: state.update({"3.weight_scale_inv": torch.ones(2)}),
+    "wrong shape": lambda state: state.update({"3.bias": torch.zeros(31)}),
+    "not a tensor": lambda state: state.update({"3.bias": "text"}),
+    "missing": lambda state: state.pop("3.bias"),
+    "surplus": lambda state: state.update({"4.bias": torch.zeros(32)}),
+}
+
+
+@pytest.mark.parametrize("fp8_weights", [False, True])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_changes_nothing(damage, fp8_weights):
+    state, target = model(True).state_dict(), model(fp8_weights)
+    before = snapshot(target)
+    DAMAGE[damage](state)
+    with pytest.raises(ValueError, match=r"[34]\.(bias|weight|_extra_state)"):
+        ottava.load_checkpoint(target, state)
+    assert_equal(snapshot(target), before)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "MultiheadAttention", "TransformerLayer"])
+def test_our_own_modules_check_their_scales_before_they_load_anything(kind):
+    state, target = build(kind).state_dict(), build(kind)
+    before, last = snapshot(target), list(state)[-1]
+    with pytest.raises(ValueError, match=last):
+        target.load_state_dict(state | {last: torch.ones(9, dtype=torch.uint8)})
+    assert_equal(snapshot(target), before)
+
+
+@pytest.mark.parametrize("keep", [0, 0.02, 0.5, 0.999])
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
+def test_a_file_that_is_cut_short(tmp_path, save, keep):
+    save(model().state_dict(), path := tmp_path / "file")
+    path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
+    with pytest.raises(ValueError, match="is damaged"):
+        ottava.load_checkpoint(model(), path)
+
+
+def test_no_code_from_a_file_runs(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"0.weight": Touch()}, tmp_path / "file")
+    with pytest.raises(ValueError, match="more than tensors"):
+        ottava.load_checkpoint(model(), tmp_path / "file")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_index_cannot_leave_its_folder(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"0.weight": "../other"}}))
+    with pytest.raises(ValueError, match="outside its folder"):
+        ottava.load_checkpoint(model(), tmp_path)

@@ -1,0 +1,72 @@
+"""`fuse_wgrad_accumulation`, and `LayerNormMLP(checkpoint=True)`."""
+
+import pytest
+import torch
+from modules.running import BF16, assert_equal, build, gap, noise_like, region, scaling_state, step
+
+CASES = [
+    ("Linear", 64, {}),
+    ("Linear", 64, {"parameters_split": ("a", "b")}),
+    ("LayerNormLinear", 40, {}),
+    ("LayerNormMLP", 64, {}),
+    ("LayerNormMLP", 40, {"activation": "swiglu"}),
+    ("TransformerLayer", 64, {"fuse_qkv_params": True}),
+]
+
+
+def with_main_grads(kind, width=64, device="cpu", **options):
+    module = build(kind, width, 3 * width // 2, device, BF16, fuse_wgrad_accumulation=True, **options)
+    weights = {name: parameter for name, parameter in module.named_parameters() if parameter.ndim == 2}
+    for weight in weights.values():
+        weight.main_grad = torch.full_like(weight, 5, dtype=torch.float32)
+    return module, weights
+
+
+@pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
+@pytest.mark.parametrize("mode", ["plain", "current"])
+@pytest.mark.parametrize(("kind", "width", "options"), CASES)
+def test_microbatches_add_up_in_fp32(device, kind, width, options, mode):
+    module, weights = with_main_grads(kind, width, device, **options)
+    plain = build(kind, width, 3 * width // 2, device, BF16, **options)
+    plain.load_state_dict(module.state_dict())
+    batches = torch.randn(3, 12, 2, width, device=device).to(BF16)
+    for index, x in enumerate(batches):
+        with region(mode, device):
+            y = module(x, is_first_microbatch=index == 0)
+        y.backward(noise_like(y))
+    steps = [step(plain, x, mode) for x in batches]
+    for name, weight in weights.items():
+        expected = sum(found[name].float() for found in steps)
+        assert weight.grad is None
+        assert 0 < gap(weight.main_grad, expected) < 2**-8 * expected.norm(), "nearly equal, and not rounded to BF16"
+    assert all(parameter.grad is not None for parameter in module.parameters() if parameter.ndim == 1)
+
+
+def test_the_flags_on_a_weight():
+    layer, x = with_main_grads("Linear")[0], torch.randn(4, 64).to(BF16)
+    weight, expected = layer.weight, x.float().sum(0).expand(96, 64)
+    layer(x).sum().backward()
+    torch.testing.assert_close(weight.main_grad, 5 + expected)
+    weight.overwrite_main_grad, weight.grad_added_to_main_grad = True, False
+    layer(x).sum().backward()
+    torch.testing.assert_close(weight.main_grad, expected)
+    assert weight.grad_added_to_main_grad
+    assert not weight.grad.any()
+
+
+def test_a_missing_main_grad_is_an_error():
+    layer = build("Linear", fuse_wgrad_accumulation=True)
+    with pytest.raises(RuntimeError, match=r"needs weight\.main_grad"):
+        layer(torch.randn(4, 64)).sum().backward()
+
+
+def test_a_checkpointed_mlp_keeps_nothing_but_its_input(device):
+    plain, lean = (build("LayerNormMLP", device=device, checkpoint=flag) for flag in (False, True))
+    lean.load_state_dict(plain.state_dict())
+    for x in torch.randn(2, 8, 64, device=device):
+        assert_equal(step(lean, x, "delayed"), step(plain, x, "delayed"))
+    assert_equal(scaling_state(lean), scaling_state(plain))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+        lean(x)
+    assert sum(kept) <= x.numel()
