@@ -106,6 +106,19 @@ class Fp8Weight(_Wrapper):
     def matrix(self) -> Matrix:
         return Matrix(self.codes, self.inverse_scales, self.cast.block)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """PyTorch's own setter would succeed, and change nothing that is read."""
+        if value.shape != self.shape:
+            raise RuntimeError(f"A weight that is stored in FP8 cannot change its shape to {list(value.shape)}")
+        if (value.device, value.dtype) != (self.device, self.dtype):
+            replace_contents(self, self.changed_like(value, blank=True))
+        self.detach().copy_(value.detach())
+
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """A new tensor in high precision, with no gradient."""
         if not self.codes.is_contiguous():

@@ -1,4 +1,4 @@
-"""The examples, on a real model. They skip where it cannot be downloaded. `OTTAVA_TEST_MODEL` names a folder instead."""
+"""The examples, on a real model. They skip if it cannot be downloaded, unless `OTTAVA_TEST_MODEL` names a copy."""
 
 import os
 import runpy

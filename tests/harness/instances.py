@@ -18,7 +18,7 @@ from harness.posing import pose_as
 from ottava._kernels import launch
 from ottava._kernels.launch import Signature
 from ottava._ops import fused
-from ottava._records import Want
+from ottava._records import Matrix, Want
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 GPT = {"hidden_dropout": 0.1}
@@ -43,6 +43,7 @@ def train(style, recipe, memory="default", steps=1):
 def other_weights(capability):
     weight = torch.zeros(128, 128, dtype=torch.bfloat16)
     fused.cast_halves(weight, weight, weight.dtype, Want())
+    fused.gemm(Matrix(weight[:3]), Matrix(weight), weight.dtype, "fast", residual=weight[:3])
     if capability >= 89:
         with ottava.quantized_model_init():
             mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")

@@ -34,7 +34,7 @@ def test_kernels_compile_and_fit(capability):
     if not launch.GLUON:
         expected -= {"overlapped_gemm_kernel"}
     if capability < 89:
-        expected -= {"update_scales_kernel", "few_rows_kernel", "widen_kernel"}
+        expected -= {"update_scales_kernel", "widen_kernel"}
     assert {instance["name"] for instance in instances} == expected
     for instance in instances:
         assert instance["shared"] <= SHARED_KIB[capability] * 1024, instance

@@ -39,12 +39,14 @@ def test_two_halves_are_cast_as_one(kernel_device, kind, height):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize(("tokens", "width", "depth"), [(1, 48, 16), (16, 64, 1024), (37, 80, 1104), (65, 32, 64)])
-def test_few_rows_times_an_fp8_weight(kernel_device, dtype, tokens, width, depth):
+@pytest.mark.parametrize("fp8", [True, False])
+def test_few_rows(kernel_device, fp8, dtype, tokens, width, depth):
     a, b = Matrix(torch.randn(tokens, depth, device=kernel_device).to(dtype)), stored(width, depth, kernel_device)
+    b = b if fp8 else Matrix(twins.widen(b, dtype))
     bias, residual = (torch.randn(shape, device=kernel_device).to(dtype) for shape in ((width,), (tokens, width)))
     steps = bias, Dropout(torch.tensor(7, device=kernel_device), 0.25), residual
     for given in ((), steps):
-        exact = twins.gemm(Matrix(a.data.float()), b, torch.float32, "fast", *given)
+        exact = twins.gemm(Matrix(a.data.float()), Matrix(twins.widen(b, torch.float32)), torch.float32, "fast", *given)
         assert distance(fused.gemm(a, b, dtype, "fast", *given), exact) < torch.finfo(dtype).eps
 
 

@@ -71,6 +71,16 @@ def test_the_first_format_of_fp8_weights_loads():
         torch.testing.assert_close(layer.weight, torch.linspace(1, 9, 144).expand(16, 144), rtol=2**-4, atol=0)
 
 
+@pytest.mark.parametrize("fp8_weights", [False, True])
+def test_fp8_weights_that_transformer_engine_saved(fp8_weights):
+    with ottava.quantized_model_init(fp8_weights):
+        layers = nn.ModuleDict({name: ottava.Linear(144, 16) for name in ("tensor", "current", "squares")})
+    ottava.load_checkpoint(layers, DATA / "te_fp8_weights.pt")
+    for layer in layers.values():
+        values = layer.weight.detach().clone().cpu()
+        torch.testing.assert_close(values, torch.linspace(1, 9, 144).expand(16, 144), rtol=2**-3, atol=0)
+
+
 DAMAGE = {
     "scales cut short": lambda state: state.update({"3._extra_state": state["3._extra_state"][:-3]}),
     "no inverse scale": lambda state: state.pop("3.weight_scale_inv"),

@@ -149,6 +149,9 @@ def test_other_code_reads_values_and_may_overwrite_them():
     assert torch.equal(weight.float(), new)
     assert torch.equal(weight[3] * 2, new[3].to(BF16) * 2)
     assert weight.tolist() == new.tolist()
+    weight.data = 2 * new
+    assert weight.dtype == torch.float32
+    assert torch.equal(weight.dequantize(), 2 * new)
     torch.nn.init.zeros_(weight)
     assert not weight.any()
 

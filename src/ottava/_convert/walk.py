@@ -63,7 +63,7 @@ def convert(
     if account.unmatched:
         warnings.warn(f"These patterns match no module: {', '.join(map(repr, account.unmatched))}", stacklevel=2)
 
-    layers, mlps = {}, {}
+    layers, mlps, norms = {}, {}, {}
     for name, module in model.named_modules():
         if isinstance(module, Module):
             account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
@@ -78,11 +78,16 @@ def convert(
         elif recognize.is_mlp(module):
             mlps[name] = module
         else:
-            _convert_norm(name, module, account)
+            norms[name] = module
 
+    for layer in layers.values() if fp8_weights else ():  # If one of them cannot be replaced, fail before any is.
+        weight: Any = layer.weight
+        replace_contents(weight, weight.detach())
     _convert_layers(model, layers, settings, stored_cast(recipe) if fp8_weights else None, account)
     for name, module in mlps.items():
         _convert_mlp(name, module, settings, account)
+    for name, module in norms.items():
+        _convert_norm(name, module, account)
     if enabled and layers and max(min(features(layer)) for layer in layers.values()) < _HOST_BOUND_BELOW:
         account.notes.append(
             f"No layer has both sides of {_HOST_BOUND_BELOW} or more. The host then takes longer to launch FP8's "

@@ -10,19 +10,24 @@ from ottava._kernels.window import Window, half, window_at
 
 
 @triton.jit
-def _product(
-    a: tl.tensor, b: tl.tensor, at: Window, depth: tl.tensor, SLICES: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
-    """So small a tile cannot be shared out among the warps, so they share out the sum: each takes its own slices."""
-    ks = tl.arange(0, SLICES)[:, None, None] * STEP + tl.arange(0, STEP)[None, None, :]
-    rows, columns = at.rows[None, :, None], at.columns[None, :, None]
+def _widened(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """FP8 fits in the top half of a float. Taking that half, and not rounding to it, saves a sixth of the kernel."""
+    if weight.dtype.is_fp8() and DTYPE.is_bf16():
+        bits = weight.to(tl.float16).to(tl.float32).to(tl.uint32, bitcast=True)
+        weight = (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    return weight.to(DTYPE)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, at: Window, depth: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    ks, rows, columns = tl.arange(0, STEP)[None, :], at.rows[:, None], at.columns[:, None]
     left, right = a + rows * depth + ks, b + columns.to(tl.int64) * depth + ks
-    total = tl.zeros((SLICES, at.columns.shape[0], at.rows.shape[0]), tl.float32)
-    for k in range(0, depth, SLICES * STEP):
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for k in range(0, depth, STEP):
         x = tl.load(left + k, (rows < at.row_end) & (ks < depth - k), other=0.0)
         weight = tl.load(right + k, (columns < at.column_end) & (ks < depth - k), other=0.0)
-        total = tl.dot(weight.to(x.dtype), tl.permute(x, (0, 2, 1)), total)
-    return tl.trans(tl.sum(total, 0))
+        total = tl.dot(x, _widened(weight, x.dtype).T, total)
+    return total
 
 
 @Kernel
@@ -37,14 +42,13 @@ def few_rows_kernel(
     depth: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SLICES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """`a [tokens, depth]` times `b [width, depth]` transposed. For `gate`, `width` is that of one half of `b`."""
     down = tl.cdiv(tokens, ROWS)
     at = window_at(tl.program_id(0) % down * ROWS, tl.program_id(0) // down * COLUMNS, tokens, width, ROWS, COLUMNS)
     descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
-    tiles = (_product(a, b, at, depth, SLICES, STEP) * descale,)
+    tiles = (_product(a, b, at, depth, STEP) * descale,)
     if steps.kind == "gate":
-        tiles = tiles + (_product(a, b, half(at, 1), depth, SLICES, STEP) * descale,)
+        tiles = tiles + (_product(a, b, half(at, 1), depth, STEP) * descale,)
     close_sink(sink, finish(steps, sink, at, tiles, fetched, open_sink(sink), no_peaks(at)))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.sink import Sink
-from ottava._ops.fused import cublas, hopper, weights
+from ottava._ops.fused import cublas, few_rows, hopper, weights
 from ottava._ops.fused.outputs import Result, needs_amax_first, new_amax, new_compressed_stash, produce, tile_for
 from ottava._ops.fused.tiles import PRECISIONS, activate, activation_steps, cast, one_pass, run_epilogue
 from ottava._ops.twins.gemm import Keep
@@ -24,13 +24,12 @@ def gemm(
     residual: Tensor | None = None,
 ) -> Tensor:
     steps = Epilogue("linear", bias, dropout, residual, precision=PRECISIONS[dtype])
-    if weights.is_mixed(a, b):
-        if weights.has_few_rows(a, b):
-            y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
-            weights.run_few_rows(a, b, steps, Sink(y))
-            return y
-        b = Matrix(weights.widen(b, a.data.dtype))
     more_steps = dropout is not None or residual is not None
+    if few_rows.serves(a, b, dtype, more_steps):
+        y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
+        few_rows.run_gemm(a, b, steps, Sink(y))
+        return y
+    b = _matching(a, b)
     # With nothing to fuse, cuBLAS is as fast in 16 bits. In FP8 ours is a little faster, and cheaper to launch.
     worthwhile = more_steps or (a.scales is not None and hopper.fills_the_chip(a, b))
     if worthwhile and hopper.serves(a, b, dtype, accumulate):
@@ -57,19 +56,16 @@ def gemm_activate(
     halves, device = 1 + f.gated, a.data.device
     tokens, width = a.data.shape[0], b.data.shape[0] // halves
     compressed = new_compressed_stash(tokens, width, halves, device) if keep == "compressed" else None
-    found, few_rows = None, weights.is_mixed(a, b) and weights.has_few_rows(a, b)
-    if weights.is_mixed(a, b) and not few_rows:
-        b = Matrix(weights.widen(b, dtype))
-    if not (few_rows or hopper.serves_activation(a, b, dtype, accumulate)):
+    found, few = None, few_rows.serves(a, b, dtype, has_steps=True)
+    b = b if few else _matching(a, b)
+    if not (few or hopper.serves_activation(a, b, dtype, accumulate)):
         plain = Stash(gemm(a, b, dtype, accumulate, bias))
     elif needs_amax_first(want.cast):
         plain, found = Stash(a.data.new_empty((tokens, halves * width), dtype=dtype)), new_amax(device)
         hopper.run_gemm(a, b, activation_steps(f, dtype, bias, plain), Sink(amax=found))
     else:
         stash = Stash(a.data.new_empty((tokens, halves * width), dtype=dtype)) if keep == "plain" else compressed
-        launch = partial(
-            weights.run_few_rows if few_rows else hopper.run_gemm, a, b, activation_steps(f, dtype, bias, stash)
-        )
+        launch = partial((few_rows if few else hopper).run_gemm, a, b, activation_steps(f, dtype, bias, stash))
         return produce(launch, hopper.SUM_ROWS, Result(tokens, width, dtype, device), want), stash
     return activate(plain, dtype, f, want, compressed, found), plain if keep == "plain" else compressed
 
@@ -94,3 +90,8 @@ def gemm_activate_backward(
         run_epilogue(tile_for(None), product, steps, Sink(grad))
         return cast(grad, dtype, want)
     return one_pass(product, steps, result, want)
+
+
+def _matching(a: Matrix, b: Matrix) -> Matrix:
+    """Tensor cores cannot multiply FP8 by high precision."""
+    return Matrix(weights.widen(b, a.data.dtype)) if a.scales is None and b.scales is not None else b

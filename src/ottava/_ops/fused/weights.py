@@ -5,20 +5,17 @@ from torch import Tensor
 
 from ottava import _device
 from ottava._kernels.epilogue import Epilogue
-from ottava._kernels.few_rows import few_rows_kernel
-from ottava._kernels.launch import Const, Count, Options
+from ottava._kernels.launch import Count
 from ottava._kernels.sink import Sink
 from ottava._kernels.weights import stack_kernel, widen_kernel
 from ottava._ops import twins
 from ottava._ops.fused.outputs import Result, produce, tile_for
 from ottava._ops.fused.tiles import cast, run_epilogue
 from ottava._ops.twins.weights import transposed_scales
-from ottava._records import FEW_ROWS, Forms, Matrix, Stash, Want, ceil_div
-
-_ROWS, _COLUMNS, _SLICES, _STEP, _STAGES = Const(16), Const(32), Const(4), Const(128), 4
+from ottava._records import Forms, Matrix, Stash, Want
 
 
-def _reads_fp8(data: Tensor) -> bool:
+def reads_fp8(data: Tensor) -> bool:
     if reason := _device.path(data.device).no_fp8:
         _device.warn_once(f"FP8 weights are widened in plain PyTorch on every call, which is slow, because {reason}.")
     return not reason
@@ -26,7 +23,7 @@ def _reads_fp8(data: Tensor) -> bool:
 
 def widen(weight: Matrix, dtype: torch.dtype) -> Tensor:
     data, tile = weight.data, tile_for(None)
-    if not _reads_fp8(data):
+    if not reads_fp8(data):
         return twins.widen(weight, dtype)
     (height, width), result = data.shape, torch.empty(data.shape, dtype=dtype, device=data.device)
     arguments = data, weight.scales, result, Count(height), width, bool(weight.block), *tile.arguments
@@ -52,24 +49,3 @@ def cast_halves(upper: Tensor, lower: Tensor, dtype: torch.dtype, want: Want) ->
         stack_kernel(upper.get_device(), tile.programs(2 * height, width), tile.options, *arguments)
 
     return produce(launch, tile.rows, Result(2 * height, width, dtype, upper.device), want)
-
-
-def is_mixed(a: Matrix, b: Matrix) -> bool:
-    return a.scales is None and b.scales is not None
-
-
-def has_few_rows(a: Matrix, b: Matrix) -> bool:
-    """Whether `run_few_rows` serves a mixed product. If not, the weight is widened first."""
-    if len(a.data) > FEW_ROWS or not _reads_fp8(b.data):
-        return False
-    if b.block or a.data.dtype == torch.float32:
-        _device.warn_once("Decoding with FP8 weights is fast only with 16-bit inputs and one scale for each weight.")
-        return False
-    return True
-
-
-def run_few_rows(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
-    (tokens, depth), width = a.data.shape, len(b.data) // (1 + (steps.kind == "gate"))
-    programs = ceil_div(tokens, _ROWS) * ceil_div(width, _COLUMNS)
-    arguments = a.data, b.data, b.scales, steps, sink, Count(tokens), width, depth, _ROWS, _COLUMNS, _SLICES, _STEP
-    few_rows_kernel(a.data.get_device(), programs, Options(+_SLICES, _STAGES), *arguments)
