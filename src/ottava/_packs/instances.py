@@ -32,7 +32,7 @@ class Toolchain(NamedTuple):
 
 @functools.cache
 def toolchain() -> Toolchain:
-    """Triton is known by its version alone. Hashing its files, as its own cache does, takes about a second."""
+    """Triton is known by its version alone. Hashing its files, as its own cache does, would slow the first step."""
     return Toolchain(
         __version__, source_digest(Path(__file__).parents[1]), importlib.import_module("triton").__version__
     )
