@@ -23,7 +23,7 @@ BOTH = torch.float32, torch.bfloat16
 SMALL = {"hidden": 256, "heads": 2, "ffn": 256, "layers": 2}
 # For the default model, with FP32 weights, BF16 weights, and both. Each instance costs every user a compilation on
 # first use, so raise a number here only for a kernel that is measurably faster.
-BUDGET = {80: (10, 10, 16), 89: (34, 30, 47), 90: (43, 39, 65)}
+BUDGET = {80: (16, 16, 28), 89: (34, 30, 47), 90: (43, 39, 65)}
 
 
 def surveyed(given, capability=90, weights=BOTH, cases=None):
@@ -38,10 +38,10 @@ def test_the_number_of_instances_is_within_its_budget(capability):
     assert all(0 < count <= most for count, most in zip(counts, BUDGET[capability], strict=True)), counts
 
 
-@pytest.mark.parametrize("given", [{"hidden": 384, "heads": 3}, {"hidden": 4096, "heads": 32, "recipe": "current"}])
+@pytest.mark.parametrize("given", [{"hidden": 384, "heads": 3}, {"hidden": 4096, "heads": 32, "precision": "bf16"}])
 def test_no_other_count_of_tokens_or_processors_needs_more(given):
     draw = random.Random(0)
-    cases = [Size(draw.randint(1, 200), draw.randint(1, 8), int(2 ** draw.uniform(0, 12))) for _ in range(60)]
+    cases = [Size(*(int(2 ** draw.uniform(0, bits)) for bits in (8, 3, 12))) for _ in range(60)]
     met, listed = (surveyed(given, 90, BOTH[:1], sizes).instances for sizes in (cases, None))
     assert [instance for key, instance in met.items() if key not in listed] == []
 

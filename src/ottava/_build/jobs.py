@@ -12,7 +12,10 @@ _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 
 def choose(option: int | None) -> int:
     """Zero leaves the choice to the machine, as it does in Transformer Engine."""
-    given = [("--jobs", "" if option is None else str(option)), *((n, os.environ.get(n, "").strip()) for n in VARIABLES)]
+    given = [
+        ("--jobs", "" if option is None else str(option)),
+        *((n, os.environ.get(n, "").strip()) for n in VARIABLES),
+    ]
     source, text = next(((source, text) for source, text in given if text), ("", "0"))
     if not text.isdecimal() or len(text) > 9:
         raise PackError(f"{source} must be a number of jobs, not {text!r}")
@@ -32,7 +35,9 @@ def _free_bytes() -> list[int]:
     lines = (line.split() for line in _text(_MEMINFO).splitlines())
     limits = [1024 * int(words[1]) for words in lines if words[:1] == ["MemAvailable:"]]
     # A container's usage counts cached files, which the system would drop. So allow one job's worth for this process.
-    return limits + [most - _BYTES_PER_JOB for most in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")]
+    return limits + [
+        most - _BYTES_PER_JOB for most in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
+    ]
 
 
 def _numbers(name: str) -> list[int]:

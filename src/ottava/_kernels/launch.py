@@ -123,6 +123,10 @@ class Kernel:
         self.jit, self._gluon = triton.jit(function), GluonJITFunction(function)
         self.name = function.__name__
         self._instances: dict[tuple[Any, ...], _Instance] = {}
+        namesake = KERNELS.get(self.name, self)
+        assert namesake.jit.fn.__module__ == function.__module__, (
+            f"Packs cannot tell two kernels named {self.name} apart"
+        )
         KERNELS[self.name] = self
 
     def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:

@@ -40,7 +40,7 @@ def toolchain() -> Toolchain:
 
 def source_digest(package: Path) -> str:
     files = [package / "_records.py", *sorted((package / "_kernels").rglob("*.py"))]
-    return digest([[file.name, file.read_text(encoding="utf-8")] for file in files])
+    return digest([[file.relative_to(package).as_posix(), file.read_text(encoding="utf-8")] for file in files])
 
 
 def digest(plain: Any) -> str:
