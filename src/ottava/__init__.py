@@ -17,11 +17,12 @@ from ottava._device import FallbackWarning
 from ottava._graphs import make_graphed_callables
 from ottava._nn.attention import DotProductAttention
 from ottava._nn.checkpoint import checkpoint
+from ottava._nn.inference import InferenceParams
 from ottava._nn.linear import LayerNormLinear, Linear
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
-from ottava._nn.rotary import RotaryPositionEmbedding
+from ottava._nn.rotary import RotaryPositionEmbedding, apply_rotary_pos_emb
 from ottava._nn.transformer import TransformerLayer
 from ottava._scaling.region import autocast, fp8_autocast, get_default_recipe
 from ottava._scaling.storage import fp8_model_init, quantized_model_init
@@ -31,6 +32,7 @@ from ottava.compat import _importer
 __all__ = [
     "DotProductAttention",
     "FallbackWarning",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -40,6 +42,7 @@ __all__ = [
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "__version__",
+    "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",
     "compat",

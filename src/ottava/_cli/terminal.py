@@ -12,8 +12,12 @@ def option(panel: str, text: str, default: object = False, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default is not False and str(default))
 
 
+def as_text(text: str, encoding: str, keep: str = "") -> str:
+    """With escapes for control codes other than those to `keep`, and for what the terminal cannot encode."""
+    shown = "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(console: Console, line: str, style: str = "") -> None:
     """Print one line. File names in it stay text, whatever markup, control codes or stray bytes they hold."""
-    shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-    shown = shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
-    console.print(Text(shown, style), soft_wrap=True)
+    console.print(Text(as_text(line, console.encoding), style), soft_wrap=True)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ottava import _extra_state
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import stored
-from ottava._records import FEW_ROWS
 from ottava._scaling.plan import Plan
 from ottava._scaling.state import ModuleScaling
 
@@ -27,14 +26,11 @@ class Scaled(nn.Module):
     @property
     def fp8(self) -> bool:
         """Whether the latest forward rounded its inputs to FP8."""
-        return self._scaling.ran_in_fp8
+        latest = self._scaling.latest
+        return latest is not None and latest.recipe is not None
 
     def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
-        if type(weight) is not Fp8Weight:
-            return self._scaling.plan(x.device, is_first_microbatch)
-        plan = self._scaling.plan(x.device, None, decoding=x.shape[:-1].numel() <= FEW_ROWS)
-        self._scaling.leave_unused("weight")
-        return plan
+        return self._scaling.plan(x.device, x.shape[:-1].numel(), is_first_microbatch, type(weight) is Fp8Weight)
 
     def _home(self) -> torch.device:
         return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))

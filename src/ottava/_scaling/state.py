@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ottava import _torch_internals
 from ottava._extra_state import SavedScales
-from ottava._records import Cast, Forms
+from ottava._records import FEW_ROWS, Cast, Forms
 from ottava._scaling.backward import is_nested_in, running_pass
 from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role
 from ottava._scaling.quantizers import gemm_plan, runnable
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.replay import Call, CallLog
 from ottava._scaling.scales import Due, Scales, update
-from ottava.recipe import DelayedScaling
+from ottava.recipe import DelayedScaling, Recipe
 
 # Transformer Engine's layout. Each GEMM has forward slots for its input, weight and output, and backward slots for
 # the gradients of its output and input.
@@ -26,28 +26,46 @@ _NO_SLOTS: frozenset[int] = frozenset()
 _NESTED = "Under autocast, checkpoints nest only if each has use_reentrant=False"
 
 
+# Is given each call's plan, and whether the call is a recompute. It returns the plan with a `watch` on each GEMM.
+Observer = Callable[[Plan, bool], Plan]
+
+
+class Latest(NamedTuple):
+    """What a module's latest call asked for, and what ran. No `recipe` means high precision."""
+
+    asked: Settings
+    recipe: Recipe | None
+    device: torch.device
+    tokens: int
+
+
 class ModuleScaling:
     """`meta` is the module's `fp8_meta`. The `default` settings, which have no state, hold outside every region."""
 
     _default = _NO_REGION
+    latest: Latest | None = None
+    observer: Observer | None = None
 
     def __init__(self, gemms: int, default: Settings = _NO_REGION) -> None:
         self.meta: dict[str, Any] = {"num_gemms": gemms}
-        self.ran_in_fp8 = False
         self._gemms, self._default = gemms, default
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
 
-    def plan(self, device: torch.device, is_first_microbatch: bool | None, decoding: bool = False) -> Plan:
-        """`decoding` is a few rows times weights that are stored in FP8. Rounding those rows would save no time."""
+    def plan(self, device: torch.device, tokens: int, is_first_microbatch: bool | None, stored: bool = False) -> Plan:
+        """`stored` says that the weights are in FP8 already."""
         region = current_region()
         original = self._original(region)
         settings = original.settings if original else region.settings if region else self._default
         recipe = runnable(settings, device)
-        if decoding and not (torch.is_grad_enabled() or _torch_internals.inside_autograd_function()):
-            recipe = None
-        self.ran_in_fp8 = recipe is not None
+        if (
+            stored
+            and tokens <= FEW_ROWS
+            and not (torch.is_grad_enabled() or _torch_internals.inside_autograd_function())
+        ):
+            recipe = None  # In decoding, rounding the input would save no time.
+        self.latest = Latest(settings, recipe, device, tokens)
         gemms = (GemmPlan() if recipe is None else gemm_plan(recipe),) * self._gemms
         if isinstance(recipe, DelayedScaling):
             gemms = self._delayed(gemms[0], recipe, settings, device, region, original)
@@ -64,7 +82,10 @@ class ModuleScaling:
             self.meta["recipe"] = recipe
             if is_first_microbatch is not None:
                 gemms = tuple(gemm._replace(cache=cache) for gemm, cache in zip(gemms, self._caches, strict=True))
-        return Plan(gemms, settings.lean, settings.emulate)
+        if stored:
+            self.leave_unused("weight")
+        plan = Plan(gemms, settings.lean, settings.emulate)
+        return plan if self.observer is None else self.observer(plan, original is not None)
 
     def leave_unused(self, role: Role) -> None:
         """The call that was just planned has these operands in FP8 already, so no amax is to be waited for."""
@@ -190,7 +211,7 @@ class ModuleScaling:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the scales and nothing of past calls. Their recipe may hold a function that cannot be pickled."""
         meta = {key: value for key, value in self.meta.items() if key != "recipe"}
-        return vars(ModuleScaling(self._gemms, self._default)) | {"meta": meta, "ran_in_fp8": self.ran_in_fp8}
+        return vars(ModuleScaling(self._gemms, self._default)) | {"meta": meta}
 
 
 def _slot(gemm: int, role: Role) -> int:

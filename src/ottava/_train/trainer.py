@@ -28,16 +28,8 @@ class Trainer:
 
     def __init__(self, settings: Settings, device: torch.device, *, graph: bool) -> None:
         self.settings, self.device = settings, device
-        config = GPTConfig(
-            hidden=settings.hidden,
-            layers=settings.layers,
-            heads=settings.heads,
-            ffn=settings.ffn,
-            sequence=settings.sequence,
-            dropout=settings.dropout,
-        )
         torch.manual_seed(settings.seed)
-        self.model = GPT(config, baseline=settings.baseline, device=device, dtype=torch.float32)
+        self.model = GPT(model_config(settings), baseline=settings.baseline, device=device, dtype=torch.float32)
         fp8 = settings.precision is Precision.FP8
         self._fp8_region = fp8_region(settings.recipe, settings.memory, device) if fp8 else nullcontext
         # A CUDA graph reads these two where they lie, so they are only ever written in place.
@@ -114,6 +106,11 @@ class Trainer:
     def _pinned(self, batch: Tensor) -> Tensor:
         # PyTorch does not reuse pinned memory until the copy from it is done, so the host may run ahead.
         return batch.pin_memory() if self.device.type == "cuda" else batch
+
+
+def model_config(settings: Settings) -> GPTConfig:
+    names = "hidden", "layers", "heads", "ffn", "sequence", "dropout"
+    return GPTConfig(**{name: getattr(settings, name) for name in names})
 
 
 def fp8_region(recipe: Recipe, memory: Memory, device: torch.device) -> Callable[[], AbstractContextManager[object]]:

@@ -1,11 +1,13 @@
 """A causal language model over either kind of layer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import ottava
+from ottava._nn.inference import InferenceParams
 from ottava._nn.scaled import Composite
 from ottava.models._baseline import Attention, BaselineLayer
 from ottava.models._weights import parameters_by_baseline_name
@@ -64,18 +66,34 @@ class GPT(Composite):
         self.config = config
         self.token_embedding = nn.Embedding(config.vocab, config.hidden, device=device, dtype=dtype)
         self.position_embedding = nn.Embedding(config.sequence, config.hidden, device=device, dtype=dtype)
-        self.layers = nn.ModuleList(_layer(config, baseline, attention, device, dtype) for _ in range(config.layers))
+        layers = (_layer(config, number + 1, baseline, attention, device, dtype) for number in range(config.layers))
+        self.layers = nn.ModuleList(layers)
         self.norm = nn.LayerNorm(config.hidden, device=device, dtype=dtype)
         self.head = nn.Linear(config.hidden, config.vocab, bias=False, device=device, dtype=dtype)
         self._initialize(torch.Generator().manual_seed(seed))
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, inference_params: InferenceParams | None = None) -> Tensor:
+        """With a KV cache, which the baseline layers do not take, `tokens` follow those that it holds."""
         if tokens.ndim != 2 or tokens.shape[1] > self.config.sequence:
             raise ValueError(f"tokens must be [batch, at most {self.config.sequence}], not {list(tokens.shape)}")
-        x = self.token_embedding(tokens) + self.position_embedding.weight[: tokens.shape[1]]
+        options: dict[str, Any] = {}
+        if inference_params is None:
+            positions = self.position_embedding.weight[: tokens.shape[1]]
+        else:
+            options = {"inference_params": inference_params, "self_attn_mask_type": "padding_causal"}
+            positions = self._following(inference_params, tokens)
+        x = self.token_embedding(tokens) + positions
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x, **options)
         return self.head(self.norm(x))
+
+    def _following(self, cache: InferenceParams, tokens: Tensor) -> Tensor:
+        longest = self.config.sequence
+        if cache.max_sequence_length > longest:
+            raise ValueError(f"max_sequence_length must be at most {longest}, not {cache.max_sequence_length}")
+        past = cache.get_seqlens_pre_step()[: len(tokens), None].to(tokens.device)
+        positions = past + torch.arange(tokens.shape[1], device=tokens.device)
+        return self.position_embedding(positions.clamp(max=longest - 1))  # Only padding lies beyond.
 
     @torch.no_grad()
     def _initialize(self, generator: torch.Generator) -> None:
@@ -91,7 +109,12 @@ class GPT(Composite):
 
 
 def _layer(
-    config: GPTConfig, baseline: bool, attention: Attention, device: torch.device | str, dtype: torch.dtype | None
+    config: GPTConfig,
+    number: int,
+    baseline: bool,
+    attention: Attention,
+    device: torch.device | str,
+    dtype: torch.dtype | None,
 ) -> nn.Module:
     sizes = config.hidden, config.ffn or 4 * config.hidden, config.heads
     if baseline:
@@ -107,6 +130,7 @@ def _layer(
         *sizes,
         hidden_dropout=config.dropout,
         attention_dropout=config.dropout,
+        layer_number=number,
         attn_input_format="bshd",
         fuse_qkv_params=True,
         qkv_weight_interleaved=False,
