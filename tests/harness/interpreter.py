@@ -69,6 +69,7 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
 
 
 interpreter._patch_lang_tensor = _patch_tensor
+tl.constexpr.__rmod__ = lambda self, other: other % self.value  # A loop's index is a Python integer here.
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
 InterpreterBuilder.create_dot = _dot
 InterpreterBuilder.create_fma = _fma

@@ -94,6 +94,17 @@ SIGNATURES = {
         interleaved=F
     """,
     "RotaryPositionEmbedding.forward": "max_seq_len! offset=0",
+    "_nn.rotary.apply_rotary_pos_emb": """
+        t! freqs! tensor_format="sbhd" start_positions interleaved=F fused=F cu_seqlens cp_size=1 cp_rank=0
+    """,
+    "_nn.rotary.apply_fused_qkv_rotary_pos_emb": """
+        qkv! q_freqs! k_freqs! qkv_split_arg_list! tensor_format="sbhd" start_positions interleaved=F cu_seqlens
+        cp_size=1 cp_rank=0
+    """,
+    "_nn.inference.InferenceParams": """
+        max_batch_size! max_sequence_length! num_heads_kv head_dim_k dtype head_dim_v is_paged=F total_num_pages
+        page_size max_ctx_len qkv_format="bshd" custom_cache_manager
+    """,
     "LayerNorm": "normalized_shape eps=1e-5 sequence_parallel params_dtype zero_centered_gamma=F hidden_size",
     "LayerNorm.forward": "input!",
     "RMSNorm": "normalized_shape eps=1e-5 sequence_parallel params_dtype zero_centered_gamma=F hidden_size",

@@ -48,7 +48,7 @@ class _CachedAttention(torch.autograd.Function):
         ops, dropout = select(query, key, value), steps.dropout_of(steps.new_seed(rate, query.device), rate)
         with _torch_internals.no_autocast():
             query = ops.append(query, key, value, caches, pattern, rotary)
-            return ops.forward(query, *caches, pattern, dropout)[0]
+            return ops.infer(query, *caches, pattern, dropout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:

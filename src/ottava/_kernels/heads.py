@@ -53,7 +53,7 @@ def _partners(starts: tl.tensor, channels: tl.tensor, inside: tl.tensor, rotatio
 
 
 @triton.jit
-def _rotated(
+def rotated(
     tile: tl.tensor, starts: tl.tensor, angles: tl.tensor, channels: tl.tensor, rows: tl.tensor, rotation: Rotation
 ) -> tl.tensor:
     inside = rows & (channels < rotation.channels)
@@ -108,6 +108,6 @@ def pack_heads_kernel(
         if member <= members:
             angles = rotation.query if member < members else rotation.key
             angles += (inner if rotation.by_inner else outer).to(tl.int64) * rotation.channels
-            tile = _rotated(tile, starts, angles, channels, rows < tokens, rotation)
+            tile = rotated(tile, starts, angles, channels, rows < tokens, rotation)
     at = shifted(at, slot * DIM, slots * DIM)
     close_sink(sink, emit(sink, at, tile, open_sink(sink), no_peaks(at)))

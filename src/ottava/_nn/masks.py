@@ -77,8 +77,8 @@ def checked_softcap(softcap: float) -> float:
 
 def checked_pattern(options: Options, sizes: Sizes, packed: bool, cross: bool, device: torch.device) -> Pattern:
     """`inference_params`, if there is one, must already be known to fit the input."""
-    mask_type, window, bottom_right, softcap, bias_type, *given = options
-    is_plain = not (packed or softcap) and bias_type == "no_bias" and all(x is None for x in given)
+    mask_type, window, bottom_right, softcap, bias_type, *tensors = options
+    is_plain = not (packed or softcap) and bias_type == "no_bias" and all(x is None for x in tensors)
     if is_plain and window is None and mask_type in ("causal", "no_mask"):
         return CAUSAL if mask_type == "causal" else UNMASKED
 
@@ -116,7 +116,8 @@ def _sides(
 ) -> tuple[Side, Side, Tensor | None]:
     """The queries' and the keys' `Side`, and the part of `attention_mask` that is not padding."""
     batch, is_self = None if packed else sizes.batch, not cross and sizes.queries == sizes.keys
-    queries = checked_side("cu_seqlens_q", options.cu_seqlens_q, options.cu_seqlens_q_padded, batch, sizes[2], device)
+    given = options.cu_seqlens_q, options.cu_seqlens_q_padded
+    queries = checked_side("cu_seqlens_q", *given, batch, sizes.queries, device)
     if is_self and options.cu_seqlens_kv is None and options.cu_seqlens_kv_padded is None:
         keys = queries
     else:
@@ -133,12 +134,15 @@ def _sides(
     if isinstance(mask, tuple | list):
         if len(mask) != 2:
             raise ValueError(f"attention_mask must be one tensor, or one for queries and one for keys, not {len(mask)}")
-        return _padded(queries, mask[0], *sizes[::2], device), _padded(keys, mask[1], *sizes[::3], device), None
+        queries = _padded(queries, mask[0], sizes.batch, sizes.queries, device)
+        return queries, _padded(keys, mask[1], sizes.batch, sizes.keys, device), None
     check_tensor("attention_mask", mask, device, torch.bool)
     if "padding" not in mask_type or (mask.ndim == 4 and mask.shape[1:3] != (1, 1)):
         return queries, keys, _broadcastable("attention_mask", mask, sizes)
-    queries = _padded(queries, mask, sizes.batch, sizes.queries, device) if is_self else queries
-    return queries, _padded(keys, mask, sizes.batch, sizes.keys, device), None
+    padded_keys = _padded(keys, mask, sizes.batch, sizes.keys, device)
+    if is_self:
+        queries = padded_keys if queries is keys else _padded(queries, mask, sizes.batch, sizes.queries, device)
+    return queries, padded_keys, None
 
 
 def checked_side(name: str, totals: Any, starts: Any, batch: int | None, tokens: int, device: torch.device) -> Side:
@@ -211,4 +215,5 @@ def _default_slopes(heads: int, device: torch.device) -> Tensor:
     whole = 1 << heads.bit_length() - 1
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
     with torch.inference_mode(False):  # Training may need them next.
-        return torch.tensor([[2 ** (-4 * step / whole) for step in steps]], dtype=torch.float32, device=device)
+        slopes = torch.tensor([[2 ** (-4 * step / whole) for step in steps]], dtype=torch.float32, device="cpu")
+        return slopes.to(device, non_blocking=True)

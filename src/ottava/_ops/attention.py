@@ -1,5 +1,7 @@
 """Attention over `[batch, heads, sequence, dim]`: dense by the fastest of PyTorch's backends, the rest by ours."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,11 +15,27 @@ from ottava._ops.twins import attention as twin
 _MOST_CUDNN_SHAPES = 16
 _SHORTEST_FOR_CUDNN = 256
 _cudnn_shapes: set[tuple[torch.Size, torch.Size]] = set()
+_WIDEST_HEAD = 256
 
 
 def select(*tensors: Tensor) -> _ops.Ops:
     """`fused.attention` or its twin, for these queries, keys or values."""
-    return twin
+    if any(_ops.select(x) is _ops.twins or x.dtype == torch.float64 for x in tensors):
+        return twin
+    if any(x.shape[-1] > _WIDEST_HEAD for x in tensors):
+        _device.warn_once(
+            f"With heads of more than {_WIDEST_HEAD} channels, attention that is not dense runs in plain PyTorch, "
+            "which is slower and holds all its scores in memory."
+        )
+        return twin
+    return _fused()
+
+
+@functools.cache
+def _fused() -> _ops.Ops:
+    from ottava._ops.fused import attention
+
+    return attention
 
 
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, scale: float) -> Tensor:

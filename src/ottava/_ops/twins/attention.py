@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._ops.pattern import Gradients, Pattern, Side
@@ -39,6 +38,11 @@ def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout
     """The result, and then whatever `backward` needs besides the arguments."""
     weights = _Weights(query, key, value, pattern, dropout)
     return ((weights.dropped(weights.softmax) @ weights.value).to(query.dtype),)
+
+
+def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
+    """The result, when there will be no backward."""
+    return forward(query, key, value, pattern, dropout)[0]
 
 
 def backward(
@@ -143,7 +147,8 @@ def angles_at(table: Tensor, tokens: Tokens, past: Tensor | None) -> Tensor:
     """
     position = tokens.position if past is None else tokens.position + past[tokens.sequence]
     position = position.where(tokens.real, 0)
-    return F.pad(table, (0, 0, 0, 1), value=math.nan)[position.clamp(-1, len(table))]
+    row = position.clamp(0, len(table) - 1)
+    return table[row].where((row == position)[..., None], math.nan)
 
 
 def append(

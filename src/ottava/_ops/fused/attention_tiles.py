@@ -1,0 +1,54 @@
+"""The tiles of the attention kernels, by head size and chip."""
+
+import functools
+from typing import NamedTuple
+
+from ottava._kernels.launch import Const, Options
+
+
+class Tile(NamedTuple):
+    """A program owns so many `rows`, and takes the other side's tokens `step` at a time."""
+
+    rows: Const
+    step: Const
+    options: Options
+
+
+class Tiling(NamedTuple):
+    forward: Tile
+    query_gradient: Tile
+    key_gradient: Tile  # Its step must divide the rows of `query_gradient`, whose statistics it reads.
+
+
+def tile(rows: int, step: int, warps: int, stages: int) -> Tile:
+    return Tile(Const(rows), Const(step), Options(warps, stages))
+
+
+@functools.cache
+def tiling(capability: int, width: int, itemsize: int, crowded: bool) -> Tiling:
+    """`width` is the larger padded head size.
+
+    A tile is `crowded` if each score needs more than a scale: a bias or a mask takes shared memory, and dropout or a
+    softcap takes registers.
+    """
+    if itemsize == 4:  # Each product takes three passes, and each operand is held in two parts.
+        return Tiling(*[tile(32, 32, 4, 1) if width <= 64 else tile(16, 16, 4, 1)] * 3)
+    if capability == 90:  # A group of 4 warps takes 64 rows.
+        if width > 128:
+            return Tiling(tile(128, 32 if crowded else 64, 8, 2), tile(128, 32, 8, 2), tile(64, 32, 8, 2))
+        step = 32 if crowded else 64
+        if width > 64:
+            return Tiling(tile(128, 64, 8, 3), tile(128, step, 8, 3), tile(128, step, 8, 3))
+        return Tiling(tile(64 if crowded else 128, 64, 4, 3), tile(64, step, 4, 3), tile(64, step, 4, 3))
+    # These fit the 99 KiB of the smallest chips.
+    if width > 128:
+        return Tiling(tile(64, 16, 4, 2), tile(32, 16, 4, 2), tile(32, 16, 4, 2))
+    step = 32 if crowded or width > 64 else 64
+    return Tiling(tile(128, step, 8, 2), tile(64, step, 4, 2), tile(64, step, 4, 2))
+
+
+@functools.cache
+def decode_tile(members: int, width: int, itemsize: int) -> Tile:
+    """A block of keys is at most 16 KiB, so that three stages of keys and values leave room for a second program."""
+    step = min(64, 16384 // (width * itemsize))
+    return tile(max(16, 1 << (members - 1).bit_length()), step, 4, 3 if itemsize == 2 else 1)
