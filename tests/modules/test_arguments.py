@@ -12,7 +12,7 @@ TENSOR = torch.zeros(3)
 # A value for each option that is not built, whichever module takes it.
 NOT_BUILT = {
     "tp_size": 2,
-    **dict.fromkeys(("delay_wgrad_compute", "checkpoint", "return_max_logit", "fp8_output", "fp8_grad"), True),
+    **dict.fromkeys(("delay_wgrad_compute", "return_max_logit", "fp8_output", "fp8_grad"), True),
     **dict.fromkeys(("score_mod_tensors", "score_mod_bprop_tensors"), TENSOR),
     **dict.fromkeys(("get_rng_state_tracker", "score_mod", "score_mod_bprop"), print),
     **dict.fromkeys(("cp_group", "thd_attention_policies"), object()),

@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
 
     peak: tl.tensor
     total: tl.tensor
-    values: tl.tensor
+    weighted: tl.tensor
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def _attend(
     STEP: tl.constexpr,
 ) -> Softmax:
     """Fold these blocks of keys into the softmax."""
-    peak, total, values = softmax
+    peak, total, weighted = softmax
     for EDGE in tl.static_range(2):
         for turn in range(count_of(blocks, EDGE)):
             start, real_keys = block_at(p.keys, pair.keys, blocks, turn, STEP, EDGE)
@@ -72,15 +72,15 @@ def _attend(
             peak, total = higher, total * decay + tl.sum(weights, 1)
             if p.dropout is not None:
                 weights *= dropout_factors(p, pair, head, queries, keys)
-            values = dot(weights, get(p.value, pair.keys, group, start, real_keys), values * decay[:, None])
-    return Softmax(peak, total, values)
+            weighted = dot(weights, get(p.value, pair.keys, group, start, real_keys), weighted * decay[:, None])
+    return Softmax(peak, total, weighted)
 
 
 @triton.jit
 def _finish(softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
     """The result, and the base-2 logarithm of the softmax's denominator. A row that saw nothing gives zeros."""
-    peak, total, values = softmax
-    return values * tl.where(total == 0, 0.0, 1.0 / total)[:, None], peak + tl.log2(total)
+    peak, total, weighted = softmax
+    return weighted * tl.where(total == 0, 0.0, 1.0 / total)[:, None], peak + tl.log2(total)
 
 
 @Kernel
