@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from kernels.test_compile import SHARED_KIB
+
+pytest.importorskip("triton")
 
 TESTS = Path(__file__).parents[1]
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that one block may have.
 MAIN = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}
 # Chips other than Hopper share their tiles, so each takes one of the cases that need the most shared memory.
 WORKLOADS = {
