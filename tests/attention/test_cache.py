@@ -1,5 +1,8 @@
 """Decoding with `InferenceParams` gives what one pass over each whole sequence gives."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from attention import explicit
@@ -149,3 +152,10 @@ def test_a_shared_layer_number_a_wrong_dtype_and_backward_raise():
 def test_a_paged_cache_raises():
     with pytest.raises(NotImplementedError, match="is_paged"):
         InferenceParams(1, 4, 4, 16, torch.float32, is_paged=True, total_num_pages=1, page_size=4)
+
+
+def test_the_examples_in_the_manual_run():
+    manual = (Path(__file__).parents[2] / "docs/attention.md").read_text(encoding="utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names := {})
+    assert names["cache"].sequences == {"a": 8, "b": 5}
+    assert names["y"].isfinite().all()

@@ -85,8 +85,15 @@ def test_more_sequences_than_one_round_of_the_search_covers(kernel_device):
     assert distance(fused.infer(*arguments), twin.infer(*arguments)) < 2e-6
 
 
+DECODING = [
+    {},
+    {"before": 40, "offsets": torch.randn(3, generator=RANDOM), "slopes": torch.rand(3, 3, generator=RANDOM) / 9},
+    {"bias": torch.randn(3, 3, 1, 100, generator=RANDOM), "softcap": 2.0},
+]
+
+
 @pytest.mark.parametrize("processors", [1, 12])
-@pytest.mark.parametrize("fields", [{}, {"before": 40, "offsets": torch.randn(3), "slopes": torch.rand(3, 3) / 9}])
+@pytest.mark.parametrize("fields", DECODING, ids=["plain", "window and alibi", "bias"])
 def test_decoding_matches_the_twin_however_it_is_split(fields, processors, kernel_device, monkeypatch):
     capability = _device.chip(kernel_device.index).capability
     monkeypatch.setattr(_device, "chip", lambda index: Chip(capability, processors))

@@ -39,7 +39,7 @@ def tiling(capability: int, width: int, itemsize: int, crowded: bool) -> Tiling:
         step = 32 if crowded else 64
         if width > 64:
             return Tiling(tile(128, 64, 8, 3), tile(128, step, 8, 3), tile(128, step, 8, 3))
-        return Tiling(tile(64 if crowded else 128, 64, 4, 3), tile(64, step, 4, 3), tile(64, step, 4, 3))
+        return Tiling(tile(64, 64, 4, 3), tile(64, step, 4, 3), tile(64, step, 4, 3))
     # These fit the 99 KiB of the smallest chips.
     if width > 128:
         return Tiling(tile(64, 16, 4, 2), tile(32, 16, 4, 2), tile(32, 16, 4, 2))
