@@ -1,10 +1,13 @@
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 
 # One thread everywhere, so that a sum is the same in each of a test's threads. PyTorch reads this as it is imported.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ.pop("OTTAVA_KERNELS", None)  # A developer's own packs would stand in for the kernels under test.
+os.environ["OTTAVA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "ottava")
 torch = importlib.import_module("torch")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

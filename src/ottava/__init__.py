@@ -11,7 +11,7 @@ from ottava._availability import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from ottava._checkpoints import export_state_dict, load_checkpoint
+from ottava._checkpoints import declare_recipe, export_state_dict, load_checkpoint
 from ottava._convert import convert
 from ottava._device import FallbackWarning
 from ottava._graphs import make_graphed_callables
@@ -22,7 +22,8 @@ from ottava._nn.linear import LayerNormLinear, Linear
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
-from ottava._nn.rotary import RotaryPositionEmbedding, apply_rotary_pos_emb
+from ottava._nn.rng import CudaRNGStatesTracker
+from ottava._nn.rotary import RotaryPositionEmbedding, apply_fused_qkv_rotary_pos_emb, apply_rotary_pos_emb
 from ottava._nn.transformer import TransformerLayer
 from ottava._scaling.region import autocast, fp8_autocast, get_default_recipe
 from ottava._scaling.storage import fp8_model_init, quantized_model_init
@@ -30,6 +31,7 @@ from ottava._version import __version__
 from ottava.compat import _importer
 
 __all__ = [
+    "CudaRNGStatesTracker",
     "DotProductAttention",
     "FallbackWarning",
     "InferenceParams",
@@ -42,11 +44,13 @@ __all__ = [
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "__version__",
+    "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",
     "compat",
     "convert",
+    "declare_recipe",
     "export_state_dict",
     "fp8_autocast",
     "fp8_model_init",

@@ -8,17 +8,15 @@ _FORMATS = "MXFP8 or NVFP4", "Use Float8BlockScaling, Float8CurrentScaling or De
 _CUSTOM = "custom recipes or quantizers", "Use DelayedScaling, Float8CurrentScaling or Float8BlockScaling"
 _TENSORS = "public quantized tensors", "Modules take and return plain tensors; quantized_model_init gives FP8 weights"
 _OVERLAP = "userbuffers", "Leave the call out: the ub_* arguments need no set-up"
-_TRACKER = "RNG tracker", "Seed PyTorch's own generator, which checkpoint replays"
 _OFFLOAD = "CPU offloading", "Use checkpoint, or autocast(memory='lean')"
 _LOSS = "fused cross entropy", "Use torch.nn.functional.cross_entropy"
 _ONNX = "ONNX export", "Load export_state_dict(model) into a PyTorch model, and export that"
 _ATTENTION = "linear attention or fused MLA", "Use DotProductAttention, or another library for these layers"
 _OPTIMIZERS = "optimizers", "Use torch.optim, such as AdamW(fused=True)"
-_FUSED_ROPE = "rotary embedding of packed QKV", "Call apply_rotary_pos_emb on the queries and on the keys"
 _OPS = "operation fuser", "Use Linear, LayerNormLinear and LayerNormMLP, which are fused already"
 _NATIVE = "C++ extension", "Use the modules, such as Linear"
 _JAX = "JAX API", "Use its PyTorch API, or NVIDIA's Transformer Engine"
-_DEBUG = "debug API", "Read a module's fp8_meta for its scales"
+_DEBUG = "debug API", "Use report and monitor"
 
 
 def _each(lack: tuple[str, str], names: str) -> dict[str, tuple[str, str]]:
@@ -34,7 +32,6 @@ TOP_LEVEL = (
     | _each(_TENSORS, "DType QuantizedTensor QuantizedTensorStorage Float8Tensor Float8TensorStorage")
     | _each(_TENSORS, "Float8BlockwiseQTensor Float8BlockwiseQTensorStorage")
     | _each(_OVERLAP, "initialize_ub destroy_ub UserBufferQuantizationMode")
-    | _each(_TRACKER, "CudaRNGStatesTracker")
     | _each(_OFFLOAD, "get_cpu_offload_context mark_not_offload ManualOffloadSynchronizer")
     | _each(_LOSS, "parallel_cross_entropy")
     | _each(_ONNX, "onnx_export")
@@ -42,7 +39,7 @@ TOP_LEVEL = (
     | _each(_ATTENTION, "FusedMLAQUpProjFunction FusedMLAQUpProjRopeQuant")
     | _each(_OPTIMIZERS, "newton_schulz newton_schulz_tp")
 )
-NAMES = RECIPES | TOP_LEVEL | _each(_FUSED_ROPE, "apply_fused_qkv_rotary_pos_emb")
+NAMES = RECIPES | TOP_LEVEL
 MODULES = (
     _each(_OPS, "ops")
     | _each(_OPTIMIZERS, "optimizers")

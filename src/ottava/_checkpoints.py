@@ -14,6 +14,8 @@ from ottava._nn import checks
 from ottava._nn.base import Module
 from ottava._nn.scaled import Scaled, check_saved
 from ottava._nn.stored import SCALES, saved_weight
+from ottava._scaling.region import checked_recipe
+from ottava.recipe import DelayedScaling, Recipe
 
 _EXTRA_STATE = "_extra_state"
 
@@ -32,6 +34,17 @@ def export_state_dict(model: nn.Module, target: Literal["torch", "te"] = "torch"
         elif isinstance(module, Module):
             state[prefix + _EXTRA_STATE] = torch.empty(0, dtype=torch.uint8, device="cpu")
     return state
+
+
+def declare_recipe(model: nn.Module, recipe: Recipe | None = None) -> None:
+    """Give the model the state that it would have after training under `recipe`, with no history in it.
+
+    `torch.distributed.checkpoint` loads in place, so the tensors must have their sizes beforehand.
+    """
+    recipe = checked_recipe(True, recipe)
+    for module in model.modules():
+        if isinstance(module, Scaled) and isinstance(recipe, DelayedScaling):
+            module._scaling.declare(recipe.amax_history_len, module._home())
 
 
 def load_checkpoint(model: nn.Module, source: str | os.PathLike[str] | Mapping[str, Any], strict: bool = True) -> None:

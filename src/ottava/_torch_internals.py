@@ -1,6 +1,7 @@
 """Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +50,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(own or nn.modules.module._has_any_global_hook())
 
 
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether FSDP manages this module's parameters, through it or through a parent."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
 def scaled_mm(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> Tensor:
@@ -86,6 +92,33 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
 def copies(tensors: list[Tensor]) -> tuple[Tensor, ...]:
     """Clone many tensors in a few launches."""
     return tuple(torch._foreach_mul(tensors, 1))
+
+
+def maximum_in_place(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_maximum_(targets, sources)
+
+
+def graph_is_retained() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+# It may draw random numbers, and it does work on the host that a CUDA graph would not repeat.
+OPAQUE_OPERATOR = (torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
+
+
+@contextmanager
+def eager_inside_operator(differentiable: bool) -> Iterator[None]:
+    """Undo what the dispatcher and an autograd function turn off around the body of a custom operator."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    if not torch.is_inference_mode_enabled():
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+            excluded = excluded.remove(key)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.set_grad_enabled(differentiable),
+        torch.autograd.forward_ad._set_fwd_grad_enabled(differentiable or torch._C._is_fwd_grad_enabled()),
+    ):
+        yield
 
 
 class WatchOperators(TorchDispatchMode):

@@ -42,7 +42,7 @@ def train(style, recipe, memory="default", steps=1):
 
 def other_weights(capability):
     weight = torch.zeros(128, 128, dtype=torch.bfloat16)
-    fused.cast_halves(weight, weight, weight.dtype, Want())
+    fused.cast_stacked((weight, weight), weight.dtype, Want())
     fused.gemm(Matrix(weight[:3]), Matrix(weight), weight.dtype, "fast", residual=weight[:3])
     if capability >= 89:
         with ottava.quantized_model_init():

@@ -1,4 +1,4 @@
-"""The kernels that read a weight which is stored in FP8, or in two halves, against their twins."""
+"""The kernels that read a weight which is stored in FP8, or in several parts, against their twins."""
 
 import pytest
 import torch
@@ -28,11 +28,10 @@ def test_widen_and_transpose_are_exact(kernel_device, kind):
 @pytest.mark.usefixtures("language")
 @pytest.mark.parametrize("height", [128, 48])
 @pytest.mark.parametrize("kind", ["plain", *CASTS])
-def test_two_halves_are_cast_as_one(kernel_device, kind, height):
-    upper, lower = (size * torch.randn(height, 80, device=kernel_device) for size in (1, 3))
+def test_several_parts_are_cast_as_one(kernel_device, kind, height):
+    parts = [size * torch.randn(rows, 80, device=kernel_device) for size, rows in ((1, 256), (3, height), (2, 32))]
     ours, twin = (
-        ops.cast_halves(upper, lower, BF16, Want(make_cast(kind, kernel_device), columns=True))
-        for ops in (fused, twins)
+        ops.cast_stacked(parts, BF16, Want(make_cast(kind, kernel_device), columns=True)) for ops in (fused, twins)
     )
     assert_identical(ours, twin)
 

@@ -11,10 +11,9 @@ import ottava
 TENSOR = torch.zeros(3)
 # A value for each option that is not built, whichever module takes it.
 NOT_BUILT = {
-    "tp_size": 2,
     **dict.fromkeys(("delay_wgrad_compute", "return_max_logit", "fp8_output", "fp8_grad"), True),
     **dict.fromkeys(("score_mod_tensors", "score_mod_bprop_tensors"), TENSOR),
-    **dict.fromkeys(("get_rng_state_tracker", "score_mod", "score_mod_bprop"), print),
+    **dict.fromkeys(("score_mod", "score_mod_bprop"), print),
     **dict.fromkeys(("cp_group", "thd_attention_policies"), object()),
 }
 # These are hints, or matter only with several ranks or with another option.
@@ -24,7 +23,7 @@ NO_EFFECT = {
     **dict.fromkeys(("bottom_right_diagonal", "qk_norm_before_rope", "ub_tp_comm_overlap", "ub_overlap_ag"), True),
     **dict.fromkeys(("seq_length", "micro_batch_size", "layer_number", "max_seqlen_q", "max_seqlen_kv"), 5),
     **dict.fromkeys(("name", "ub_name", "rng_tracker_name"), "any"),
-    "parallel_mode": "row",
+    "parallel_mode": "column",
     "fast_zero_fill": False,
     "window_size": (-1, 0),
     "sm_margin": 4,

@@ -1,52 +1,191 @@
-"""Under `torch.compile` the modules break the graph and give their eager results."""
+"""Under `torch.compile` a module is one operator, which gives the eager results."""
 
 import copy
+import gc
 
 import pytest
 import torch
-from modules.running import MODULES, assert_equal, build, noise_like, region, scaling_state, step
+from modules.running import (
+    BF16,
+    LLAMA,
+    MODES,
+    MODULES,
+    angles,
+    assert_equal,
+    build,
+    gap,
+    noise_like,
+    region,
+    scaling_state,
+    step,
+)
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import ottava
+from ottava._nn import compiled
 
 
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
+@pytest.fixture
+def compiler():
+    torch.compiler.reset()
+    return CompileCounterWithBackend("aot_eager")
+
+
+def assert_trains_alike(eager, run, batches, mode, **call):
+    """`run(module)` is what to call in place of a copy of `eager`."""
+    module = copy.deepcopy(eager)
+    function = run(module)
+    for x in batches:
+        results = []
+        for model, forward in ((eager, eager), (module, function)):
+            model.zero_grad(), torch.manual_seed(3)
+            source = x.clone().requires_grad_()
+            with region(mode, x.device):
+                outputs = forward(source, **call)
+            outputs = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.numel()]
+            torch.autograd.backward(outputs, list(map(noise_like, outputs)))
+            results.append((outputs, source.grad, [p.grad for p in model.parameters()], scaling_state(model)))
+        assert_equal(*results)
+
+
+@pytest.mark.parametrize("kind", MODULES)
+def test_one_graph_serves_every_recipe_and_length(compiler, device, kind):
+    options = {"hidden_dropout": 0.2} if kind == "TransformerLayer" else {}
+    batches = [size * torch.randn(length, 2, 64, device=device) for size, length in ((1, 5), (3, 9), (2, 7))]
+    for mode in MODES:
+        module = build(kind, device=device, **options)
+        assert_trains_alike(
+            module, lambda m: torch.compile(m, backend=compiler, fullgraph=True, dynamic=True), batches, mode
+        )
+    assert compiler.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "call"),
+    [
+        ("LayerNormLinear", {"return_bias": True, "return_layernorm_output": True}, {"is_first_microbatch": True}),
+        ("LayerNormMLP", {"return_bias": True, "bias": False, "checkpoint": True}, {}),
+        ("MultiheadAttention", {"return_bias": True}, {"window_size": (2, 0), "softcap": 3.0}),
+        ("TransformerLayer", LLAMA, {"rotary_pos_emb": (angles(9, 16), angles(9, 16))}),
+        (
+            "TransformerLayer",
+            {"self_attn_mask_type": "padding"},
+            {"attention_mask": torch.eye(2, 6).bool()[:, None, None]},
+        ),
+    ],
+)
+def test_other_arguments_and_results(compiler, kind, options, call):
+    batches = torch.randn(2, 6, 2, 64)
+    assert_trains_alike(
+        build(kind, **options), lambda m: torch.compile(m, backend=compiler, fullgraph=True), batches, "delayed", **call
+    )
+
+
+def test_attention_on_slices_of_one_tensor(compiler):
+    class Attend(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = ottava.DotProductAttention(4, 16)
+
+        def forward(self, x):
+            return self.attention(*x.unbind(2)).mul(2)
+
+    batches = torch.randn(2, 6, 2, 3, 4, 16)
+    assert_trains_alike(Attend(), lambda m: torch.compile(m, backend=compiler, fullgraph=True), batches, "plain")
+
+
+class Twice(nn.Module):
+    """One layer used twice, with cheap steps around it that the compiler makes again or does in place."""
+
+    def __init__(self, device, wrap=lambda f, x: f(x), **options):
+        super().__init__()
+        self.layer, self.wrap = build("TransformerLayer", device=device, **options), wrap
+
+    def forward(self, x):
+        return self.wrap(lambda x: self.layer(self.layer(2 * x) * 0.5), x * 4) * 2
+
+
+@pytest.mark.parametrize("where", ["none", "inside", "outside", "outside reentrant"])
+def test_checkpointing_with_inductor(device, where):
     torch.compiler.reset()
 
+    def run(module):
+        if where == "inside":
+            module.wrap = lambda f, x: checkpoint(f, x, use_reentrant=False)
+        function = torch.compile(module, fullgraph=True)
+        if where.startswith("outside"):
+            return lambda x: checkpoint(function, x, use_reentrant=where.endswith("reentrant"))
+        return function
 
-def test_many_modules_give_their_eager_results_and_none_is_traced():
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    for kind in MODULES * 2:  # More than the compiler's limit of variants for one function.
-        module, x = build(kind), torch.randn(5, 2, 64)
-        compiled = copy.deepcopy(module)
-        compiled.compile(backend=backend)
-        for size in (1, 3):
-            assert_equal(step(compiled, size * x, "delayed"), step(module, size * x, "delayed"))
-        assert_equal(scaling_state(compiled), scaling_state(module))
-    assert not graphs
+    batches = [size * torch.randn(8, 2, 64, device=device) for size in (1, 3, 2)]
+    assert_trains_alike(Twice(device, hidden_dropout=0.2), run, batches, "delayed")
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["region outside", "region inside"])
-def test_a_compiled_function_trains_as_the_eager_one(inside):
-    fp8 = region("delayed")
+@pytest.mark.parametrize("recipe", ["delayed", "current", "block"])
+def test_an_rmsnorm_block_trains_for_100_steps(compiler, device, recipe):
+    eager, x, losses = build("TransformerLayer", device=device, **LLAMA), torch.randn(2, 8, 64, device=device), []
+    for model in (eager, torch.compile(copy.deepcopy(eager), backend=compiler, fullgraph=True)):
+        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        losses.append([])
+        for _ in range(100):
+            with torch.autocast(device.type, BF16), region(recipe, device):
+                loss = model(x).float().square().mean()
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            losses[-1].append(loss.item())
+    assert losses[1][-1] < 0.1 * losses[1][0]
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+    assert compiler.frame_count == 1
 
+
+@pytest.mark.filterwarnings("ignore:FP8 on the CPU")
+@pytest.mark.parametrize("fp8_weights", [False, True])
+def test_a_converted_model_is_one_graph(compiler, device, fp8_weights):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=32, use_cache=False, **sizes)).to(device)
+    ottava.convert(model, min_features=16, fp8_weights=fp8_weights)
+    model.layers.requires_grad_(not fp8_weights)
+    function = torch.compile(model, backend=compiler, fullgraph=True, dynamic=True)
+    for length in (5, 9, 7):
+        tokens = torch.randint(32, (2, length), device=device)
+        outputs = [run(tokens).last_hidden_state for run in (model, function)]
+        expected, ours = (torch.autograd.grad(y, model.embed_tokens.weight, noise_like(y))[0] for y in outputs)
+        assert gap(ours, expected) < 0.02 * expected.norm()
+    assert compiler.frame_count == 1
+    assert model.layers[0].self_attn.q_proj.fp8
+
+
+def test_nothing_is_kept_once_the_output_is_gone(compiler):
+    function, x = torch.compile(build("LayerNormMLP"), backend=compiler, fullgraph=True), torch.randn(4, 64)
+    gc.collect()
+    y = function(x)
+    assert len(compiled._pending) == 1
+    del y
+    assert not compiled._pending
+    y = function(x)
+    y.sum().backward()
+    with torch.no_grad():
+        assert_equal(function(x), y.detach())
+    with torch.inference_mode():
+        assert_equal(function(x), y.detach())
+    assert not compiled._pending
+
+
+def test_hooks_fire_once_and_main_grad_is_filled(compiler):
+    layer, x, seen = build("Linear", fuse_wgrad_accumulation=True), torch.randn(4, 64), []
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    layer.bias.register_hook(seen.append)
+    torch.compile(layer, backend=compiler, fullgraph=True)(x).sum().backward()
+    assert len(seen) == 1
+    torch.testing.assert_close(layer.weight.main_grad, x.sum(0).expand(96, 64))
+
+
+def test_a_region_inside_breaks_the_graph_and_still_applies(compiler):
     def run(layer, x):
-        if not inside:
-            return layer(2 * x) * 2
         with fp8:
-            y = layer(2 * x)
-        return y * 2
+            return layer(2 * x) * 2
 
-    layer, x, results = build("TransformerLayer"), torch.randn(5, 2, 64), []
-    for function in (run, torch.compile(run, backend="aot_eager")):
-        model = copy.deepcopy(layer)
-        for size in (1, 3, 2):
-            with torch.enable_grad() if inside else fp8:
-                y = function(model, size * x)
-            y.backward(noise_like(y))
-        assert model.layernorm_mlp.fp8
-        results.append((y, [p.grad for p in model.parameters()], scaling_state(model)))
-    assert_equal(*results)
+    layer, x, fp8 = build("TransformerLayer"), torch.randn(5, 2, 64), region("current")
+    assert_equal(torch.compile(run, backend=compiler)(layer, x), 2 * step(layer, 2 * x, "current")["output"])

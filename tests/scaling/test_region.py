@@ -94,13 +94,3 @@ def test_the_default_recipe_and_the_older_name():
 def test_a_bad_argument_raises(options, error):
     with pytest.raises(error):
         ottava.autocast(**options)
-
-
-@pytest.mark.parametrize(("ranks", "reduce_amax", "warnings"), [(2, True, 1), (2, False, 0), (1, True, 0)])
-def test_unshared_amaxes_are_announced(ranks, reduce_amax, warnings, monkeypatch, recwarn):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: ranks)
-    for _ in range(2):
-        with ottava.autocast(recipe=DelayedScaling(reduce_amax=reduce_amax)):
-            pass
-    assert ["between ranks" in str(warning.message) for warning in recwarn] == [True] * warnings

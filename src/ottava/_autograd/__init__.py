@@ -2,6 +2,7 @@
 
 from ottava._autograd.mlp import mlp
 from ottava._autograd.norm import normalize
+from ottava._autograd.padding import joined
 from ottava._autograd.projection import project, project_heads
 
-__all__ = ["mlp", "normalize", "project", "project_heads"]
+__all__ = ["joined", "mlp", "normalize", "project", "project_heads"]

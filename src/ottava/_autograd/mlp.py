@@ -1,5 +1,6 @@
 """[norm], GEMM, activation, GEMM, [dropout, residual]."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class _Spec(NamedTuple):
     ops: Ops
     small: bool
     lean: bool
+    lean_weights: bool
     needs: _Gradients
     norm: NormOptions | None
     activation: Activation
@@ -52,14 +54,14 @@ class _Spec(NamedTuple):
 
 def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     """The result, and then what to keep for backward."""
-    x, gamma, beta, data1, bias1, data2, bias2, seed, lower, scales1, scales2 = tensors
-    weight1, weight2 = Weight(data1, scales1, lower), Weight(data2, scales2)
+    x, gamma, beta, data1, bias1, data2, bias2, seed, scales1, scales2, *rest = tensors
+    weight1, weight2 = Weight(data1, scales1, rest), Weight(data2, scales2)
     ops, (fc1, fc2), needs, lean = spec.ops, gemms, spec.needs, spec.lean
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
     bias1, bias2 = (None if bias is None else bias.contiguous() for bias in (bias1, bias2))
 
     a, kept_input, stats = steps.input_rows(ops, fc1, source, norm, needs.weight1 is not None, lean)
-    b, kept_weight1 = weights.weight_rows(ops, fc1, weight1, source, needs.before_fc1, lean)
+    b, kept_weight1 = weights.weight_rows(ops, fc1, weight1, source, needs.before_fc1, spec.lean_weights)
     want = Want(fc2.input, columns=needs.weight2 is not None and not (lean and needs.before_fc2))
     keep = "nothing" if not needs.before_fc2 else "compressed" if lean and fc2.input is not None else "plain"
     operands = a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation
@@ -67,7 +69,7 @@ def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tu
     if fc2.watch is not None:
         fc2.watch("input", hidden, partial(_activated, ops, operands))
     del a, b, operands
-    b, kept_weight2 = weights.weight_rows(ops, fc2, weight2, source, needs.before_fc2, lean)
+    b, kept_weight2 = weights.weight_rows(ops, fc2, weight2, source, needs.before_fc2, spec.lean_weights)
     dropout, residual = steps.dropout_of(seed, spec.dropout), source if spec.residual else None
     y = ops.gemm(hidden.rows, b, x.dtype, fc2.accumulation.fprop, bias2, dropout, residual)
     return y, stats, *(stash or (None, None)), *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
@@ -78,9 +80,9 @@ def _activated(ops: Ops, operands: tuple[Any, ...]) -> Forms:
 
 
 def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    output_grad, gamma, beta, seed, lower, stats = tensors[:6]
-    stash = Stash(*tensors[6:8])
-    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(8, 20, 3)]
+    output_grad, gamma, beta, seed, stats = tensors[:5]
+    stash, rest = Stash(*tensors[5:7]), tensors[19:]
+    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(7, 19, 3)]
     tensors.clear()  # From here on, each is freed as soon as it has been used.
     ops, (fc1, fc2), needs, f = spec.ops, gemms, spec.needs, spec.activation
     dy, dtype, norm = steps.as_matrix(output_grad), output_grad.dtype, steps.norm_of(spec.norm, gamma, beta)
@@ -106,7 +108,7 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
         weight1_grad = weights.wgrad(ops, fc1, columns, source, needs.weight1)
         del source, columns
     if needs.before_fc1:
-        dx = weights.dgrad(ops, fc1, rows, weight1, dtype, lower)
+        dx = weights.dgrad(ops, fc1, rows, weight1, dtype, rest)
         if norm is not None:
             bypass = dy if spec.residual else None
             dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
@@ -120,25 +122,24 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
 class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spec: _Spec, gemms: tuple[GemmPlan, ...], *tensors: Any) -> Tensor:
-        x, gamma, beta, weight1, bias1, weight2, bias2, seed, lower = tensors
+        x, gamma, beta, weight1, bias1, weight2, bias2, seed, *rest = tensors
         (data1, scales1), (data2, scales2) = weights.unpacked(weight1), weights.unpacked(weight2)
-        inputs = [x, gamma, beta, data1, bias1, data2, bias2, seed, lower, scales1, scales2]
+        inputs = [x, gamma, beta, data1, bias1, data2, bias2, seed, scales1, scales2, *rest]
         y, *kept = run(_forward, spec, gemms, inputs)
         ctx.spec, ctx.gemms = spec, gemms
-        ctx.save_for_backward(gamma, beta, seed, lower, *kept)
+        ctx.save_for_backward(gamma, beta, seed, *kept, *rest)
         return steps.as_output(y, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needs, (fc1, fc2) = [grad, *steps.begin_backward(ctx)], ctx.spec.needs, ctx.gemms
-        halved, lower_grad = tensors[4] is not None, None
+        rest = tensors[19:]
         gemms = for_backward(fc1, any(needs[:4])), for_backward(fc2, any(needs[:6]))
         dx, *grads = run(_backward, ctx.spec, gemms, tensors)
         if fc1.main_grad is not None:
             grads[2], grads[4] = fc1.main_grad.take(grads[2]), fc2.main_grad.take(grads[4])
-        if halved and grads[2] is not None:
-            grads[2], lower_grad = grads[2].chunk(2)
-        return None, None, None if dx is None else dx.view(*grad.shape), *grads, None, lower_grad
+        grads[2], *rest_grads = weights.split_gradient(grads[2], rest)
+        return None, None, None if dx is None else dx.view(*grad.shape), *grads, None, *rest_grads
 
 
 def mlp(
@@ -150,11 +151,11 @@ def mlp(
     fc2: tuple[Tensor, Tensor | None],
     dropout: float = 0.0,
     residual: bool = False,
-    lower: Tensor | None = None,
+    rest: Sequence[Tensor] = (),
 ) -> Tensor:
     """`fc1` and `fc2` are each a weight and a bias. With `residual`, which needs a norm, `x` is added to the result.
 
-    A gated fc1 that is in high precision and needs no padding may have the `lower` half of its weight apart.
+    If fc1 is in high precision and needs no padding, the `rest` of its rows may be parameters of their own.
     """
     if needs_padding(plan, x, *fc2[0].shape):
         halves = 1 + activation.gated
@@ -166,13 +167,12 @@ def mlp(
         return x + y if residual else y.contiguous()
     options, gamma, beta = split_norm(norm)
     ops, small = _ops.select(x, plan.emulate or fc2[0].numel() == 0), is_small(x.shape[:-1].numel(), fc1[0].numel())
-    needs = _Gradients(*steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, *fc1, *fc2))
-    first, second = plan.gemms
-    if lower is not None and needs.weight1 is None:
-        needs = needs._replace(weight1=steps.gradient_dtypes(torch.is_grad_enabled(), lower)[0])
-    if first.main_grad is not None and second.main_grad is not None:
-        dtypes = needs.weight1 and first.main_grad.dtype, needs.weight2 and second.main_grad.dtype
-        needs = needs._replace(weight1=dtypes[0], weight2=dtypes[1])
-    spec = _Spec(ops, small, plan.lean, needs, options, activation, dropout, residual)
+    (first, second), vectors = (
+        plan.gemms,
+        steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, fc1[1], fc2[1]),
+    )
+    dtype1, dtype2 = weights.gradient_dtype(first, fc1[0], *rest), weights.gradient_dtype(second, fc2[0])
+    needs = _Gradients(vectors[0], vectors[1], vectors[2], dtype1, vectors[3], dtype2, vectors[4])
+    spec = _Spec(ops, small, plan.lean, plan.lean or plan.sharded, needs, options, activation, dropout, residual)
     parameters = gamma, beta, weights.usable(first, fc1[0]), fc1[1], weights.usable(second, fc2[0]), fc2[1]
-    return _MLP.apply(spec, plan.gemms, x, *parameters, steps.new_seed(dropout, x.device), lower)
+    return _MLP.apply(spec, plan.gemms, x, *parameters, steps.new_seed(dropout, x.device), *rest)

@@ -1,11 +1,15 @@
 """FP8 GEMMs need widths that are multiples of 16. Other widths are padded with zeros, outside the fused blocks."""
 
+from collections.abc import Sequence
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _device
 from ottava._records import ALIGNMENT
 from ottava._scaling.plan import Plan
+from ottava._torch_internals import no_autocast
 
 
 def needs_padding(plan: Plan, x: Tensor, *widths: int) -> bool:
@@ -22,3 +26,10 @@ def needs_padding(plan: Plan, x: Tensor, *widths: int) -> bool:
 def padded(x: Tensor, dims: int = 1) -> Tensor:
     """Pad the last `dims` dimensions."""
     return F.pad(x, [side for size in x.shape[: -dims - 1 : -1] for side in (0, -size % ALIGNMENT)])
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    with no_autocast():  # On a CPU it refuses to join tensors of the other 16-bit type.
+        return torch.cat(list(parts))

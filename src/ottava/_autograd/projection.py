@@ -1,5 +1,6 @@
 """[norm], GEMM, then either dropout and a residual, or the split into attention's heads."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ottava import _ops
 from ottava._autograd import steps, weights
 from ottava._autograd.norm import normalize, split_norm
-from ottava._autograd.padding import needs_padding, padded
+from ottava._autograd.padding import joined, needs_padding, padded
 from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._autograd.weights import Weight
@@ -36,6 +37,7 @@ class _Spec(NamedTuple):
     ops: Ops
     small: bool
     lean: bool
+    lean_weight: bool
     needs: _Gradients
     norm: NormOptions | None
     temporary_weight: bool
@@ -50,23 +52,26 @@ class _Spec(NamedTuple):
 
 def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     """What to keep for backward, which is seven tensors, and then the results."""
-    x, gamma, beta, data, bias, residual, seed, *angles, scales = tensors
-    ops, (plan,), needs, weight = spec.ops, gemms, spec.needs, Weight(data, scales)
+    x, gamma, beta, data, bias, residual, seed, query_angles, key_angles, scales, *rest = tensors
+    ops, (plan,), needs, weight = spec.ops, gemms, spec.needs, Weight(data, scales, rest)
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
     a, kept_input, stats = steps.input_rows(ops, plan, source, norm, needs.weight is not None, spec.lean)
-    b, kept_weight = weights.weight_rows(ops, plan, weight, source, needs.before_gemm, spec.lean, spec.temporary_weight)
+    b, kept_weight = weights.weight_rows(
+        ops, plan, weight, source, needs.before_gemm, spec.lean_weight, spec.temporary_weight
+    )
     residual = None if residual is None else steps.as_matrix(residual)
     bias = None if bias is None else bias.contiguous()
     y = ops.gemm(a, b, x.dtype, plan.accumulation.fprop, bias, steps.dropout_of(seed, spec.dropout), residual)
     if spec.heads is None:
         return stats, *kept_input, *kept_weight, y
     packed = y.view(*x.shape[:-1], spec.heads.width)
-    return stats, *kept_input, *kept_weight, *ops.split_heads(packed, spec.heads, spec.rotary(*angles))
+    return stats, *kept_input, *kept_weight, *ops.split_heads(packed, spec.heads, spec.rotary(query_angles, key_angles))
 
 
 def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    *grads, gamma, beta, seed, query_angles, key_angles, stats = tensors[:-6]
-    kept_input, kept_weight = Kept(*tensors[-6:-3]), Kept(*tensors[-3:])
+    count = 1 if spec.heads is None else 4
+    grads, (gamma, beta, seed, query_angles, key_angles, stats, *kept) = tensors[:count], tensors[count:]
+    kept_input, kept_weight, rest = Kept(*kept[:3]), Kept(*kept[3:6]), kept[6:]
     ops, (plan,), needs, dtype = spec.ops, gemms, spec.needs, grads[0].dtype
     norm = steps.norm_of(spec.norm, gamma, beta)
     want = steps.want_gradient(plan, needs.before_gemm, needs.weight is not None, needs.bias is not None)
@@ -85,7 +90,7 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
         weight_grad = weights.wgrad(ops, plan, grad.columns, columns, needs.weight, spec.transposed_weight)
         del columns
     if needs.before_gemm:
-        dx = weights.dgrad(ops, plan, grad.rows, kept_weight, dtype)
+        dx = weights.dgrad(ops, plan, grad.rows, kept_weight, dtype, rest)
         if norm is not None:
             dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
         elif bypass is not None:
@@ -99,12 +104,12 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spec: _Spec, gemm: GemmPlan, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
-        x, gamma, beta, weight = tensors[:4]
+        (x, gamma, beta, weight), rest = tensors[:4], tensors[9:]
         data, scales = weights.unpacked(weight)
-        made = run(_forward, spec, (gemm,), [x, gamma, beta, data, *tensors[4:], scales])
+        made = run(_forward, spec, (gemm,), [x, gamma, beta, data, *tensors[4:9], scales, *rest])
         ctx.spec, ctx.gemm, ctx.shape = spec, gemm, x.shape
-        ctx.save_for_backward(gamma, beta, *tensors[6:], *made[:7])
-        return steps.as_output(made[7], (*x.shape[:-1], weight.shape[0])) if spec.heads is None else (*made[7:], x)
+        ctx.save_for_backward(gamma, beta, *tensors[6:9], *made[:7], *rest)
+        return steps.as_output(made[7], (*x.shape[:-1], made[7].shape[1])) if spec.heads is None else (*made[7:], x)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -112,59 +117,64 @@ class _Projection(torch.autograd.Function):
         dx, *parameter_grads = run(_backward, ctx.spec, (gemm,), tensors)
         if ctx.gemm.main_grad is not None:
             parameter_grads[2] = ctx.gemm.main_grad.take(parameter_grads[2])
+        parameter_grads[2], *rest_grads = weights.split_gradient(parameter_grads[2], tensors[len(grads) + 12 :])
         dx, residual_grad = None if dx is None else dx.view(*ctx.shape), grads[0] if ctx.needs_input_grad[7] else None
-        return None, None, dx, *parameter_grads, residual_grad, None, None, None
+        return None, None, dx, *parameter_grads, residual_grad, None, None, None, *rest_grads
 
 
 def _apply(
     plan: Plan,
     x: Tensor,
     norm: Norm | None,
-    weight: Tensor,
+    parts: Sequence[Tensor],
     bias: Tensor | None,
-    temporary_weight: bool,
     dropout: float = 0.0,
     residual: Tensor | None = None,
     heads: Heads | None = None,
     rotary: Rotary | None = None,
+    temporary: bool = False,
 ) -> Any:
-    options, gamma, beta = split_norm(norm)
-    ops, small = _ops.select(x, plan.emulate or weight.numel() == 0), is_small(x.shape[:-1].numel(), weight.numel())
-    needs = _Gradients(*steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, weight, bias))
-    (gemm,), (*angles, pairs) = plan.gemms, rotary or (None, None, False)
-    if gemm.main_grad is not None and needs.weight is not None:
-        needs = needs._replace(weight=gemm.main_grad.dtype)
-    weight, transposed = weights.usable(gemm, weight), weights.is_transposed(weight)
-    spec = _Spec(ops, small, plan.lean, needs, options, temporary_weight, transposed, dropout, heads, pairs)
+    (gemm,), (options, gamma, beta), size = plan.gemms, split_norm(norm), sum(map(Tensor.numel, parts))
+    ops, small = _ops.select(x, plan.emulate or size == 0), is_small(x.shape[:-1].numel(), size)
+    vectors = steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, bias)
+    needs = _Gradients(vectors[0], vectors[1], vectors[2], weights.gradient_dtype(gemm, *parts), vectors[3])
+    *angles, pairs = rotary or (None, None, False)
+    weight, transposed = weights.usable(gemm, parts[0]), len(parts) == 1 and weights.is_transposed(parts[0])
+    lean_weight = plan.lean or plan.sharded
+    spec = _Spec(ops, small, plan.lean, lean_weight, needs, options, temporary, transposed, dropout, heads, pairs)
     seed = steps.new_seed(dropout, x.device)
-    return _Projection.apply(spec, gemm, x, gamma, beta, weight, bias, residual, seed, *angles)
+    return _Projection.apply(spec, gemm, x, gamma, beta, weight, bias, residual, seed, *angles, *parts[1:])
+
+
+def _sides(parts: Sequence[Tensor]) -> tuple[int, int]:
+    return sum([part.shape[0] for part in parts]), parts[0].shape[1]
 
 
 def project(
     plan: Plan,
     x: Tensor,
     norm: Norm | None,
-    weight: Tensor,
+    parts: Sequence[Tensor],
     bias: Tensor | None,
-    temporary_weight: bool = False,
     dropout: float = 0.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + dropout(linear(norm(x)))`"""
-    if needs_padding(plan, x, *weight.shape):
+    """`residual + dropout(linear(norm(x)))`, where the rows of the weight are those of its `parts`."""
+    height, width = _sides(parts)
+    if needs_padding(plan, x, height, width):
         x, bias = padded(normalize(x, norm)), None if bias is None else padded(bias)
-        y = F.dropout(project(plan, x, None, padded(weight, 2), bias, True)[..., : len(weight)], dropout)
+        y = _apply(plan, x, None, [padded(joined(parts), 2)], bias, temporary=True)
+        y = F.dropout(y[..., :height], dropout)
         return y.contiguous() if residual is None else residual + y
-    return _apply(plan, x, norm, weight, bias, temporary_weight, dropout, residual)
+    return _apply(plan, x, norm, parts, bias, dropout, residual)
 
 
 def project_heads(
     plan: Plan,
     x: Tensor,
     norm: Norm | None,
-    weight: Tensor,
+    parts: Sequence[Tensor],
     bias: Tensor | None,
-    temporary_weight: bool,
     heads: Heads,
     rotary: Rotary | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -173,6 +183,6 @@ def project_heads(
     Take the residual from that last result, and its gradient is added inside the norm's backward kernel.
     """
     learned_angles = rotary is not None and (rotary.query.requires_grad or rotary.key.requires_grad)
-    if learned_angles or needs_padding(plan, x, *weight.shape):
-        return *twins.split_heads(project(plan, x, norm, weight, bias, temporary_weight), heads, rotary), x
-    return _apply(plan, x, norm, weight, bias, temporary_weight, heads=heads, rotary=rotary)
+    if learned_angles or needs_padding(plan, x, *_sides(parts)):
+        return *twins.split_heads(project(plan, x, norm, parts, bias), heads, rotary), x
+    return _apply(plan, x, norm, parts, bias, heads=heads, rotary=rotary)

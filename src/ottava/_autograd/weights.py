@@ -1,5 +1,6 @@
 """The steps that give a block its weight as a GEMM operand, whatever form the weight has."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class Weight(NamedTuple):
 
     data: Tensor
     scales: Tensor | None = None  # Inverse scales, if the data is FP8.
-    lower: Tensor | None = None  # The second half of the rows, if that is a parameter of its own.
+    rest: Sequence[Tensor] = ()  # The rows that follow, if they are parameters of their own.
 
 
 def usable(plan: GemmPlan, weight: Tensor) -> Tensor:
@@ -44,15 +45,14 @@ def is_transposed(weight: Tensor) -> bool:
 def weight_rows(
     ops: Ops, plan: GemmPlan, weight: Weight, x: Tensor, for_dgrad: bool, lean: bool, temporary: bool = False
 ) -> tuple[Matrix, Kept]:
-    """A `temporary` weight is one that only this call would keep alive."""
+    """If `lean`, no copy is kept for backward, unless the weight is `temporary`: alive for this call only."""
     if weight.scales is not None:
         return _stored(weight.data, weight.scales), Kept(weight.data, None, weight.scales) if for_dgrad else Kept()
     cache, cast = plan.cache, plan.weight
     forms = None if cache is None or cast is None else cache.lookup(cast)
     if forms is None:
         # Keeping the transpose saves reading the weight again. That is worth it while it is smaller than the input.
-        height = len(weight.data) * (1 + (weight.lower is not None))
-        small = height < x.shape[0] if cast is not None else weight.lower is None
+        small = len(weight.data) + sum(map(len, weight.rest)) < x.shape[0] if cast is not None else not weight.rest
         columns = for_dgrad and (cache is not None or temporary or (small and not lean))
         forms = _cast(ops, weight, x.dtype, Want(cast, columns=columns))
         if cache is not None and cast is not None:
@@ -63,16 +63,16 @@ def weight_rows(
 
 
 def dgrad(
-    ops: Ops, plan: GemmPlan, grad: Matrix, kept: Kept, dtype: torch.dtype, lower: Tensor | None = None
+    ops: Ops, plan: GemmPlan, grad: Matrix, kept: Kept, dtype: torch.dtype, rest: Sequence[Tensor] = ()
 ) -> Tensor:
-    return ops.gemm(grad, weight_columns(ops, plan, kept, dtype, lower), dtype, plan.accumulation.dgrad)
+    return ops.gemm(grad, weight_columns(ops, plan, kept, dtype, rest), dtype, plan.accumulation.dgrad)
 
 
-def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype, lower: Tensor | None = None) -> Matrix:
+def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype, rest: Sequence[Tensor] = ()) -> Matrix:
     if kept.source is None:
         return present(kept_columns(plan.weight, kept))
     if kept.source.itemsize > 1:
-        return present(_cast(ops, Weight(kept.source, None, lower), dtype, columns_again(plan.weight, kept)).columns)
+        return present(_cast(ops, Weight(kept.source, None, rest), dtype, columns_again(plan.weight, kept)).columns)
     stored = _stored(kept.source, kept.scales)
     return Matrix(ops.widen(stored, dtype).t()) if plan.weight is None else ops.transpose(stored)
 
@@ -86,14 +86,30 @@ def wgrad(
     return ops.gemm(grad, source, dtype, plan.accumulation.wgrad)
 
 
+def split_gradient(grad: Tensor | None, rest: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """That of each part of a weight."""
+    if grad is None or not rest:
+        return [grad] * (1 + len(rest))
+    heights = [len(part) for part in rest]
+    return grad.split([len(grad) - sum(heights), *heights])
+
+
+def gradient_dtype(plan: GemmPlan, *parts: Tensor) -> torch.dtype | None:
+    """None if the weight needs no gradient."""
+    for part in parts if torch.is_grad_enabled() else ():
+        if part.requires_grad:
+            return part.dtype if plan.main_grad is None else plan.main_grad.dtype
+    return None
+
+
 def _stored(data: Tensor, scales: Tensor | None) -> Matrix:
     return Matrix(data, scales, 2 if scales is not None and scales.ndim == 2 else 0)
 
 
 def _cast(ops: Ops, weight: Weight, dtype: torch.dtype, want: Want) -> Forms:
     data = weight.data.detach()
-    if weight.lower is not None:
-        return ops.cast_halves(data.contiguous(), weight.lower.detach().contiguous(), dtype, want)
+    if weight.rest:
+        return ops.cast_stacked([part.detach().contiguous() for part in (data, *weight.rest)], dtype, want)
     if is_transposed(data):
         columns, rows, _ = ops.cast(data.t(), dtype, Want(want.cast, want.columns, want.rows))
         return Forms(rows, columns if want.columns else None)

@@ -1,6 +1,8 @@
 """What converted modules become. Each keeps its identity and its attributes, and gains one of these as a base class."""
 
+import copy
 import functools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,9 +12,9 @@ from torch import Tensor, nn
 from ottava import _autograd, _device, _torch_internals
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import checks
+from ottava._nn.compiled import Compilable, one_operator
 from ottava._nn.scaled import Scaled
 from ottava._records import Activation, Norm
-from ottava._scaling.eager import not_compiled
 from ottava._scaling.plan import SharedInput
 from ottava._scaling.region import Settings, autocast, current_region
 from ottava._scaling.state import ModuleScaling
@@ -21,7 +23,7 @@ from ottava.recipe import DelayedScaling
 _NO_REGION = nullcontext()
 
 
-class Converted(nn.Module):
+class Converted(Compilable):
     """The class keeps its name, because other libraries go by it."""
 
     _mixin: type["Converted"]
@@ -51,16 +53,19 @@ def original_class(module: nn.Module) -> Any:
     return module._original if isinstance(module, Converted) else type(module)
 
 
-def become(module: nn.Module, mixin: type, **attributes: Any) -> None:
+def become(module: Any, mixin: type, **attributes: Any) -> None:
     module.__class__ = _subclass(mixin, original_class(module))
     module.__dict__.update(attributes)
+    module._enroll()
 
 
 def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
     """The attributes of a module that runs with these `settings` when it is outside every region."""
     if isinstance(settings.recipe, DelayedScaling):  # The end of a region is what updates its scales.
         memory: Any = "lean" if settings.lean else "default"
-        region = autocast(recipe=settings.recipe, memory=memory, emulate=settings.emulate)
+        local = copy.copy(settings.recipe)
+        local.reduce_amax = False  # Not every rank need run every module.
+        region = autocast(recipe=local, memory=memory, emulate=settings.emulate)
         return {"_scaling": ModuleScaling(gemms), "_own_region": region}
     return {"_scaling": ModuleScaling(gemms, settings), "_own_region": None}
 
@@ -77,10 +82,11 @@ class _WithGemms(Converted, Scaled):
 class ConvertedLinear(_WithGemms):
     weight: Tensor
     bias: Tensor | None
+    _width: int
     _transposed: bool  # Whether the weight is `[in, out]`.
     _shared: SharedInput | None
 
-    @not_compiled
+    @one_operator
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, shared = self.weight.t() if self._transposed else self.weight, self.bias, self._shared
         checks.shaped("bias", bias, len(weight))
@@ -88,13 +94,18 @@ class ConvertedLinear(_WithGemms):
         with self._region():
             plan = self._plan(x, weight)
             if shared is None or plan.gemms[0].input is None:
-                return _autograd.project(plan, x, None, weight, bias)
+                return _autograd.project(plan, x, None, [weight], bias)
             shared.begin(id(self), input)
-            y = _autograd.project(plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), x, None, weight, bias)
+            y = _autograd.project(
+                plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), x, None, [weight], bias
+            )
             shared.end()
             if shared.reused:
                 self._scaling.leave_unused("input")
             return y
+
+    def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
+        return [(*x.shape[:-1], self._width)]
 
 
 class ConvertedMLP(_WithGemms):
@@ -107,7 +118,7 @@ class ConvertedMLP(_WithGemms):
     _activation: Activation
     _act_kind: type
 
-    @not_compiled
+    @one_operator
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if not self._is_fusable():
@@ -125,7 +136,7 @@ class ConvertedMLP(_WithGemms):
         x = checks.block_input(x, hidden, gate.weight, up.weight, bias, down.weight, down.bias)
         with self._region():
             fc1, fc2 = (gate.weight, bias), (down.weight, down.bias)
-            return _autograd.mlp(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, lower=up.weight)
+            return _autograd.mlp(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, rest=[up.weight])
 
     def _is_fusable(self) -> bool:
         gate, up, act = self.gate_proj, self.up_proj, self.act_fn
@@ -148,11 +159,11 @@ class ConvertedNorm(Converted):
     _centered: bool
     _zero_centered_gamma: bool
 
-    @not_compiled
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
-        if x.dtype != weight.dtype:  # Each kind of norm then has a rule of its own for the dtype of its result.
+        # The compiler fuses a norm with its neighbours. And each kind has its own rule for mixed dtypes.
+        if torch.compiler.is_compiling() or x.dtype != self.weight.dtype:
             return self._original.forward(self, x)
+        weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
         checks.shaped("bias", bias, len(weight))
         checks.fits(x, len(weight), weight, bias)
         eps = torch.finfo(torch.float32).eps if eps is None else float(eps)

@@ -123,7 +123,12 @@ def _convert_layers(
         text += ", weight stored in FP8" if isinstance(layer.weight, Fp8Weight) else ""
         text += ", input quantized once with its neighbours'" if readers[name] in shared else ""
         become(
-            layer, ConvertedLinear, _transposed=transposed, _shared=shared.get(readers[name]), **scaling(1, settings)
+            layer,
+            ConvertedLinear,
+            _width=features(layer)[1],
+            _transposed=transposed,
+            _shared=shared.get(readers[name]),
+            **scaling(1, settings),
         )
         account.converted[name] = text
 

@@ -71,7 +71,7 @@ def make_graphed_callables(
         kwargs = {name: value for name, value in kwargs.items() if name != "is_first_microbatch"}
         if not isinstance(args, tuple | list):
             raise TypeError(f"The sample arguments of a module must be a tuple, not a {type(args).__name__}")
-        region = _capture_region(autocast(own is not None, calibrating, own, group, memory=memory))
+        region = _capture_region(autocast(own is not None, calibrating, own, group, _graph=True, memory=memory))
         captures.append(Capture(function, args, kwargs, region, allow_unused_input))
 
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle() if pool is None else pool

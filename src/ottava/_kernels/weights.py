@@ -31,8 +31,8 @@ def widen_kernel(
 
 @Kernel
 def stack_kernel(
-    upper: tl.tensor,
-    lower: tl.tensor,
+    parts: tl.tuple,
+    starts: tl.tuple,
     sink: Sink,
     height: tl.tensor,
     width: tl.tensor,
@@ -40,9 +40,10 @@ def stack_kernel(
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Cast two matrices as if they were one, of this `height`. A tile lies within one of them."""
+    """Cast several matrices as if they were one, in which each has its `starts` row. A tile lies within one."""
     at = own_window(height, width, ROWS, COLUMNS, WARPS)
-    source = upper
-    if 2 * at.row >= height:
-        source = lower - (height // 2).to(tl.int64) * width
+    source = parts[0]
+    for index in tl.static_range(1, len(parts)):
+        if at.row >= starts[index]:
+            source = parts[index] - starts[index].to(tl.int64) * width
     close_sink(sink, emit(sink, at, get(source, at).to(tl.float32), open_sink(sink), no_peaks(at)))

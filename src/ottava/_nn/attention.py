@@ -1,6 +1,6 @@
 """DotProductAttention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,13 @@ from torch import Tensor
 from ottava._autograd.attention import attend, attend_cached
 from ottava._nn import checks, masks
 from ottava._nn.base import Device, Module
+from ottava._nn.compiled import one_operator
 from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.masks import CAUSAL, UNMASKED, Options, Sizes, Window
 from ottava._ops.attention import attend_densely
 from ottava._ops.pattern import Pattern
 from ottava._records import Rotary
-from ottava._scaling.eager import not_compiled
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -64,13 +64,14 @@ class DotProductAttention(Module):
         device: Device = None,
     ) -> None:
         super().__init__()
-        checks.single_device(tp_group, tp_size, get_rng_state_tracker)
+        parallel = self._shard(True, tp_group, tp_size, False, get_rng_state_tracker)
         checks.unsupported(cp_group=cp_group, return_max_logit=return_max_logit)
         checks.one_of("attention_type", attention_type, ("self", "cross"))
         checks.one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
         if groups < 1 or num_attention_heads < 1 or num_attention_heads % groups:
             raise ValueError(f"{num_attention_heads} heads cannot be shared equally among {groups} GQA groups")
+        groups, num_attention_heads = parallel.share("num_gqa_groups", groups), num_attention_heads // parallel.size
         self._dims = (kv_channels, kv_channels) if isinstance(kv_channels, int) else tuple(kv_channels)
         if min(self._dims) < 1:
             raise ValueError(f"A head must have at least one channel, not {kv_channels}")
@@ -85,10 +86,12 @@ class DotProductAttention(Module):
         self.softmax_type = softmax_type
         if softmax_type == "learnable":
             self._add_parameter("softmax_offset", (num_attention_heads,), torch.nn.init.zeros_, None, device)
+            if parallel.size > 1:
+                self._mark_sharded(0, "softmax_offset")
         else:
             self.softmax_offset = None
 
-    @not_compiled
+    @one_operator
     def forward(
         self,
         query_layer: Tensor | None = None,
@@ -144,6 +147,7 @@ class DotProductAttention(Module):
             if sizes.queries != sizes.keys:
                 raise ValueError("With inference_params, pass only the new tokens' keys and values, one for each query")
             self._admit(checked_cache(inference_params), sizes, qkv_format, dtype, device)
+        self._check_slopes(core_attention_bias_type, alibi_slopes)
         options = Options(
             attn_mask_type or self.attn_mask_type,
             self.window_size if window_size is None else window_size,
@@ -154,7 +158,21 @@ class DotProductAttention(Module):
         )
         pattern = masks.checked_pattern(options, sizes, qkv_format == "thd", self.attention_type == "cross", device)
         query, key, value = (heads_first(_aligned(x.to(dtype)), qkv_format) for x in inputs)
-        return self._attend(query, key, value, pattern, qkv_format, inference_params)
+        if not (self.training and self.attention_dropout):
+            return self._attend(query, key, value, pattern, qkv_format, inference_params)
+        with self._own_randomness():
+            return self._attend(query, key, value, pattern, qkv_format, inference_params)
+
+    def _check_slopes(self, bias_type: str, slopes: Tensor | None) -> None:
+        if bias_type == "alibi" and slopes is None and self._parallel.size > 1:
+            raise ValueError("With tensor parallelism, ALiBi needs alibi_slopes: those of this rank's heads")
+
+    def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
+        query = arguments.get("query_layer")
+        if query is None:
+            query = arguments.get("qkv_layer", x)
+        tokens = query.shape[: 1 if (arguments.get("qkv_format") or self.qkv_format) == "thd" else 2]
+        return [(*tokens, self.num_attention_heads * self._dims[1])]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state_dict.pop(prefix + "fused_attention._extra_state", None)  # Older Transformer Engines saved this.

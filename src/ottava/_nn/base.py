@@ -1,16 +1,18 @@
 """What the modules share: parameters, scaling state, and `_extra_state`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ottava import _device, _extra_state
+from ottava import _autograd, _device, _extra_state
 from ottava._fp8_weight import Fp8Weight, replace_contents
 from ottava._main_grad import MainGrad
 from ottava._nn import checks
+from ottava._nn.compiled import Compilable
+from ottava._nn.parallel import Parallel
 from ottava._nn.scaled import Scaled
 from ottava._records import Norm
 from ottava._scaling.plan import Plan
@@ -25,7 +27,7 @@ def normal(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
-class Module(nn.Module):
+class Module(Parallel, Compilable):
     """A module whose state dict has an `_extra_state`, as each of Transformer Engine's does. Loading can do without."""
 
     def __init__(self) -> None:
@@ -42,11 +44,11 @@ class Module(nn.Module):
                 self._reset_stored(name, parameter)
                 continue
             if parameter.is_meta:
-                parameter = nn.Parameter(
-                    torch.empty_like(parameter, device=_device.default_device()), parameter.requires_grad
-                )
+                meta, data = parameter, torch.empty_like(parameter, device=_device.default_device())
+                parameter = nn.Parameter(data, meta.requires_grad)
+                vars(parameter).update(vars(meta) | vars(parameter))
                 setattr(self, name, parameter)
-            with torch.no_grad():
+            with torch.no_grad(), self._own_randomness():
                 initialize(parameter)
 
     def get_extra_state(self) -> Tensor:
@@ -62,7 +64,8 @@ class Module(nn.Module):
     def _reset_stored(self, name: str, weight: Fp8Weight) -> None:
         device = _device.default_device() if weight.is_meta else weight.device
         data = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-        self._initializers[name](data)
+        with self._own_randomness():
+            self._initializers[name](data)
         if weight.is_meta:
             replace_contents(weight, weight.changed_like(data))
         weight.detach().copy_(data)
@@ -76,7 +79,8 @@ class Module(nn.Module):
             raise ValueError(f"{name} cannot have shape {list(shape)}")
         data = torch.empty(shape, dtype=dtype, device=_device.default_device() if device is None else device)
         if not data.is_meta:
-            initialize(data)
+            with self._own_randomness():
+                initialize(data)
         self.register_parameter(name, nn.Parameter(data))
         self._initializers[name] = initialize
 
@@ -107,7 +111,7 @@ def _lost(weight: Tensor) -> None:
 class GemmModule(Scaled, Module):
     """A module with GEMMs that can run in FP8, and perhaps a norm ahead of them."""
 
-    fuse_wgrad_accumulation = False
+    fuse_wgrad_accumulation = return_layernorm_output = return_layernorm_output_gathered = False
 
     def __init__(self, gemms: int, name: str | None, fuse_wgrad_accumulation: bool) -> None:
         super().__init__()
@@ -141,6 +145,21 @@ class GemmModule(Scaled, Module):
                 weight._initial = data if data.is_meta else data.cpu()
             setattr(self, name, weight)
 
+    def _entered(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
+        """What the GEMM reads when the norm cannot be fused with it, and the norm's output if that is returned."""
+        whole = normalized = _autograd.normalize(x, norm)
+        if self._parallel.size > 1:
+            whole = self._parallel.enter(normalized)
+        gathered = self.return_layernorm_output_gathered and self._parallel.sequence
+        return whole, (whole if gathered else normalized) if self.return_layernorm_output else None
+
+    def _shapes_of_results(self, x: Tensor, shape: Sequence[int], bias: int | None) -> list[Sequence[int]]:
+        """As `results` arranges them. `bias` is the length of the one that is returned."""
+        shapes = [shape] if bias is None else [shape, (bias,)]
+        if self.return_layernorm_output:
+            shapes.append(self._parallel.gathered(x.shape) if self.return_layernorm_output_gathered else x.shape)
+        return shapes
+
     def _into_main_grads(self, plan: Plan, first_microbatch: bool | None, *weights: tuple[list[Tensor], int]) -> Plan:
         """Each GEMM's weight is given as its parameters and its number of sections."""
         targets = (MainGrad(parameters, bool(first_microbatch), sections) for parameters, sections in weights)
@@ -156,6 +175,7 @@ class GemmModule(Scaled, Module):
             self._add_parameter("layer_norm_bias", (width,), nn.init.zeros_, dtype, device)
         else:
             self.register_parameter("layer_norm_bias", None)
+        self._mark_replicated("layer_norm_weight", "layer_norm_bias")
 
     def _input_norm(self, width: int) -> Norm:
         weight: Any = self.layer_norm_weight

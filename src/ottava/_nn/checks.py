@@ -1,7 +1,6 @@
 """Checks of arguments and inputs that the modules share."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from ottava import _torch_internals
 from ottava._fp8_weight import Fp8Weight
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_MOST = 2**30  # The kernels count rows and columns in 32 bits. Their product may be larger.
 _WITH_DATA = (nn.Parameter, Tensor, Fp8Weight)
 
 
@@ -18,13 +18,6 @@ def unsupported(**options: object) -> None:
     for name, value in options.items():
         if value is not None and not (isinstance(value, int | float) and value == 0):
             raise NotImplementedError(f"Ottava does not support {name} yet")
-
-
-def single_device(tp_group: Any, tp_size: int, get_rng_state_tracker: Any) -> None:
-    """The other tensor-parallel options have no effect with one rank."""
-    if (tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)) != 1:
-        raise NotImplementedError("Ottava does not support tensor parallelism (tp_size, tp_group) yet")
-    unsupported(get_rng_state_tracker=get_rng_state_tracker)
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
@@ -54,6 +47,8 @@ def fits(x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = Fa
     """A kernel cannot check this for itself."""
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"The input's last dimension must be {width}, but its shape is {list(x.shape)}")
+    if x.numel() > _MOST and max(width, x.numel() // width) > _MOST:
+        raise ValueError(f"The input may have at most {_MOST:,} tokens and features, but its shape is {list(x.shape)}")
     dtype, device = x.dtype, x.device
     if dtype not in _FLOATS:
         raise TypeError(f"The input must be bfloat16, float16 or float32, not {dtype}")
@@ -73,6 +68,15 @@ def fits(x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = Fa
 def shaped(name: str, parameter: Tensor | None, *shape: int) -> None:
     if parameter is not None and parameter.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(parameter.shape)}")
+
+
+def stacked(name: str, parts: Sequence[Tensor], *shape: int) -> None:
+    """Together, one below another, the parts have this shape."""
+    if len(parts) == 1:
+        return shaped(name, parts[0], *shape)
+    shapes = [list(part.shape) for part in parts]
+    if parts and (any(not s or s[1:] != list(shape[1:]) for s in shapes) or sum(s[0] for s in shapes) != shape[0]):
+        raise ValueError(f"{name} must have shape {list(shape)}, but its parts are {shapes}")
 
 
 def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor
 from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, GemmModule, Initializer, results
+from ottava._nn.compiled import one_operator
 from ottava._records import Norm
-from ottava._scaling.eager import not_compiled
 from ottava._scaling.plan import Plan
 from ottava._scaling.storage import current_storage
 
@@ -23,15 +23,14 @@ class Operands(NamedTuple):
     plan: Plan
     x: Tensor
     norm: Norm | None
-    weight: Tensor
+    parts: list[Tensor]
     bias: Tensor | None
-    temporary_weight: bool
 
 
 class Projection(GemmModule):
     """One GEMM, whose weight may be split by rows into several parameters."""
 
-    return_layernorm_output = False
+    parallel_mode: str | None = None
 
     def _add_projection(
         self,
@@ -44,9 +43,14 @@ class Projection(GemmModule):
         dtype: torch.dtype | None,
         device: Device,
     ) -> None:
-        self.in_features, self.out_features = in_features, out_features
-        self.use_bias, self.return_bias = bias, return_bias
+        """The sizes are those of the whole weight. The attributes are those of this rank's shard."""
         parts = _parts(split, out_features)
+        if self.parallel_mode == "row":
+            in_features = self._parallel.share("in_features", in_features)
+        else:
+            parts = {prefix: self._parallel.share(f"{prefix}out_features", rows) for prefix, rows in parts.items()}
+        self.in_features, self.out_features = in_features, sum(parts.values())
+        self.use_bias, self.return_bias = bias, return_bias
         if len(parts) > 1 and current_storage() is not None:
             raise ValueError(
                 "A weight that is stored in FP8 cannot be split into several parameters. Leave out parameters_split, "
@@ -58,46 +62,58 @@ class Projection(GemmModule):
             self._add_weight(name, (rows, in_features), init_method, dtype, device)
         for name, rows in zip(self.bias_names, parts.values(), strict=True):
             self._add_bias(name, rows, bias, dtype, device)
+        if self.parallel_mode == "column":
+            self._mark_sharded(0, *self.weight_names, *self.bias_names)
+        elif self.parallel_mode == "row":
+            self._mark_sharded(1, *self.weight_names)
+            self._mark_replicated(*self.bias_names)
 
-    @not_compiled
+    @one_operator
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """`is_first_microbatch=True` keeps the FP8 weight, and False uses the one that was kept."""
         checks.unsupported(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        plan, x, norm, weight, bias, temporary = self._operands(inp, is_first_microbatch)
-        normalized = None
-        if self.return_layernorm_output:
-            x = normalized = _autograd.normalize(x, norm)
-            norm = None
-        y = _autograd.project(plan, x, norm, weight, None if self.return_bias else bias, temporary)
-        return results(y, self.return_bias, bias, normalized)
+        plan, x, norm, weight, bias = self._operands(inp, is_first_microbatch)
+        added, normalized = None if self.return_bias else bias, None
+        if self._sums_over_ranks:
+            y = self._parallel.leave(_autograd.project(plan, x, None, weight, None))
+            return results(y if added is None else y + added.to(y.dtype), self.return_bias, bias)
+        if self.return_layernorm_output or self._parallel.size > 1:
+            (x, normalized), norm = self._entered(x, norm), None
+        return results(_autograd.project(plan, x, norm, weight, added), self.return_bias, bias, normalized)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
 
+    @property
+    def _sums_over_ranks(self) -> bool:
+        return self._parallel.size > 1 and self.parallel_mode == "row"
+
     def _norm(self) -> Norm | None:
         return None
 
-    def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> Operands:
-        weight, norm = self._joined(self.weight_names), self._norm()
-        bias = self._joined(self.bias_names) if self.use_bias else None
-        checks.shaped("weight", weight, self.out_features, self.in_features)
-        checks.shaped("bias", bias, self.out_features)
-        x = checks.block_input(x, self.in_features, weight, bias, *(norm[:2] if norm else ()))
-        plan = self._plan(x, weight, is_first_microbatch)
-        if self.fuse_wgrad_accumulation:
-            plan = self._into_main_grads(plan, is_first_microbatch, ([getattr(self, n) for n in self.weight_names], 1))
-        return Operands(plan, x, norm, weight, bias, len(self.weight_names) > 1)
+    def _checked(self, x: Tensor) -> tuple[Tensor, Norm | None, list[Tensor], list[Tensor]]:
+        parts, norm = [getattr(self, name) for name in self.weight_names], self._norm()
+        biases = [getattr(self, name) for name in self.bias_names] if self.use_bias else []
+        checks.stacked("weight", parts, self.out_features, self.in_features)
+        checks.stacked("bias", biases, self.out_features)
+        x = checks.block_input(x, self.in_features, *parts, *biases, *(norm[:2] if norm else ()))
+        if self._parallel.size > 1:
+            self._parallel.check(x, self._sums_over_ranks)
+        return x, norm, parts, biases
 
-    def _joined(self, names: list[str]) -> Tensor:
-        if len(names) == 1:
-            return getattr(self, names[0])
-        parts = [getattr(self, name) for name in names]
-        if not parts[0].is_cpu:
-            return torch.cat(parts)
-        with torch.autocast("cpu", enabled=False):  # It refuses to join tensors of the other 16-bit type.
-            return torch.cat(parts)
+    def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> Operands:
+        x, norm, parts, biases = self._checked(x)
+        plan = self._plan(x, parts[0], is_first_microbatch)
+        if self.fuse_wgrad_accumulation:
+            plan = self._into_main_grads(plan, is_first_microbatch, (parts, 1))
+        return Operands(plan, x, norm, parts, _autograd.joined(biases) if biases else None)
+
+    def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
+        resized = self._parallel.scattered if self._sums_over_ranks else self._parallel.gathered
+        bias = (self.out_features if self.use_bias else 0) if self.return_bias else None
+        return self._shapes_of_results(x, resized((*x.shape[:-1], self.out_features)), bias)
 
 
 def _parts(split: Split, rows: int) -> dict[str, int]:
@@ -145,9 +161,11 @@ class Linear(Projection):
         name: str | None = None,
     ) -> None:
         super().__init__(1, name, fuse_wgrad_accumulation)
-        checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self.parallel_mode = parallel_mode
         checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
+        self.rng_tracker_name = rng_tracker_name
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
         )
@@ -188,10 +206,14 @@ class LayerNormLinear(Projection):
         name: str | None = None,
     ) -> None:
         super().__init__(1, name, fuse_wgrad_accumulation)
-        checks.single_device(tp_group, tp_size, get_rng_state_tracker)
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self.parallel_mode = parallel_mode
         checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
+        if self._sums_over_ranks:
+            raise ValueError("A norm needs its whole input, so parallel_mode must be 'column' or None, not 'row'")
         self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self._add_norm(in_features, eps, normalization, zero_centered_gamma, params_dtype, device)
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device

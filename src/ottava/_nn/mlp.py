@@ -1,6 +1,6 @@
 """LayerNormMLP."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, GemmModule, Initializer, results
+from ottava._nn.compiled import one_operator
 from ottava._records import Activation
-from ottava._scaling.eager import not_compiled
 
 ACTIVATIONS = {
     "gelu": Activation("gelu"),
@@ -84,10 +84,12 @@ class LayerNormMLP(GemmModule):
         checkpoint: bool = False,
     ) -> None:
         super().__init__(2, name, fuse_wgrad_accumulation)
-        checks.single_device(tp_group, tp_size, get_rng_state_tracker)
+        parallel = self._shard(set_parallel_mode, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        ffn_hidden_size = parallel.share("ffn_hidden_size", ffn_hidden_size)
         checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         self.hidden_size, self.ffn_hidden_size, self.activation = hidden_size, ffn_hidden_size, activation
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self._activation, self.checkpoint = _activation(activation, activation_params), checkpoint
         fc1_rows, where = ffn_hidden_size * (1 + self._activation.gated), (params_dtype, device)
         self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, *where)
@@ -95,8 +97,12 @@ class LayerNormMLP(GemmModule):
         self._add_bias("fc1_bias", fc1_rows, bias, *where)
         self._add_weight("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method, *where)
         self._add_bias("fc2_bias", hidden_size, bias, *where)
+        if set_parallel_mode:
+            self._mark_sharded(0, "fc1_weight", "fc1_bias")
+            self._mark_sharded(1, "fc2_weight")
+            self._mark_replicated("fc2_bias")
 
-    @not_compiled
+    @one_operator
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         if self.checkpoint and torch.is_grad_enabled():
             return recomputed(self._forward, inp, is_first_microbatch, use_reentrant=False, preserve_rng_state=False)
@@ -104,18 +110,26 @@ class LayerNormMLP(GemmModule):
 
     def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
         plan, x, norm, fc1, activation, (weight, bias) = self._operands(inp, is_first_microbatch)
-        normalized = None
-        if self.return_layernorm_output:
-            x = normalized = _autograd.normalize(x, norm)
-            norm = None
-        y = _autograd.mlp(plan, x, norm, fc1, activation, (weight, None if self.return_bias else bias))
+        added, normalized, sharded = None if self.return_bias else bias, None, self._parallel.size > 1
+        if self.return_layernorm_output or sharded:
+            (x, normalized), norm = self._entered(x, norm), None
+        y = _autograd.mlp(plan, x, norm, fc1, activation, (weight, None if sharded else added))
+        if sharded:
+            y = self._parallel.leave(y)
+            y = y if added is None else y + added.to(y.dtype)
         return results(y, self.return_bias, bias, normalized)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation!r}, bias={self.use_bias}"
 
-    def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> tuple[Any, Any, Any, Any, Any, Any]:
-        """The leading arguments of `_autograd.mlp`."""
+    def _is_fusable(self) -> bool:
+        return not self.return_layernorm_output and self._parallel.size == 1
+
+    def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
+        bias = (self.hidden_size if self.use_bias else 0) if self.return_bias else None
+        return self._shapes_of_results(x, x.shape, bias)
+
+    def _checked(self, x: Tensor) -> tuple[Any, Any, Any, Any]:
         hidden, ffn, norm = self.hidden_size, self.ffn_hidden_size, self._input_norm(self.hidden_size)
         fc1 = self.fc1_weight, self.fc1_bias if self.use_bias else None
         fc2 = self.fc2_weight, self.fc2_bias if self.use_bias else None
@@ -125,6 +139,13 @@ class LayerNormMLP(GemmModule):
         checks.shaped("fc2_weight", fc2[0], hidden, ffn)
         checks.shaped("fc2_bias", fc2[1], hidden)
         x = checks.block_input(x, hidden, norm.weight, norm.bias, *fc1, *fc2)
+        if self._parallel.size > 1:
+            self._parallel.check(x, scattered=False)
+        return x, norm, fc1, fc2
+
+    def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> tuple[Any, Any, Any, Any, Any, Any]:
+        """The leading arguments of `_autograd.mlp`."""
+        x, norm, fc1, fc2 = self._checked(x)
         plan = self._plan(x, fc1[0], is_first_microbatch)
         if self.fuse_wgrad_accumulation:
             weights = ([fc1[0]], 1 + self._activation.gated), ([fc2[0]], 1)

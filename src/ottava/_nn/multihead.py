@@ -1,6 +1,6 @@
 """MultiheadAttention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +11,18 @@ from ottava._autograd.attention import rotate
 from ottava._nn import checks
 from ottava._nn.attention import DotProductAttention
 from ottava._nn.base import Device, Initializer, Module
+from ottava._nn.compiled import one_operator
 from ottava._nn.formats import batch_and_tokens, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.linear import LayerNormLinear, Linear, Projection
 from ottava._nn.masks import Options, Sizes, Window, checked_pattern
 from ottava._nn.norm import LayerNorm, RMSNorm
+from ottava._nn.parallel import Parallel
 from ottava._nn.rotary import Angles, checked_rotary, token_angles
+from ottava._nn.scaled import Composite
 from ottava._ops.pattern import Pattern
 from ottava._ops.twins.heads import view_heads
 from ottava._records import Heads, Norm, Rotary
-from ottava._scaling.eager import not_compiled
 
 
 class L2Normalization(Module):
@@ -30,14 +32,14 @@ class L2Normalization(Module):
         super().__init__()
         self.eps = eps
 
-    @not_compiled
+    @one_operator
     def forward(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         gain = x.new_full((width,), width**-0.5, dtype=torch.float32)
         return _autograd.normalize(x, Norm(gain, None, self.eps / width, False, False))
 
 
-class MultiheadAttention(torch.nn.Module):
+class MultiheadAttention(Parallel, Composite):
     """[norm], the QKV projection, [rotary embedding], [QK norm], attention, and the output projection."""
 
     def __init__(
@@ -88,7 +90,9 @@ class MultiheadAttention(torch.nn.Module):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__()
-        checks.single_device(tp_group, tp_size, get_rng_state_tracker)
+        parallel = self._shard(set_parallel_mode, tp_group, tp_size, sequence_parallel, None)
+        ranks: dict[str, Any] = {"tp_group": parallel.group, "tp_size": parallel.size}
+        ranks |= {"sequence_parallel": sequence_parallel, "get_rng_state_tracker": get_rng_state_tracker}
         checks.one_of("attention_type", attention_type, ("self", "cross"))
         checks.one_of("qk_norm_type", qk_norm_type, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
         if fuse_wgrad_accumulation and not fuse_qkv_params:
@@ -101,8 +105,9 @@ class MultiheadAttention(torch.nn.Module):
             attention_type=attention_type,
             softmax_type=softmax_type,
             device=device,
+            **ranks,
         )
-        heads, groups = core.num_attention_heads, core.num_gqa_groups
+        heads, groups = core.num_attention_heads, core.num_gqa_groups  # This rank's.
         self._heads = Heads(heads, groups, dim, bool(fuse_qkv_params and qkv_weight_interleaved), qkv_format != "sbhd")
         self.hidden_size, self.num_attention_heads, self.num_gqa_groups = hidden_size, heads, groups
         self.attn_mask_type, self.window_size, self.softcap = core.attn_mask_type, core.window_size, core.softcap
@@ -112,9 +117,13 @@ class MultiheadAttention(torch.nn.Module):
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output and input_layernorm
         self.qk_norm_before_rope = qk_norm_before_rope
         self.q_norm, self.k_norm = (_qk_norm(qk_norm_type, dim, qk_norm_eps, params_dtype, device) for _ in range(2))
+        for parameter in self.parameters() if parallel.size > 1 else ():  # Each rank's heads give part of its gradient.
+            vars(parameter).update(sequence_parallel=True)
 
         shared: dict[str, Any] = {"bias": bias, "params_dtype": params_dtype, "device": device}
-        shared["fuse_wgrad_accumulation"] = fuse_wgrad_accumulation
+        shared |= ranks | {"fuse_wgrad_accumulation": fuse_wgrad_accumulation}
+        shared["parallel_mode"] = "column" if set_parallel_mode else None
+        heads, groups = heads * parallel.size, groups * parallel.size
         cross, key_value = attention_type == "cross", {"key": groups * dim, "value": groups * dim}
         rows = {"query": heads * dim} | ({} if cross else key_value)
         first: Projection
@@ -139,11 +148,12 @@ class MultiheadAttention(torch.nn.Module):
                 hidden_size, 2 * groups * dim, init_method=init_method, parameters_split=split, **shared
             )
         self.core_attention = core
+        shared["parallel_mode"] = "row" if set_parallel_mode else None
         self.proj = Linear(
             heads * dim, hidden_size, init_method=output_layer_init_method, return_bias=return_bias, **shared
         )
 
-    @not_compiled
+    @one_operator
     def forward(
         self,
         hidden_states: Tensor,
@@ -226,10 +236,16 @@ class MultiheadAttention(torch.nn.Module):
             return output
         return (*output, normalized) if self.return_bias else (output, normalized)
 
+    def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
+        shapes = self.proj._result_shapes(x, arguments)[1:]
+        return [x.shape, *shapes, *[x.shape] * self.return_layernorm_output]
+
     def _is_fusable(self) -> bool:
         """If not, each child is called as a module, as one that has hooks or has been replaced must be."""
         return (
             not self.return_layernorm_output
+            and self._parallel.size == 1
+            and self.core_attention.get_rng_state_tracker is None
             and checks.can_bypass(getattr(self, self._first), LayerNormLinear if self.input_layernorm else Linear)
             and checks.can_bypass(self.core_attention, DotProductAttention)
             and checks.can_bypass(self.proj, Linear)
@@ -237,14 +253,14 @@ class MultiheadAttention(torch.nn.Module):
 
     def _sizes(self, x: Tensor, encoder_output: Tensor | None, cache: InferenceParams | None) -> Sizes:
         """Those of the scores, once the inputs are known to fit each other."""
-        batch, queries = batch_and_tokens("hidden_states", x, self.qkv_format, 1)
+        batch, queries = self._whole("hidden_states", x)
         sizes = Sizes(batch, self.num_attention_heads, queries, queries)
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError("encoder_output must be given for cross-attention, and only for that")
         if encoder_output is not None:
             if cache is not None:
                 raise NotImplementedError("Ottava does not support inference_params in cross-attention")
-            key_batch, keys = batch_and_tokens("encoder_output", encoder_output, self.qkv_format, 1)
+            key_batch, keys = self._whole("encoder_output", encoder_output)
             if key_batch != batch or encoder_output.shape[-1] != self.hidden_size:
                 raise ValueError(
                     f"hidden_states is {list(x.shape)}, but encoder_output is {list(encoder_output.shape)}"
@@ -254,6 +270,12 @@ class MultiheadAttention(torch.nn.Module):
             dtype = checks.autocast_dtype(x) or x.dtype
             self.core_attention._admit(checked_cache(cache), sizes, self.qkv_format, dtype, x.device)
         return sizes
+
+    def _whole(self, name: str, x: Tensor) -> tuple[int, int]:
+        """The batch and the tokens, once sequence parallelism has gathered them."""
+        batch, tokens = batch_and_tokens(name, x, self.qkv_format, 1)
+        ranks = self._parallel.size if self._parallel.sequence else 1
+        return (batch * ranks, tokens) if self.qkv_format == "bshd" else (batch, tokens * ranks)
 
     def _rotary(self, angles: Any, sizes: Sizes, cache: InferenceParams | None, device: torch.device) -> Rotary:
         if cache is not None:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, Module, gain_initializer
+from ottava._nn.compiled import one_operator
 from ottava._records import Norm
-from ottava._scaling.eager import not_compiled
 
 
 class _Norm(Module):
@@ -42,8 +42,10 @@ class _Norm(Module):
         self._add_parameter("weight", shape, gain_initializer(zero_centered_gamma), dtype or params_dtype, device)
         if self._centered:
             self._add_parameter("bias", shape, nn.init.zeros_, dtype or params_dtype, device)
+        for parameter in self.parameters() if sequence_parallel is not None else ():
+            vars(parameter).update(sequence_parallel=sequence_parallel)
 
-    @not_compiled
+    @one_operator
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, shape = self.weight, self.bias if self._centered else None, input.shape
         checks.shaped("bias", bias, *weight.shape)
@@ -55,6 +57,9 @@ class _Norm(Module):
         x = checks.block_input(input.to(checks.autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
         y = _autograd.normalize(x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma)))
         return y if y.shape == shape else y.view(shape)
+
+    def _result_dtype(self, x: Tensor, mixed: torch.dtype | None) -> torch.dtype:
+        return mixed or self.weight.dtype
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, eps={self.eps}"

@@ -6,9 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ottava import _extra_state
+from ottava import _extra_state, _torch_internals
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import stored
+from ottava._nn.compiled import Compilable
 from ottava._scaling.plan import Plan
 from ottava._scaling.state import ModuleScaling
 
@@ -30,7 +31,10 @@ class Scaled(nn.Module):
         return latest is not None and latest.recipe is not None
 
     def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
-        return self._scaling.plan(x.device, x.shape[:-1].numel(), is_first_microbatch, type(weight) is Fp8Weight)
+        call = x.device, x.shape[:-1].numel()
+        if _torch_internals.is_fully_sharded(self):
+            return self._scaling.plan(*call, None)._replace(sharded=True)
+        return self._scaling.plan(*call, is_first_microbatch, stored=type(weight) is Fp8Weight)
 
     def _home(self) -> torch.device:
         return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
@@ -51,7 +55,7 @@ class Scaled(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
 
-class Composite(nn.Module):
+class Composite(Compilable):
     """A module that checks the state of all its children before it loads that of any."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

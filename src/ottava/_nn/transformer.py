@@ -11,17 +11,19 @@ from torch import Tensor
 from ottava import _autograd
 from ottava._nn import checks
 from ottava._nn.base import Device, Initializer
+from ottava._nn.compiled import one_operator
 from ottava._nn.masks import Window
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
+from ottava._nn.parallel import Parallel
 from ottava._nn.rotary import Angles
+from ottava._nn.scaled import Composite
 from ottava._ops.pattern import Side
 from ottava._ops.twins.attention import locate
-from ottava._scaling.eager import not_compiled
 
 
-class TransformerLayer(torch.nn.Module):
+class TransformerLayer(Parallel, Composite):
     """`x += dropout(attention(norm(x)))`, then `x += dropout(mlp(norm(x)))`. Both dropouts default to 0.1.
 
     A "decoder" has cross-attention to `encoder_output` between the two.
@@ -84,7 +86,9 @@ class TransformerLayer(torch.nn.Module):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__()
-        checks.single_device(tp_group, tp_size, get_rng_state_tracker)
+        parallel = self._shard(set_parallel_mode, tp_group, tp_size, sequence_parallel, None)
+        if parallel.sequence and drop_path_rate:
+            raise NotImplementedError("Ottava does not support drop_path_rate with sequence_parallel")
         checks.one_of("layer_type", layer_type, ("encoder", "decoder"))
         post_norm = apply_residual_connection_post_layernorm
         if parallel_attention_mlp and (layer_type == "decoder" or post_norm or output_layernorm):
@@ -108,6 +112,11 @@ class TransformerLayer(torch.nn.Module):
             "device": device,
             "return_bias": not parallel_attention_mlp,
             "return_layernorm_output": post_norm,
+            "set_parallel_mode": set_parallel_mode,
+            "tp_group": tp_group,
+            "tp_size": tp_size,
+            "sequence_parallel": sequence_parallel,
+            "get_rng_state_tracker": get_rng_state_tracker,
         }
         attention = partial(
             MultiheadAttention,
@@ -149,12 +158,13 @@ class TransformerLayer(torch.nn.Module):
             self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(
                 hidden_size,
                 layernorm_epsilon,
+                sequence_parallel=parallel.sequence,
                 zero_centered_gamma=zero_centered_gamma,
                 dtype=params_dtype,
                 device=device,
             )
 
-    @not_compiled
+    @one_operator
     def forward(
         self,
         hidden_states: Tensor,
@@ -231,7 +241,7 @@ class TransformerLayer(torch.nn.Module):
                 "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
             }
             x = _attend(self.inter_attention, x, options, rate, None)
-        if drop_path is None and checks.can_bypass(mlp, LayerNormMLP) and not mlp.return_layernorm_output:
+        if drop_path is None and checks.can_bypass(mlp, LayerNormMLP) and mlp._is_fusable():
             x = _autograd.mlp(*mlp._operands(x, is_first_microbatch), rate, residual=True)
         else:
             x = _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate, drop_path)

@@ -1,6 +1,9 @@
 """The backward passes that are running, and the update of gradient scales that ends each."""
 
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ottava import _torch_internals
 from ottava._scaling.scales import Due, Scales, update
@@ -21,6 +24,23 @@ class BackwardPass:
 _running: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
 
 
+class _Thread(threading.local):
+    enclosing: BackwardPass | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def enclosing_pass() -> Iterator[None]:
+    """Passes that start inside are part of the one that is running now."""
+    outer, _thread.enclosing = _thread.enclosing, running_pass()
+    try:
+        yield
+    finally:
+        _thread.enclosing = outer
+
+
 def running_pass(outer: int | None = None) -> BackwardPass:
     """The pass that this thread is in, or the `outer` one if that has not ended.
 
@@ -28,6 +48,8 @@ def running_pass(outer: int | None = None) -> BackwardPass:
     """
     if outer is not None and (found := _running.get(outer)) is not None:
         return found
+    if _thread.enclosing is not None:
+        return _thread.enclosing
     identity = _torch_internals.backward_pass_id()
     found = _running.get(identity)
     if found is None:

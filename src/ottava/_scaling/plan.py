@@ -96,3 +96,4 @@ class Plan(NamedTuple):
     gemms: tuple[GemmPlan, ...]
     lean: bool = False
     emulate: bool = False
+    sharded: bool = False  # FSDP frees the whole weights after the call, so no copy of them may be kept.

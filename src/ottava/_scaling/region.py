@@ -12,6 +12,7 @@ from torch import Tensor
 from ottava import _device, _torch_internals
 from ottava._scaling.eager import not_compiled
 from ottava._scaling.scales import Before, Due, Scales, abandon, update
+from ottava._scaling.sharing import Sharing
 from ottava.recipe import DelayedScaling, Recipe
 
 
@@ -30,6 +31,7 @@ class Span:
         self.start = _torch_internals.next_node_number()
         self.end: int | None = None
         self.due: dict[Scales, Due] = {}
+        self.sharing: Sharing | None = None
         self._before: dict[Scales, Before] = {}
 
     def made(self, node: int) -> bool:
@@ -41,13 +43,16 @@ class Span:
         copies, start = self._before[scales]
         return copies[start : start + len(scales.slot_scales)].unbind()
 
-    def close(self, failed: bool) -> None:
+    def close(self, failed: bool, in_graph: bool) -> None:
+        """A graphed callable is replayed inside another region, which does the sharing and the update for it."""
         self.end = _torch_internals.next_node_number()
         due, self.due = self.due, {}
         if failed:
             abandon(due)
-        else:
+        elif self.sharing is None:
             self._before = update(due)
+        elif not (in_graph and any(_device.is_capturing(scales.device) for scales in due)):
+            self._before = update(self.sharing.exchange(due))
 
 
 class Region(NamedTuple):
@@ -117,27 +122,28 @@ class autocast(ContextDecorator):
         self._recipe = recipe if enabled else None
         self._calibrated = recipe if calibrating and not enabled and isinstance(recipe, DelayedScaling) else None
         self._group, self._lean, self._emulate = amax_reduction_group, is_lean(memory), emulate
-        self._calibrating = bool(calibrating)
+        self._calibrating, self._graph = bool(calibrating), _graph
 
     @not_compiled
     def __enter__(self) -> None:
         recipe = copy.copy(self._recipe)  # Backward and recompute see it as it is now.
         if recipe is not None:
             recipe._check()
-            _check_reduction(recipe, self._group)
         outer = current_region()
         if _torch_internals.inside_autograd_function():  # It hides the caller's gradient mode.
             training = torch.is_grad_enabled() or (outer is not None and outer.training)
         else:
             training = torch.is_grad_enabled() or self._calibrating
         span = Span() if outer is None else outer.span
+        if training and span.sharing is None and span.backward_pass == -1:  # Not every rank need recompute.
+            span.sharing = Sharing.asked_for(recipe, self._group, self._emulate)
         _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate, self._calibrated), span, training))
 
     @not_compiled
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         span = _stack.regions.pop().span
         if not _stack.regions or _stack.regions[-1].span is not span:
-            span.close(failed=kind is not None)
+            span.close(kind is not None, self._graph)
 
 
 def fp8_autocast(
@@ -149,14 +155,4 @@ def fp8_autocast(
 ) -> autocast:
     """The older name of `autocast`."""
     warnings.warn("fp8_autocast is deprecated; use autocast(recipe=...)", DeprecationWarning, stacklevel=2)
-    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
-
-
-def _check_reduction(recipe: Recipe, group: Any) -> None:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    reduces = distributed and isinstance(recipe, DelayedScaling) and recipe.reduce_amax
-    if reduces and torch.distributed.get_world_size(group) > 1:
-        _device.warn_once(
-            "Ottava does not share amaxes between ranks: each keeps its own scales, which is sound because no FP8 "
-            "data is exchanged. Pass DelayedScaling(reduce_amax=False) to say that you expect this."
-        )
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group, _graph)

@@ -24,6 +24,7 @@ class Scales:
         self.touched: set[int] = set()  # The slots that have been given an amax since the last update.
         self.stale = False  # Training has gone on in another precision since the last update.
         self.calibrated = False  # Row 0 holds amaxes from high precision, which are to become scales before any use.
+        self.waiting: Due | None = None  # An update that waits for the amaxes of the other ranks.
         self.fp8_max: float | None = None  # That of the last update, if it is known.
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
 
@@ -74,6 +75,7 @@ class Scales:
             self._scale = scale.to(device, torch.float32, copy=True)
             self._history = history.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
             self.slot_scales, self.slot_amaxes = self._scale.unbind(), self._history[0].unbind()
+            self.newest = self._history[0]
         self.length, self.device = len(history), self._scale.device
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -81,7 +83,7 @@ class Scales:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         scale, history, cold, self.stale, self.fp8_max, *calibrated = state  # Older pickles lack the last.
-        self.cold, self.touched, self.calibrated = set(cold), set(), any(calibrated)
+        self.cold, self.touched, self.calibrated, self.waiting = set(cold), set(), any(calibrated), None
         self._adopt(scale, history, scale.device)
 
 
@@ -109,8 +111,10 @@ def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
     batches: dict[tuple[torch.device, bool, Update], list[Scales]] = defaultdict(list)
     before = {}
     for scales, how in due.items():
+        if scales.touched:  # If not, it is here for what other ranks have seen.
+            scales.stale, scales.fp8_max = False, how.fp8_max
         scales.touched.clear()
-        scales.stale, scales.calibrated, scales.fp8_max = False, False, how.fp8_max
+        scales.calibrated, scales.waiting = False, None
         algorithm = how.recipe.amax_compute_algo
         if callable(algorithm) or how.recipe.scaling_factor_compute_algo is not None:
             before[scales] = Before(scales.scale.clone(), 0)

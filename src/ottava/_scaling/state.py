@@ -10,6 +10,7 @@ from torch import Tensor
 from ottava import _torch_internals
 from ottava._extra_state import SavedScales
 from ottava._records import FEW_ROWS, Cast, Forms
+from ottava._scaling import sharing
 from ottava._scaling.backward import is_nested_in, running_pass
 from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role
 from ottava._scaling.quantizers import gemm_plan, runnable
@@ -42,7 +43,6 @@ class Latest(NamedTuple):
 class ModuleScaling:
     """`meta` is the module's `fp8_meta`. The `default` settings, which have no state, hold outside every region."""
 
-    _default = _NO_REGION
     latest: Latest | None = None
     observer: Observer | None = None
 
@@ -52,6 +52,7 @@ class ModuleScaling:
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
+        sharing.enroll(self)
 
     def plan(self, device: torch.device, tokens: int, is_first_microbatch: bool | None, stored: bool = False) -> Plan:
         """`stored` says that the weights are in FP8 already."""
@@ -99,6 +100,17 @@ class ModuleScaling:
     def both_scales(self) -> tuple[Scales, ...]:
         return (self.meta["scaling_fwd"], self.meta["scaling_bwd"]) if "scaling_fwd" in self.meta else ()
 
+    def declare(self, length: int, device: torch.device) -> tuple[Scales, ...]:
+        """The delayed scales, which are made if there are none yet, with a history of this length."""
+        both = self.both_scales() or self._create(length, device)
+        for scales in both:
+            scales.fit(length, scales.device)
+        return both
+
+    def scales_to_share(self, length: int, device: torch.device) -> tuple[Scales, ...]:
+        """A module that has not run here may have run on another rank."""
+        return self.both_scales() or (() if self._default.recipe else self._create(length, device))
+
     def save(self) -> SavedScales | None:
         tensors = [tensor for scales in self.both_scales() for tensor in scales.save()]
         return SavedScales(*tensors) if tensors else None
@@ -144,9 +156,8 @@ class ModuleScaling:
         return original
 
     def _calibrating(self, recipe: DelayedScaling, device: torch.device) -> tuple[GemmPlan, ...]:
-        forward, backward = self.both_scales() or self._create(recipe.amax_history_len, device)
-        for scales in (forward, backward):
-            scales.fit(recipe.amax_history_len, device)
+        self.move(device)
+        forward, _ = self.declare(recipe.amax_history_len, device)
         forward.calibrated = True
         return tuple(GemmPlan(watch=partial(_calibrate, forward, gemm)) for gemm in range(self._gemms))
 
@@ -187,10 +198,12 @@ class ModuleScaling:
             return _attached(casts.input, None if slot in in_hand else values[slot], amax)
 
         due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in
+        span = original.span if original else region.span if region else None
+        shared = span is not None and span.sharing is not None
 
         def one_gemm(gemm: int) -> GemmPlan:
             first = _FORWARD_SLOTS * gemm
-            live_grad = partial(_gradient_cast, casts.grad, backward, _BACKWARD_SLOTS * gemm, due, outer)
+            live_grad = partial(_gradient_cast, casts.grad, backward, _BACKWARD_SLOTS * gemm, due, outer, shared)
             return GemmPlan(forward_cast(first), forward_cast(first + 1), casts.grad, casts.accumulation, live_grad)
 
         return tuple(map(one_gemm, range(self._gemms)))
@@ -211,7 +224,11 @@ class ModuleScaling:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the scales and nothing of past calls. Their recipe may hold a function that cannot be pickled."""
         meta = {key: value for key, value in self.meta.items() if key != "recipe"}
-        return vars(ModuleScaling(self._gemms, self._default)) | {"meta": meta}
+        return {"_gemms": self._gemms, "_default": self._default, "meta": meta}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ModuleScaling.__init__(self, state["_gemms"], state.get("_default", _NO_REGION))
+        self.meta = state["meta"]
 
 
 def _slot(gemm: int, role: Role) -> int:
@@ -229,8 +246,11 @@ def _attached(cast: Cast | None, scale: Tensor | None, amax: Tensor | None) -> C
     return Cast(cast.dtype, cast.limit, scale=scale, amax=amax)
 
 
-def _gradient_cast(cast: Cast | None, scales: Scales, slot: int, due: Due, outer: int | None) -> Cast:
-    running_pass(outer).due[scales] = due
+def _gradient_cast(cast: Cast | None, scales: Scales, slot: int, due: Due, outer: int | None, shared: bool) -> Cast:
+    if shared:
+        scales.waiting = due
+    else:
+        running_pass(outer).due[scales] = due
     scales.touched.add(slot)
     in_hand = scales.in_hand(slot) or scales.fp8_max not in (None, due.fp8_max)  # E5M2's scales would saturate E4M3.
     return _attached(cast, None if in_hand else scales.slot_scales[slot], scales.slot_amaxes[slot])

@@ -6,12 +6,12 @@ from ottava._ops.fused.norm import normalize, normalize_backward, renormalize
 from ottava._ops.fused.scales import update_scales
 from ottava._ops.fused.tape import repeat
 from ottava._ops.fused.tiles import activate, cast, sum_partials
-from ottava._ops.fused.weights import cast_halves, transpose, widen
+from ottava._ops.fused.weights import cast_stacked, transpose, widen
 
 __all__ = [
     "activate",
     "cast",
-    "cast_halves",
+    "cast_stacked",
     "gemm",
     "gemm_activate",
     "gemm_activate_backward",

@@ -9,6 +9,7 @@ from torch import Tensor
 from ottava._kernels import launch
 from ottava._kernels.launch import Const, Options
 from ottava._kernels.sink import Rule, Sink
+from ottava._ops.twins.quantize import scale_for
 from ottava._records import BLOCK, STASH_GROUP, Cast, Forms, Matrix, Stash, Want, aligned, ceil_div
 
 
@@ -38,7 +39,8 @@ def tile_for(cast: Cast | None, halved: bool = False) -> Tile:
 
 
 def needs_amax_first(cast: Cast | None) -> bool:
-    return cast is not None and cast.scale is None and not cast.block
+    """Whether a pass that finds only the amax comes first. A delayed scale with no history does without: see below."""
+    return cast is not None and cast.scale is None and cast.amax is None and not cast.block
 
 
 def new_amax(device: torch.device) -> Tensor:
@@ -81,9 +83,14 @@ def produce(
     if cast.block:
         row_scales, column_scales = _block_scales(rows, cast.block), _block_scales(columns, cast.block)
         run(Sink(*outputs, None, rule, row_scales, column_scales, "strips" if cast.block == 1 else "squares"))
-    elif cast.scale is not None:
+    elif not needs_amax_first(cast):
         row_scales = column_scales = _floats((2,), device)
-        run(Sink(*outputs, cast.scale, None, row_scales, None, "given"))
+        scale = cast.scale
+        if scale is None:  # For one step, running the instance of later steps twice costs less than compiling two more.
+            found = new_amax(device)
+            run(Sink(rows, columns, sums, found, torch.ones_like(found), None, row_scales, None, "given"))
+            scale = scale_for(found, cast)
+        run(Sink(*outputs, scale, None, row_scales, None, "given"))
     else:
         row_scales = column_scales = _floats((2,), device)
         if found is None:

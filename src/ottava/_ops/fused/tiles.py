@@ -15,6 +15,7 @@ from ottava._records import Activation, Dropout, Forms, Stash, Want, ceil_div
 
 PRECISIONS = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 _SUM_TILE = Const(128), Const(32)
+_SUM_JOBS = 4  # The most that a block has. Fewer are padded, so that one instance serves every block.
 
 
 def run_epilogue(tile: Tile, source: Stash, steps: Epilogue, sink: Sink) -> None:
@@ -64,5 +65,6 @@ def sum_partials(jobs: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
         parts, width = partials.shape
         sums.append(Sum(partials, torch.empty(width, dtype=dtype, device=partials.device), Count(parts), width))
         programs += ceil_div(width, _SUM_TILE[1])
-    sum_partials_kernel(jobs[0][0].get_device(), programs, Options(), tuple(sums), *_SUM_TILE)
+    idle = [sums[0]._replace(width=0)] * (_SUM_JOBS - len(sums))
+    sum_partials_kernel(jobs[0][0].get_device(), programs, Options(), (*sums, *idle), *_SUM_TILE)
     return [job.total for job in sums]

@@ -1,4 +1,7 @@
-"""Weights that are stored in FP8, or in two halves."""
+"""Weights that are stored in FP8, or in several parts."""
+
+import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -37,15 +40,19 @@ def transpose(weight: Matrix) -> Matrix:
     return Matrix(columns, transposed_scales(weight), weight.block)
 
 
-def cast_halves(upper: Tensor, lower: Tensor, dtype: torch.dtype, want: Want) -> Forms:
-    (height, width), tile = upper.shape, tile_for(want.cast)
-    if height % tile.rows:
-        joined = torch.empty(2 * height, width, dtype=upper.dtype, device=upper.device)
-        joined[:height], joined[height:] = upper, lower
+def cast_stacked(parts: Sequence[Tensor], dtype: torch.dtype, want: Want) -> Forms:
+    first, tile = parts[0], tile_for(want.cast)
+    *starts, height = map(Count, itertools.accumulate(map(len, parts), initial=0))
+    width = first.shape[1]
+    mixed = any(part.dtype != first.dtype for part in parts)
+    if mixed or any(start % tile.rows for start in starts):
+        joined = torch.empty(height, width, dtype=torch.float32 if mixed else first.dtype, device=first.device)
+        for start, part in zip(starts, parts, strict=True):  # A tape can repeat this, and not `torch.cat`.
+            joined[start : start + len(part)] = part
         return cast(joined, dtype, want)
 
     def launch(sink: Sink) -> None:
-        arguments = upper, lower, sink, Count(2 * height), width, *tile.arguments
-        stack_kernel(upper.get_device(), tile.programs(2 * height, width), tile.options, *arguments)
+        arguments = tuple(parts), tuple(starts), sink, height, width, *tile.arguments
+        stack_kernel(first.get_device(), tile.programs(height, width), tile.options, *arguments)
 
-    return produce(launch, tile.rows, Result(2 * height, width, dtype, upper.device), want)
+    return produce(launch, tile.rows, Result(+height, width, dtype, first.device), want)

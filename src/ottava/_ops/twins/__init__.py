@@ -5,12 +5,12 @@ from ottava._ops.twins.heads import merge_heads, split_heads
 from ottava._ops.twins.norm import normalize, normalize_backward, renormalize
 from ottava._ops.twins.quantize import cast, sum_partials
 from ottava._ops.twins.scales import update_scales
-from ottava._ops.twins.weights import cast_halves, transpose, widen
+from ottava._ops.twins.weights import cast_stacked, transpose, widen
 
 __all__ = [
     "activate",
     "cast",
-    "cast_halves",
+    "cast_stacked",
     "gemm",
     "gemm_activate",
     "gemm_activate_backward",

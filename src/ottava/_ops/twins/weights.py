@@ -1,10 +1,13 @@
-"""Weights that are stored in FP8, or in two halves."""
+"""Weights that are stored in FP8, or in several parts."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ottava._ops.twins.quantize import cast, dequantize
 from ottava._records import Forms, Matrix, Want
+from ottava._torch_internals import no_autocast
 
 
 def widen(weight: Matrix, dtype: torch.dtype) -> Tensor:
@@ -20,6 +23,7 @@ def transposed_scales(weight: Matrix) -> Tensor | None:
     return weight.scales.t().contiguous() if weight.scales is not None and weight.block else weight.scales
 
 
-def cast_halves(upper: Tensor, lower: Tensor, dtype: torch.dtype, want: Want) -> Forms:
-    """`cast` of two matrices of one shape and dtype, one above the other."""
-    return cast(torch.cat((upper, lower)), dtype, want)
+def cast_stacked(parts: Sequence[Tensor], dtype: torch.dtype, want: Want) -> Forms:
+    """`cast` of matrices of one width, each below the one before."""
+    with no_autocast():  # On a CPU it refuses to join tensors of the other 16-bit type.
+        return cast(torch.cat(list(parts)), dtype, want)

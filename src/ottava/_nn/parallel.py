@@ -1,0 +1,58 @@
+"""What a module needs for tensor parallelism: its group, marks on its parameters, and randomness of its own."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from ottava._parallel import ALONE, TensorParallel
+
+_SHARED_RANDOMNESS = nullcontext()
+
+
+class Parallel(nn.Module):
+    _parallel = ALONE
+    get_rng_state_tracker: Callable[[], Any] | None = None
+    rng_tracker_name: str | None = None
+
+    @property
+    def tp_size(self) -> int:
+        return self._parallel.size
+
+    @property
+    def tp_group(self) -> Any:
+        return self._parallel.group
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """For a module that was built with `tp_size` alone, and those in it."""
+        for module in self.modules():
+            if isinstance(module, Parallel) and module._parallel.size > 1:
+                module._parallel = module._parallel.bound_to(tp_group)
+
+    def _shard(
+        self, wanted: bool, group: Any, size: int, sequence: bool | None, tracker: Callable[[], Any] | None
+    ) -> TensorParallel:
+        self._parallel = TensorParallel.of(group, size, sequence) if wanted else ALONE
+        self.get_rng_state_tracker = tracker
+        return self._parallel
+
+    def _own_randomness(self) -> AbstractContextManager[Any]:
+        """For what must differ between the ranks: their shards of a weight, and the dropout of their heads."""
+        if self.get_rng_state_tracker is None:
+            return _SHARED_RANDOMNESS
+        tracker = self.get_rng_state_tracker()
+        return tracker.fork() if self.rng_tracker_name is None else tracker.fork(self.rng_tracker_name)
+
+    # Trainers read these marks, which are Megatron-LM's.
+
+    def _mark_sharded(self, dim: int, *names: str) -> None:
+        for name in names:
+            if (parameter := self._parameters.get(name)) is not None:
+                vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
+
+    def _mark_replicated(self, *names: str) -> None:
+        """Under sequence parallelism each rank has only its own tokens' part of these gradients."""
+        for name in names if self._parallel.sequence else ():
+            if (parameter := self._parameters.get(name)) is not None:
+                vars(parameter).update(sequence_parallel=True)

@@ -1,0 +1,75 @@
+"""Give every rank the same delayed scales, with one collective at the end of each training region.
+
+Ranks may have run different modules, so the buffer has one size everywhere and a place for every module, which follows
+from the order in which they are made. Gradient amaxes wait in row 0 until the next region ends, which is still before
+they are needed.
+"""
+
+import itertools
+import weakref
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ottava._scaling.scales import Due, Scales
+from ottava._torch_internals import maximum_in_place
+from ottava.recipe import DelayedScaling, Recipe
+
+# Modules that are this far apart share a place, and so may get each other's amax. That costs range, never overflow.
+_PLACES = 4096
+_SLOTS = 6  # The most that a module has in one direction.
+
+
+class Member(Protocol):
+    def scales_to_share(self, length: int, device: torch.device) -> tuple[Scales, ...]: ...
+
+
+_numbers = itertools.count()
+_members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+
+
+def enroll(member: Member) -> None:
+    _members[next(_numbers)] = member
+
+
+class Sharing(NamedTuple):
+    group: Any
+    recipe: DelayedScaling
+    emulate: bool
+
+    @staticmethod
+    def asked_for(recipe: Recipe | None, group: Any, emulate: bool) -> "Sharing | None":
+        """With one rank nothing is shared, unless a group is given."""
+        if not (isinstance(recipe, DelayedScaling) and recipe.reduce_amax and dist.is_available()):
+            return None
+        several = dist.is_initialized() and dist.get_world_size(group) > (group is None)
+        return Sharing(group, recipe, emulate) if several else None
+
+    def exchange(self, ran: dict[Scales, Due]) -> dict[Scales, Due]:
+        """Take the largest amax of all ranks in each slot. Returns the updates that are then due."""
+        device, due = self._device(ran), dict(ran)
+        buffer, rows, places = torch.zeros(_PLACES, 2, _SLOTS, dtype=torch.float32, device=device), [], []
+        for number, member in list(_members.items()):
+            for direction, scales in enumerate(member.scales_to_share(self.recipe.amax_history_len, device)):
+                rows.append(scales.newest)
+                places.append(buffer[number % _PLACES, direction, : len(scales.slot_amaxes)])
+                usual = Due(self.recipe, self.recipe.fp8_format.value[direction], self.emulate)
+                due.setdefault(scales, scales.waiting or usual)
+        _maximum(places, rows)
+        dist.all_reduce(buffer, dist.ReduceOp.MAX, self.group)
+        _maximum(rows, places)
+        return due
+
+    def _device(self, ran: dict[Scales, Due]) -> torch.device:
+        """It must be the same kind on every rank, or they would call different backends."""
+        if torch.cuda.is_available() and ("nccl" in dist.get_backend(self.group) or torch.cuda.is_initialized()):
+            used = (scales.device for scales in ran if scales.device.type == "cuda")
+            return next(used, torch.device("cuda", torch.cuda.current_device()))
+        return torch.device("cpu")
+
+
+def _maximum(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        maximum_in_place(targets, [source.to(target.device) for target, source in zip(targets, sources, strict=True)])
