@@ -8,6 +8,7 @@ from ottava._cli import kernels
 from ottava._cli.bench import bench
 from ottava._cli.doctor import doctor
 from ottava._cli.generate import generate
+from ottava._cli.inspect import inspect
 from ottava._cli.run import CONTEXT, run
 from ottava._cli.train import train
 from ottava._version import __version__
@@ -17,6 +18,7 @@ __all__ = ["main"]
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(generate)
+app.command()(inspect)
 app.command(context_settings=CONTEXT)(run)
 app.command()(bench)
 app.command()(doctor)

@@ -1,0 +1,44 @@
+"""Read each operand's scale and amax history out of a module's delayed scales."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from ottava._extra_state import SavedScales
+from ottava._fp8_weight import E4M3
+from ottava._scaling.plan import Role
+
+
+class Slot(NamedTuple):
+    scale: float | None = None
+    history: tuple[float, ...] = ()  # Oldest first.
+
+
+def slots_of(saved: SavedScales | None, gemms: int) -> dict[tuple[int, Role], Slot]:
+    """By GEMM and role. Those that have never been used are left out."""
+    if saved is None:
+        return {}
+    slots = {}
+    directions: tuple[tuple[tuple[Role, ...], torch.Tensor, torch.Tensor], ...] = (
+        (("input", "weight"), saved.scale_fwd, saved.amax_history_fwd),
+        (("grad",), saved.scale_bwd, saved.amax_history_bwd),
+    )
+    for roles, scale, history in directions:
+        scales, histories = scale.tolist(), history.roll(-1, 0).t().tolist()  # Row 0 is the newest.
+        stride, scaled = len(scales) // gemms, any(value != 1 for value in scales)  # Ones alone stand for no scales.
+        for gemm in range(gemms):
+            for index, role in enumerate(roles[:stride], gemm * stride):
+                amaxes = tuple(amax for amax in histories[index] if 0 < amax < math.inf)
+                if amaxes or scales[index] != 1:
+                    slots[gemm, role] = Slot(scales[index] if scaled else None, amaxes)
+    return slots
+
+
+def gradient_format(slots: Iterable[Slot]) -> torch.dtype:
+    """No recipe is saved. But a scale takes the largest or the newest amax to the top of its format, or below."""
+    top, known = torch.finfo(E4M3).max * 1.01, [(slot.scale, slot.history) for slot in slots if slot.scale]
+    reached = [(scale * max(history), scale * history[-1]) for scale, history in known if history]
+    by_newest = all(math.isclose(newest, top, rel_tol=0.02) for _, newest in reached)
+    return E4M3 if reached and (by_newest or all(peak < top for peak, _ in reached)) else torch.float8_e5m2

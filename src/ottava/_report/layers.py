@@ -1,0 +1,64 @@
+"""The GEMMs of a model, whichever kind of module runs them."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ottava._convert.choose import features
+from ottava._convert.modules import ConvertedLinear, ConvertedMLP
+from ottava._nn.linear import Projection
+from ottava._nn.mlp import LayerNormMLP
+from ottava._nn.scaled import Scaled
+
+
+class Gemm(NamedTuple):
+    name: str  # Within its module. Empty if it is the only one.
+    inputs: int
+    outputs: int
+    weights: tuple[Tensor, ...]
+
+
+def scaled_modules(model: nn.Module) -> dict[str, Scaled]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return {name: module for name, module in model.named_modules() if isinstance(module, Scaled)}
+
+
+def running_modules(model: nn.Module) -> dict[str, Scaled]:
+    """A converted MLP stands for its three layers, unless it calls them one by one."""
+    modules = scaled_modules(model)
+    idle: set[Scaled] = set()
+    for module in modules.values():
+        if isinstance(module, ConvertedMLP):
+            layers = [layer for layer in module.children() if isinstance(layer, Scaled)]
+            ran_apart = any(layer._scaling.latest is not None for layer in layers)
+            ran_fused = module._scaling.latest is not None
+            fused = module._is_fusable() if ran_apart == ran_fused else ran_fused
+            idle.update(layers if fused else [module])
+    return {name: module for name, module in modules.items() if module not in idle}
+
+
+def gemms_of(module: Scaled) -> tuple[Gemm, ...]:
+    if isinstance(module, ConvertedMLP):
+        gate, up, down = map(_converted, (module.gate_proj, module.up_proj, module.down_proj))
+        first = Gemm("gate_up_proj", gate.inputs, gate.outputs + up.outputs, gate.weights + up.weights)
+        return first, down._replace(name="down_proj")
+    if isinstance(module, ConvertedLinear):
+        return (_converted(module),)
+    if isinstance(module, LayerNormMLP):
+        hidden, ffn = module.hidden_size, module.ffn_hidden_size
+        first = Gemm("fc1", hidden, ffn * (1 + module._activation.gated), _parameters(module, "fc1_weight"))
+        return first, Gemm("fc2", ffn, hidden, _parameters(module, "fc2_weight"))
+    assert isinstance(module, Projection)
+    return (Gemm("", module.in_features, module.out_features, _parameters(module, *module.weight_names)),)
+
+
+def _converted(layer: Any) -> Gemm:
+    layer = getattr(layer, "base_layer", layer)  # An adapter may have been added since the MLP last ran.
+    sizes = (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else features(layer)
+    return Gemm("", *sizes, _parameters(layer, "weight"))
+
+
+def _parameters(module: nn.Module, *names: str) -> tuple[Tensor, ...]:
+    """Not by attribute: reading a parametrized weight computes it, and may change the module's buffers."""
+    return tuple(parameter for name in names if (parameter := module._parameters.get(name)) is not None)

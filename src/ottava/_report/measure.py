@@ -1,0 +1,83 @@
+"""Measure one tensor on its own device, without waiting for the result."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ottava._fp8_weight import Fp8Weight
+from ottava._records import Forms
+
+_PIECE = (
+    2**24
+)  # Elements at a time. Counting widens each to eight bytes, and the model may have little memory to spare.
+_MAGNITUDE_BITS = 0x7F
+
+
+class Measured(NamedTuple):
+    """Scalars on the device. `counts` is None in high precision, and `scale` also under block scaling."""
+
+    amax: Tensor
+    finite: Tensor
+    counts: Tensor | None = None  # Of values that saturated, that were flushed, and that were not zero.
+    scale: Tensor | None = None
+    dtype: torch.dtype | None = None
+
+
+def measure(exact: Tensor, forms: Forms | None = None) -> Measured:
+    """`exact` is a matrix that is not empty, and `forms` are what it was rounded to."""
+    rows = max(1, _PIECE // exact.shape[1])
+    if forms is None:
+        amaxes, finites = zip(*(_extent(_magnitudes(piece)) for piece in exact.split(rows)), strict=True)
+        return Measured(torch.stack(amaxes).amax(), torch.stack(finites).all())
+
+    matrix = forms.rows or forms.columns
+    assert matrix is not None and matrix.scales is not None
+    codes = matrix.data.view(torch.uint8) if forms.rows else matrix.data.view(torch.uint8)[:, : len(exact)].t()
+    scale = None if matrix.block else matrix.scales[1]
+    # `exact` may have been rounded once more than what the scale was taken from, and the scale is rounded too.
+    limit = torch.finfo(matrix.data.dtype).max * (1 + max(torch.finfo(exact.dtype).eps, 2**-20))
+    parts = []
+    for piece, rounded in zip(exact.split(rows), codes.split(rows), strict=True):
+        magnitudes = _magnitudes(piece)
+        amax, finite = _extent(magnitudes)
+        present = magnitudes > 0
+        flushed = (present & (rounded & _MAGNITUDE_BITS == 0)).sum()
+        # A block takes its scale from its own amax, so it cannot saturate.
+        saturated = torch.zeros_like(flushed) if scale is None else (magnitudes.mul_(scale) > limit).sum()
+        parts.append((amax, finite, torch.stack((saturated, flushed, present.sum()))))
+    largest, all_finite, counts = map(torch.stack, zip(*parts, strict=True))
+    return Measured(largest.amax(), all_finite.all(), counts.sum(0), scale, matrix.data.dtype)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Reading a tensor that is sharded would need every rank to take part."""
+    plain = type(tensor) in (Tensor, nn.Parameter, Fp8Weight) and tensor.layout == torch.strided
+    return plain and tensor.is_floating_point() and not tensor.is_meta and tensor.numel() > 0
+
+
+def measure_parameter(parameter: Tensor) -> Measured:
+    values = parameter.dequantize() if isinstance(parameter, Fp8Weight) else parameter.detach()
+    return measure(values if values.ndim == 2 else values.reshape(-1, 1))
+
+
+def amax_of(parts: Iterable[Tensor]) -> tuple[float, ...]:
+    """The history of one entry that a weight has now, or an empty one if it cannot be read. This waits for it."""
+    amaxes = [float(measure_parameter(part).amax) for part in parts if is_readable(part)]
+    return (max(amaxes),) if amaxes else ()
+
+
+def not_finite(parameters: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """The names of those that hold infinity or NaN. This waits for them."""
+    return [name for name, tensor in parameters if is_readable(tensor) and not measure_parameter(tensor).finite]
+
+
+def _magnitudes(piece: Tensor) -> Tensor:
+    return piece.to(torch.float32, copy=True).abs_()
+
+
+def _extent(magnitudes: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest finite magnitude, and whether all were finite. Those that were not become zero."""
+    finite = magnitudes.amax().isfinite()
+    return magnitudes.nan_to_num_(0.0, 0.0).amax(), finite

@@ -1,0 +1,46 @@
+"""What `report` returns."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ottava._report.plot import draw
+from ottava._report.records import FORMATS, UNKNOWN, NonFinite, Row
+from ottava._report.table import as_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot, which holds no tensors. It prints as a table that ends with the advice."""
+
+    rows: tuple[Row, ...]
+    first_nonfinite: NonFinite | None
+    advice: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, float]:
+        """Finite floats under keys such as `fp8/layers.0.proj/input/amax`, for TensorBoard or Weights & Biases."""
+        flat = {"fp8/nonfinite": float(self.first_nonfinite is not None), "fp8/advice": float(len(self.advice))}
+        for row in self.rows:
+            figures = {
+                "in_fp8": None if row.precision == UNKNOWN else float(row.precision in FORMATS.values()),
+                "scale": row.scale,
+                "amax": row.amax_history[-1] if row.amax_history else None,
+                "headroom": row.headroom,
+                "saturated": row.saturated,
+                "flushed": row.flushed,
+            }
+            flat |= {f"fp8/{row.layer}/{row.tensor}/{name}": x for name, x in figures.items() if x is not None}
+        return flat
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw amax over time, and save the figure if a `path` is given. This needs matplotlib."""
+        figure = draw(self.rows)
+        if path is not None:
+            figure.savefig(path, dpi=120)
+        return figure
+
+    def __repr__(self) -> str:
+        return as_table(self.rows, self.advice)
