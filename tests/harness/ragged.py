@@ -100,10 +100,10 @@ def stored_weights(recipe, activation, device):
             module(noise(device, tokens, WIDTH))
 
 
-def halves(device):
-    upper, lower = (noise(device, 128, WIDTH).detach() for _ in range(2))
+def stacked(device):
+    parts = [noise(device, rows, WIDTH).detach() for rows in (256, 128, 48)]
     for cast in (None, Cast(torch.float8_e4m3fn, 448.0), Cast(torch.float8_e4m3fn, 448.0, block=2)):
-        fused.cast_halves(upper, lower, BF16, Want(cast, columns=True))
+        fused.cast_stacked(parts, BF16, Want(cast, columns=True))
 
 
 def without_gluon(case, device):
@@ -179,7 +179,7 @@ CASES = {
     "stored weights": partial(stored_weights, CURRENT, "swiglu"),
     "stored squares": partial(stored_weights, BLOCK, "gelu"),
     "norms": norms,
-    "halves": halves,
+    "stacked weights": stacked,
     "padded": padded,
     "packed": packed,
     "window": partial(attend, dims=(128, 128), window_size=(37, 0)),

@@ -1,0 +1,100 @@
+"""A mistake raises before any kernel is launched, says what is wrong, and leaves scaling state as it was."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from modules.running import BF16, assert_equal, build, region, scaling_state
+
+from safety.subjects import batch, every_kind, every_recipe, make, step
+
+ERRORS = ValueError, TypeError, RuntimeError
+SPOILED = {
+    "shape": lambda tensor: tensor[..., 1:],
+    "dtype": lambda tensor: tensor.double(),
+    "device": lambda tensor: tensor.to("meta"),
+}
+X = torch.zeros(6, 2, 32, dtype=BF16)
+BAD_CALLS = {
+    "mask.type": {"self_attn_mask_type": "casual"},
+    "window_size": {"window_size": (1, 2, 3)},
+    "attention_mask": {"attention_mask": torch.zeros(5, 5, dtype=torch.bool)},
+    "rotary_pos_emb": {"rotary_pos_emb": torch.zeros(5, 1, 1, 8)},
+    "core_attention_bias_type": {"core_attention_bias_type": "relative"},
+    "core_attention_bias": {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": torch.zeros(7, 7)},
+    "alibi_slopes": {"core_attention_bias_type": "alibi", "alibi_slopes": torch.zeros(3)},
+    "cu_seqlens_q": {"self_attn_mask_type": "padding", "cu_seqlens_q": torch.zeros(3)},
+    "softcap": {"softcap": -1.0},
+    "encoder_output": {"encoder_output": X},
+    "inference_params": {"inference_params": {}},
+}
+
+
+def assert_refused(model, launches, call, match, mode="delayed"):
+    """The error is caught inside the region, which goes on to end as usual."""
+    launches.clear()
+    with region(mode), pytest.raises(ERRORS, match=match):
+        call()
+    assert not launches
+    assert not scaling_state(model)
+
+
+@every_recipe
+@pytest.mark.parametrize(
+    "kind", ["Linear", "LayerNormLinear", "LayerNormMLP", "MultiheadAttention", "TransformerLayer"]
+)
+def test_a_bad_input_launches_nothing(kind, mode, launches):
+    module = build(kind, 32, 32, dtype=BF16)
+    for x, match in (
+        (X[..., 1:], "last dimension must be 32"),
+        (X[0, 0, 0], "last dimension|hidden_states"),
+        (X.long(), "input must be bfloat16, float16 or float32"),
+        (X.half(), "Cast one, or use torch.autocast"),
+        (X.to("meta"), "input is on meta"),
+    ):
+        assert_refused(module, launches, lambda x=x: module(x), match, mode)
+    with region(mode):
+        module(X)
+    assert launches
+
+
+@pytest.mark.parametrize("kind", ["converted", "converted-stored"])
+def test_a_bad_input_to_a_converted_layer_launches_nothing(kind, launches):
+    model = make(kind, "delayed", dtype=BF16)
+    for part in (model.mixer.k_proj, model.mlp):
+        for spoil in SPOILED.values():
+            assert_refused(model, launches, lambda part=part, spoil=spoil: part(spoil(X)), "input")
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+@pytest.mark.parametrize("kind", ["layer", "stored"])
+def test_a_bad_option_is_named_and_launches_nothing(kind, name, launches):
+    layer = make(kind, "delayed", dtype=BF16)
+    assert_refused(layer, launches, lambda: layer(X, **BAD_CALLS[name]), name)
+
+
+@pytest.mark.parametrize("flaw", SPOILED)
+@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear", "LayerNormMLP"])
+def test_each_bad_parameter_is_found_before_any_launch(kind, flaw, launches):
+    original = build(kind, 32, 32, dtype=BF16)
+    for name, parameter in original.named_parameters():
+        module = copy.deepcopy(original)
+        setattr(module, name, torch.nn.Parameter(SPOILED[flaw](parameter.detach())))
+        assert_refused(module, launches, lambda module=module: module(X), name if flaw == "shape" else "parameter")
+
+
+@every_recipe
+@every_kind
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("first", [True, False], ids=["as the first step", "later"])
+def test_training_goes_on_as_if_a_region_that_failed_had_not_run(first, error, kind, mode):
+    model, x = make(kind, mode), batch(3)
+    if not first:
+        step(model, batch(), mode)
+    other = copy.deepcopy(model)
+    with contextlib.suppress(error), region(mode), region(mode):
+        model(batch(1000))
+        raise error
+    assert_equal(step(model, x, mode, 3), step(other, x, mode, 3))
+    assert_equal(scaling_state(model), scaling_state(other))
