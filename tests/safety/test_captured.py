@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from modules.running import BF16, RECIPES, assert_equal, noise_like
+from modules.running import BF16, RECIPES, assert_equal, noise_like, scaling_state
 
 import ottava
 from safety.subjects import every_recipe, forward, on_device, step
@@ -56,3 +56,26 @@ def test_two_graphed_models_of_which_one_keeps_its_weights_follow_their_optimize
             for pair in zip(model.parameters(), before.parameters(), strict=True)
             if pair[0].ndim == 2
         )
+
+
+@every_recipe
+@pytest.mark.parametrize("kind", ["converted", "converted-stored", "stored"])
+def test_a_graph_keeps_the_recipe_and_the_scales_of_a_model_and_sees_loaded_weights(kind, mode, device, replays):
+    eager, weights, x = on_device(kind, mode, device), on_device(kind, mode, device).state_dict(), sample(device)
+    graphed, options = copy.deepcopy(eager), {"enabled": True, "recipe": RECIPES[mode][0]} if kind == "stored" else {}
+    ottava.make_graphed_callables(graphed, (x,), **options)
+    for index, size in enumerate((1, 3, 2, 1)):
+        for model in (eager, graphed) if index == 2 else ():
+            model.load_state_dict(weights)
+        assert_equal(step(graphed, size * x, mode, 1e-7), step(eager, size * x, mode, 1e-7))
+        assert_equal(scaling_state(graphed), scaling_state(eager))
+    cold_steps = 0 if mode != "delayed" else 2 if kind == "stored" else 1  # A converted model's scales outlast a load.
+    assert len(replays) == 2 * (4 - cold_steps)
+
+
+def test_a_region_overrides_the_recipe_that_a_converted_model_was_captured_with(device, replays):
+    eager, x = on_device("converted", "current", device), sample(device)
+    graphed = ottava.make_graphed_callables(copy.deepcopy(eager), (x,))
+    with pytest.warns(ottava.FallbackWarning, match="recipe"):
+        assert_equal(step(graphed, x, "plain"), step(eager, x, "plain"))
+    assert not replays

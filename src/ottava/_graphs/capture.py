@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava import _device, _torch_internals
-from ottava._nn.base import GemmModule
+from ottava._nn.scaled import Scaled
 from ottava._scaling.scales import Scales
 
 
@@ -16,9 +16,13 @@ def parameters_of(function: Callable[..., Any]) -> list[nn.Parameter]:
     return list(function.parameters()) if isinstance(function, nn.Module) else []
 
 
+def modules_of(function: Callable[..., Any]) -> list[nn.Module]:
+    return list(function.modules()) if isinstance(function, nn.Module) else []
+
+
 def scales_in(function: Callable[..., Any]) -> list[Scales]:
-    modules = function.modules() if isinstance(function, nn.Module) else ()
-    return [scales for module in modules if isinstance(module, GemmModule) for scales in module._scaling.both_scales()]
+    modules = modules_of(function)
+    return [scales for module in modules if isinstance(module, Scaled) for scales in module._scaling.both_scales()]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -47,6 +47,7 @@ def make_graphed_callables(
 
     Call the result inside an `autocast` with the same recipe. Its outputs are overwritten by its next call. It
     quantizes its weights on every replay, whatever `is_first_microbatch` says. The `fp8_` arguments are older names.
+    Without `enabled`, a converted model keeps its own recipe, and is called outside every region.
     """
     checks.unsupported(
         _order=_order, _num_layers_per_chunk=_num_layers_per_chunk, capture_time_hooks=capture_time_hooks
@@ -66,13 +67,15 @@ def make_graphed_callables(
 
     calibrating = bool(_either("calibrating", calibrating, fp8_calibrating))
     group = _either("amax_reduction_group", amax_reduction_group, fp8_group)
-    captures = []
+    # With no setting given there is no region, because one would override the recipe that a converted model has.
+    in_region, captures = enabled is not None or calibrating or memory != "default", []
     for function, args, kwargs, own in zip(functions, all_args, all_kwargs, recipes, strict=True):
         kwargs = {name: value for name, value in kwargs.items() if name != "is_first_microbatch"}
         if not isinstance(args, tuple | list):
             raise TypeError(f"The sample arguments of a module must be a tuple, not a {type(args).__name__}")
-        region = _capture_region(autocast(own is not None, calibrating, own, group, _graph=True, memory=memory))
-        captures.append(Capture(function, args, kwargs, region, allow_unused_input))
+        region = autocast(own is not None, calibrating, own, group, _graph=True, memory=memory)
+        entered = _capture_region(region if in_region else nullcontext())
+        captures.append(Capture(function, args, kwargs, entered, allow_unused_input))
 
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle() if pool is None else pool
     with restoring(functions), torch.enable_grad():
@@ -83,10 +86,9 @@ def make_graphed_callables(
             capture.capture_backward(pool, stream, retain_graph_in_backward)
 
     pending: list[object] = [None] * len(captures)
+    options = retain_graph_in_backward, clone_param_grads_on_return
     results = [
-        _installed(
-            Replay(capture, recipes[index], pending, index, retain_graph_in_backward, clone_param_grads_on_return)
-        )
+        _installed(Replay(capture, recipes[index], in_region, pending, index, *options))
         for index, capture in enumerate(captures)
     ]
     return results[0] if single else tuple(results)
@@ -98,7 +100,7 @@ def _either(name: str, new: Any, old: Any) -> Any:
     return old if new is None else new
 
 
-def _capture_region(region: autocast) -> Callable[[], Any]:
+def _capture_region(region: AbstractContextManager[None]) -> Callable[[], Any]:
     @contextmanager
     def entered() -> Iterator[None]:
         # A cached cast of a weight would stay out of the graph, and so go stale.

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ottava import _device, _torch_internals
-from ottava._graphs.capture import Capture, parameters_of
+from ottava._convert.modules import Converted
+from ottava._graphs.capture import Capture, modules_of, parameters_of
 from ottava._scaling.region import current_region
 from ottava.recipe import Recipe
 
@@ -19,11 +20,21 @@ class Replay:
     """The captures in one memory pool share `pending`: for each, a token of the forward whose tensors it holds."""
 
     def __init__(
-        self, capture: Capture, recipe: Recipe | None, pending: list[object], index: int, retain: bool, clone: bool
+        self,
+        capture: Capture,
+        recipe: Recipe | None,
+        in_region: bool,
+        pending: list[object],
+        index: int,
+        retain: bool,
+        clone: bool,
     ) -> None:
         self.capture, self.pending, self.index, self.retain, self.clone = capture, pending, index, retain, clone
         self._recipe, self._mode, self._storage = recipe, self._current_mode(), self._current_storage()
         self._kinds = list(map(_kind, capture.leaves))
+        # Only a converted module can tell a region in high precision from none.
+        converted = any(isinstance(module, Converted) for module in modules_of(capture.function))
+        self._in_region = (in_region,) if converted else (False, True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         capture = self.capture
@@ -56,7 +67,7 @@ class Replay:
 
     def _difference(self, leaves: list[Any], structure: Any) -> str:
         region = current_region()
-        if (region.settings.recipe if region else None) != self._recipe:
+        if (region.settings.recipe if region else None) != self._recipe or (region is not None) not in self._in_region:
             return "the FP8 recipe in force is not the one that it was captured with"
         if structure != self.capture.input_structure or list(map(_kind, leaves)) != self._kinds:
             return "its arguments are unlike the samples"
