@@ -34,12 +34,15 @@ def error(path, *options):
     return result.stderr
 
 
-@pytest.mark.parametrize("options", [{}, {"fp8_format": Format.E4M3}, {"margin": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"margin": 2}, {"fp8_format": Format.E4M3}, {"fp8_format": Format.E4M3, "amax_compute_algo": "most_recent"}],
+)
 @pytest.mark.parametrize("save", SAVERS)
 def test_a_file_shows_what_its_model_showed(save, options, device, tmp_path):
     model = transformer(device)
     for step in range(3):
-        train(model, batch(device, step), delayed(**options))
+        train(model, batch(device, step) / 4**step, delayed(**options))
     save(model.state_dict(), tmp_path / "file")
     assert list(figures(tmp_path / "file").items()) == list(report(model).to_dict().items())
 

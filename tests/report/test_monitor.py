@@ -103,6 +103,14 @@ def test_selective_checkpointing_gets_its_own_products_back(device):
     assert {len(row.amax_history) for row in report(watched).rows} == {2}
 
 
+def test_a_compiled_model_is_watched_like_an_eager_one(device):
+    model, x = transformer(device)[0], batch(device)
+    results, eager = run(model, x, "delayed", True)
+    compiled = run(model, x, "delayed", True, lambda m, x: torch.compile(m, backend="aot_eager", fullgraph=True)(x))
+    assert_equal(compiled[0], results)
+    assert report(compiled[1]) == report(eager)
+
+
 def test_calibration_goes_on_under_a_monitor(device):
     layer, x = linear(device), batch(device)
     with monitor(layer), torch.no_grad(), ottava.autocast(False, calibrating=True):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -37,8 +38,11 @@ def slots_of(saved: SavedScales | None, gemms: int) -> dict[tuple[int, Role], Sl
 
 
 def gradient_format(slots: Iterable[Slot]) -> torch.dtype:
-    """No recipe is saved. But a scale takes the largest or the newest amax to the top of its format, or below."""
-    top, known = torch.finfo(E4M3).max * 1.01, [(slot.scale, slot.history) for slot in slots if slot.scale]
-    reached = [(scale * max(history), scale * history[-1]) for scale, history in known if history]
-    by_newest = all(math.isclose(newest, top, rel_tol=0.02) for _, newest in reached)
-    return E4M3 if reached and (by_newest or all(peak < top for peak, _ in reached)) else torch.float8_e5m2
+    """No recipe is saved. But most scales take their largest or newest amax to the format's top, or below."""
+    top, known = torch.finfo(E4M3).max, [(slot.scale, slot.history) for slot in slots if slot.scale and slot.history]
+    if not known:
+        return torch.float8_e5m2
+    peak = median(scale * max(history) for scale, history in known)
+    newest = median(scale * history[-1] for scale, history in known)
+    # Amaxes that wait to be shared between ranks are in no scale yet, and may lie a little above the top.
+    return E4M3 if peak < 1.5 * top or math.isclose(newest, top, rel_tol=1e-4) else torch.float8_e5m2
