@@ -233,6 +233,18 @@ def test_peers_that_cannot_run_are_listed(monkeypatch):
     assert list(figures()) == [*LADDER, "te", "torchao"]
 
 
+@pytest.mark.parametrize("imported", [False, True])
+def test_ottava_under_the_name_of_te_is_not_timed_as_te(monkeypatch, imported):
+    monkeypatch.syspath_prepend(ottava.compat._SITE)
+    monkeypatch.setattr(rungs, "_no_tensor_cores", lambda device: None)
+    if imported:  # Not run, because that would change this process for good.
+        alias = importlib.util.module_from_spec(importlib.util.find_spec("transformer_engine"))
+        alias.__version__ = "2.20.2+ottava"
+        monkeypatch.setitem(sys.modules, "transformer_engine", alias)
+    assert row(bench("--peers te"), "te") == "not installed: transformer_engine means Ottava in this process"
+    assert "transformer_engine" not in report()["versions"]
+
+
 def test_peers_are_checked_and_timed(monkeypatch):
     compiled, converted, recipes = [], [], set()
 

@@ -1,13 +1,22 @@
 """What a reader must know to judge a run's figures: the device, the versions, and what is not as on an FP8 GPU."""
 
+import importlib.util
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ottava import _device
 from ottava._bench.settings import Settings
+from ottava.compat import _SITE
+
+
+def te_is_ottava() -> bool:
+    """Whether `import transformer_engine` would give Ottava."""
+    origin = getattr(importlib.util.find_spec("transformer_engine"), "origin", None)
+    return origin is not None and Path(origin).resolve().parent == _SITE
 
 
 def title(settings: Settings, device: torch.device) -> str:
@@ -29,6 +38,8 @@ def record(settings: Settings, device: torch.device) -> dict[str, Any]:
     """For the JSON file. A package has a version here only if the run has imported it."""
     packages = ("ottava", "torch", "triton", "transformer_engine", "torchao")
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
+    if te_is_ottava():
+        del versions["transformer_engine"]
     return {
         "device": "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device),
         "fp8_emulated": device.type == "cpu",

@@ -11,6 +11,7 @@ from torch import nn
 
 import ottava
 from ottava import _device
+from ottava._bench.context import te_is_ottava
 from ottava._bench.layers import ModulesLayer, baseline_layer, transformer_layer
 from ottava._bench.results import BASELINE, TOP, Status
 from ottava._bench.settings import Settings, Work
@@ -48,7 +49,7 @@ def rungs(settings: Settings, device: torch.device) -> list[Rung]:
             "te",
             True,
             partial(_te_stack, device=device, recipe=settings.recipe),
-            _not_installed("transformer_engine") or _no_tensor_cores(device),
+            _no_te() or _no_tensor_cores(device),
         ),
         Rung(
             "torchao",
@@ -80,6 +81,13 @@ def _no_fp8(settings: Settings, device: torch.device) -> tuple[Status, str] | No
 
 def _not_installed(package: str) -> tuple[Status, str] | None:
     return None if importlib.util.find_spec(package) else (Status.NOT_INSTALLED, f"Python finds no {package}")
+
+
+def _no_te() -> tuple[Status, str] | None:
+    """Under `ottava run` or `compat.install`, the name means Ottava, which must not be timed as its own rival."""
+    if te_is_ottava():
+        return Status.NOT_INSTALLED, "transformer_engine means Ottava in this process"
+    return _not_installed("transformer_engine")
 
 
 def _no_tensor_cores(device: torch.device) -> tuple[Status, str] | None:
