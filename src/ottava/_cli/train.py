@@ -1,10 +1,14 @@
 """`ottava train`: its options and what it prints."""
 
 import shlex
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -12,8 +16,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ottava._cli.terminal import option, say
 from ottava._train import folder, results
 from ottava._train.history import History
+from ottava._train.ranks import Ranks, SharedError, joined
 from ottava._train.run import Run
-from ottava._train.settings import Memory, Precision, Preset, Recipe, Settings, TrainError
+from ottava._train.settings import Memory, Parallel, Precision, Preset, Recipe, Settings, TrainError
 from ottava._train.start import open_run
 
 _MODEL, _PRECISION, _TRAINING, _RUN = "Model", "Precision", "Training", "Run"
@@ -39,7 +44,7 @@ def train(
     recipe: Annotated[Recipe | None, option(_PRECISION, "How FP8 scales are chosen.", Settings.recipe)] = None,
     memory: Annotated[Memory | None, option(_PRECISION, "lean keeps less for backward.", Settings.memory)] = None,
     steps: Annotated[int | None, option(_TRAINING, "Steps in the whole run.")] = None,
-    batch: Annotated[int | None, option(_TRAINING, "Sequences in a step.")] = None,
+    batch: Annotated[int | None, option(_TRAINING, "Sequences in a step, over all ranks.")] = None,
     sequence: Annotated[int | None, option(_TRAINING, "Bytes in a sequence.")] = None,
     lr: Annotated[float | None, option(_TRAINING, "Peak learning rate.")] = None,
     dropout: Annotated[float | None, option(_TRAINING, "Attention and residual dropout.", Settings.dropout)] = None,
@@ -55,26 +60,44 @@ def train(
     save_every: Annotated[float, option(_RUN, "Seconds between checkpoints.", 300)] = 300,
     device: Annotated[str | None, option(_RUN, "cpu, cuda or cuda:N.", "the GPU if there is one")] = None,
     graph: Annotated[
-        bool | None, option(_RUN, "Replay each step as a CUDA graph.", "on a GPU", "--graph/--no-graph")
+        bool | None,
+        option(_RUN, "Replay each step as a CUDA graph.", "on a GPU, without torchrun", "--graph/--no-graph"),
+    ] = None,
+    parallel: Annotated[
+        Parallel | None, option(_RUN, "Under torchrun: copy the model to each rank, or shard it.", Parallel.DDP)
     ] = None,
 ) -> None:
     """Train a GPT on the bytes of text files, or with no file on arithmetic sequences."""
     given = {field.name: value for field in fields(Settings) if (value := context.params[field.name]) is not None}
-    console = Console()
+    start = partial(open_run, given, files or [], out=out, resume=resume, device_name=device, graph=graph)
     try:
-        if not save_every >= 0:
-            raise TrainError(f"--save-every must be at least 0, not {save_every}")
-        with open_run(
-            given, files or [], out=out, resume=resume, device_name=device, graph=graph, note=lambda s: say(console, s)
-        ) as run:
+        with joined(parallel, gpu=device != "cpu" and torch.cuda.is_available()) as ranks:
+            status = _train_as_one_of(ranks, start, save_every)
+    except TrainError as error:
+        status = _report(error)
+    if status:
+        raise typer.Exit(status)
+
+
+def _train_as_one_of(ranks: Ranks, start: Callable[..., AbstractContextManager[Run]], save_every: float) -> int:
+    """Returns the exit status."""
+    console = Console(quiet=not ranks.first)
+    try:
+        with ranks.together():
+            if not save_every >= 0:
+                raise TrainError(f"--save-every must be at least 0, not {save_every}")
+        with start(ranks=ranks, note=partial(say, console)) as run:
             _introduce(console, run)
             signal = _train_with_progress(console, run, save_every)
             _conclude(console, run)
-    except TrainError as error:
-        say(Console(stderr=True), f"error: {error}", "red")
-        raise typer.Exit(1) from None
-    if signal:
-        raise typer.Exit(128 + signal)
+    except SharedError as error:
+        return _report(error) if ranks.first else 1
+    return 128 + signal if signal else 0
+
+
+def _report(error: TrainError) -> int:
+    say(Console(stderr=True), f"error: {error}", "red")
+    return 1
 
 
 def _introduce(console: Console, run: Run) -> None:
@@ -88,6 +111,16 @@ def _introduce(console: Console, run: Run) -> None:
     if settings.precision is Precision.FP8 and not run.fp8_hardware:
         how += ", without FP8 hardware" if run.device.type == "cuda" else ", emulated"
     say(console, f"{results.title(settings)} on {run.device_name}{how}; {run.data.description}")
+    if run.ranks.parallel:
+        say(console, _sharing(run))
+
+
+def _sharing(run: Run) -> str:
+    mode = "FSDP2" if run.ranks.parallel is Parallel.FSDP else "DDP"
+    backend = "NCCL, without a CUDA graph" if run.device.type == "cuda" else "gloo"
+    rows, extra = divmod(run.settings.batch, run.ranks.size)
+    share = f"{rows} or {rows + 1}" if extra else rows
+    return f"{mode} over {backend}: ranks {run.ranks.size}, batch {share} each"
 
 
 def _figures(history: History) -> str:
@@ -102,10 +135,9 @@ def _figures(history: History) -> str:
 def _train_with_progress(console: Console, run: Run, save_every: float) -> int | None:
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     reported = set(run.history.validation_loss)
+    hidden = console.quiet or not console.is_terminal
     # Drawing holds the interpreter lock, which an eager step needs, so draw seldom.
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as progress:
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden) as progress:
         task = progress.add_task("", total=run.settings.steps, completed=run.history.step)
 
         def show(history: History) -> None:

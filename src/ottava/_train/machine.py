@@ -3,14 +3,17 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from ottava._train.ranks import ALONE, Ranks
 from ottava._train.settings import TrainError
 
 
-def select_device(name: str | None) -> torch.device:
-    """The named device, or the GPU if there is one. A GPU becomes the current device."""
+def select_device(name: str | None, ranks: Ranks = ALONE) -> torch.device:
+    """The named device, or this rank's GPU if there is one. A GPU becomes the current device."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -20,9 +23,13 @@ def select_device(name: str | None) -> torch.device:
         raise TrainError(f"--device must be cpu, cuda or cuda:N, not {name}")
     if not torch.cuda.is_available():
         raise TrainError(f"--device {name}: PyTorch finds no GPU here; use --device cpu")
-    index = int(match[1] or 0)
-    if index >= torch.cuda.device_count():
-        raise TrainError(f"--device {name}: the last GPU here is cuda:{torch.cuda.device_count() - 1}")
+    if match[1] and ranks.local_size > 1:
+        raise TrainError(f"--device {name} would put every rank on one GPU: choose GPUs with CUDA_VISIBLE_DEVICES")
+    if ranks.local_rank >= (count := torch.cuda.device_count()):
+        raise TrainError(f"each rank needs a GPU of its own, and this machine has {count}: lower --nproc-per-node")
+    index = int(match[1] or ranks.local_rank)
+    if index >= count:
+        raise TrainError(f"--device {name}: the last GPU here is cuda:{count - 1}")
     torch.cuda.set_device(index)
     torch.cuda.reset_peak_memory_stats(index)
     return torch.device("cuda", index)
@@ -57,3 +64,20 @@ def peak_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn a lack of memory, or a file that cannot be used, into a `TrainError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise TrainError(f"cannot use {error.filename}: {error.strerror}") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainError(
+            "out of memory: use a smaller --batch, --sequence or model, or in FP8 --memory lean"
+        ) from error

@@ -13,6 +13,7 @@ from ottava._train.checkpoint import Checkpoint, damaged
 from ottava._train.data import Data
 from ottava._train.graph import EAGER_STEPS
 from ottava._train.history import History
+from ottava._train.ranks import Ranks
 from ottava._train.settings import Precision, Settings, TrainError
 from ottava._train.stop import StopRequest
 from ottava._train.trainer import Trainer
@@ -23,13 +24,16 @@ _STEPS_PER_READ = 20
 
 
 class Run:
-    """Trains, validates and saves, in a folder that `open_run` has claimed."""
+    """Trains, validates and saves, in a folder that `open_run` has claimed. Every rank makes the same calls."""
 
-    def __init__(self, settings: Settings, data: Data, out: Path, device: torch.device, graph: bool) -> None:
+    def __init__(
+        self, settings: Settings, data: Data, out: Path, device: torch.device, graph: bool, ranks: Ranks
+    ) -> None:
         self.settings, self.data, self.out, self.device, self.graph = settings, data, out, device, graph
+        self.ranks = ranks
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         self.history = History()
-        self._trainer = Trainer(settings, device, graph=graph)
+        self._trainer = Trainer(settings, device, graph=graph, ranks=ranks)
         self._validation_batches = data.validation_batches()
         self.parameters = sum(parameter.numel() for parameter in self._trainer.model.parameters())
 
@@ -53,21 +57,20 @@ class Run:
         history, last_saved = self.history, time.monotonic()
         # Steps up to here compile kernels and capture the graph, so they are not timed.
         warm = history.step + (EAGER_STEPS + 1 if self.device.type == "cuda" else 1)
-        with StopRequest() as stop:
+        with StopRequest(self.ranks) as stop:
             with stop.tolerating():
                 self._validate_if_due(stop)
                 show(history)
-                while history.step < self.settings.steps and not stop.signal:
-                    if time.monotonic() - last_saved >= save_every:
+                while history.step < self.settings.steps and not stop.agreed():
+                    if self.ranks.max(time.monotonic() - last_saved >= save_every):  # Each has a clock of its own.
                         self._save()
                         last_saved = time.monotonic()
                     self._advance(stop, timed=history.step >= warm)
                     self._validate_if_due(stop)
                     show(history)
             self._save()
-            if results.can_plot():
-                folder.write_atomically(self.out / folder.PLOT, lambda p: results.write_plot(p, self.settings, history))
-        return stop.signal
+            self._plot()
+            return stop.agreed()
 
     def _advance(self, stop: StopRequest, *, timed: bool) -> None:
         """Queue some steps, then wait for them and record their losses."""
@@ -77,16 +80,19 @@ class Run:
         started, pending = time.perf_counter(), []
         for step in range(history.step, min(history.step + min(count, to_validation), settings.steps)):
             pending.append(self._trainer.step(step, self.data.batch(step)))
-            if stop.signal:
+            if stop.agreed():
                 break
-        for loss, gradient_norm in torch.stack(pending).tolist():
-            history.train_loss.append(loss)
-            self._require_finite("loss", loss)
-            self._require_finite("gradient norm", gradient_norm)
+        losses, gradient_norms = torch.stack(pending).cpu().unbind(1)
+        losses_of_all = self.ranks.sum(losses)
+        with self.ranks.together():
+            for loss, gradient_norm in zip(losses_of_all, gradient_norms.tolist(), strict=True):
+                history.train_loss.append(loss)
+                self._require_finite("loss", loss)
+                self._require_finite("gradient norm", gradient_norm)
         if timed:
             history.timed_seconds += time.perf_counter() - started
             history.timed_tokens += len(pending) * settings.batch * settings.sequence
-        history.peak_memory_bytes = max(history.peak_memory_bytes, machine.peak_memory(self.device))
+        history.peak_memory_bytes = self.ranks.max(max(history.peak_memory_bytes, machine.peak_memory(self.device)))
 
     def _validate_if_due(self, stop: StopRequest) -> None:
         step = self.history.step
@@ -95,11 +101,12 @@ class Run:
             return
         sums = []
         for batch in self._validation_batches:
-            if stop.signal:
+            if stop.agreed():
                 return  # It is still due when the run resumes.
             sums.append(self._trainer.validation_loss(batch) * len(batch))
-        loss = math.fsum(torch.stack(sums).tolist()) / sum(map(len, self._validation_batches))
-        self._require_finite("validation loss", loss)
+        loss = math.fsum(self.ranks.sum(torch.stack(sums))) / sum(map(len, self._validation_batches))
+        with self.ranks.together():
+            self._require_finite("validation loss", loss)
         self.history.validation_loss[step] = loss
 
     def _require_finite(self, what: str, value: float) -> None:
@@ -107,9 +114,21 @@ class Run:
         if not math.isfinite(value):
             raise TrainError(f"the {what} is {value} at step {self.history.step}: start again with a lower --lr")
 
+    def _plot(self) -> None:
+        with self.ranks.together():
+            if self.ranks.first and results.can_plot():
+                folder.write_atomically(
+                    self.out / folder.PLOT, lambda path: results.write_plot(path, self.settings, self.history)
+                )
+
     def _save(self) -> None:
+        state = self._trainer.state()
+        with self.ranks.together():
+            if self.ranks.first:
+                self._write(Checkpoint(self.settings, self.data.files, self.data.sha256, self.history, state))
+
+    def _write(self, saved: Checkpoint) -> None:
         # The checkpoint goes first: the other files can be made again from it.
-        saved = Checkpoint(self.settings, self.data.files, self.data.sha256, self.history, self._trainer.state())
         folder.write_atomically(self.out / folder.CHECKPOINT, saved.write)
         context = {
             "data": {"files": list(self.data.files), "sha256": self.data.sha256},
@@ -117,6 +136,8 @@ class Run:
             "device": self.device_name,
             "fp8_hardware": self.fp8_hardware,
             "graph": self.graph,
+            "ranks": self.ranks.size,
+            "parallel": self.ranks.parallel,
             "versions": {"ottava": __version__, "torch": str(torch.__version__)},
             "validation_tokens": sum(map(len, self._validation_batches)) * self.settings.sequence,
         }

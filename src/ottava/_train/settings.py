@@ -39,6 +39,11 @@ class Memory(StrEnum):
     LEAN = "lean"
 
 
+class Parallel(StrEnum):
+    DDP = "ddp"
+    FSDP = "fsdp"
+
+
 _PRESETS: dict[Preset, dict[str, Any]] = {
     Preset.TINY: {"hidden": 64, "layers": 2, "heads": 4, "batch": 16, "sequence": 64, "steps": 300, "lr": 5e-3},
     Preset.GPT768: {"hidden": 768, "layers": 4, "heads": 12, "batch": 32, "sequence": 256, "steps": 1000, "lr": 6e-4},
@@ -124,10 +129,14 @@ class Settings:
 
     @property
     def least_memory_bytes(self) -> int:
+        return self.least_memory_of_a_rank(1, sharded=False)
+
+    def least_memory_of_a_rank(self, ranks: int, *, sharded: bool) -> int:
         """A lower bound: FP32 weights and two moments, plus the gradients or the activations that any path keeps."""
         weights = self.hidden * (self.layers * (4 * self.hidden + 2 * self.ffn) + self.sequence + 2 * 256)
-        kept = self.batch * self.sequence * (self.layers * (4 * self.hidden + self.ffn) + 4 * 256)
-        return 12 * weights + max(4 * weights, kept)
+        kept = self.batch // ranks * self.sequence * (self.layers * (4 * self.hidden + self.ffn) + 4 * 256)
+        held = weights // ranks if sharded else weights
+        return max(12 * held + max(4 * held, kept), 4 * weights)  # Each rank builds the whole model before it shards.
 
     def learning_rate(self, step: int) -> float:
         """For a step counted from 0: a linear rise to `lr` over a tenth of the run, then a cosine to a tenth of it."""

@@ -10,8 +10,11 @@ import torch
 from ottava._train import folder, machine
 from ottava._train.checkpoint import Checkpoint
 from ottava._train.data import Arithmetic, Data, Text
+from ottava._train.ranks import Ranks, SharedError
 from ottava._train.run import Run
-from ottava._train.settings import Settings, TrainError
+from ottava._train.settings import Parallel, Settings, TrainError
+
+Note = Callable[[str], None]
 
 
 @contextmanager
@@ -23,30 +26,55 @@ def open_run(
     resume: bool,
     device_name: str | None,
     graph: bool | None,
-    note: Callable[[str], None],
+    ranks: Ranks,
+    note: Note,
 ) -> Iterator[Run]:
     """Start or resume a run. `given` holds only those fields of `Settings` that the user set."""
-    device = machine.select_device(device_name)
-    if graph and device.type != "cuda":
-        raise TrainError("--graph needs a GPU")
-    graph = device.type == "cuda" if graph is None else graph
-    with _plain_errors(), ExitStack() as stack:
-        if resume and out is None:
-            out = folder.latest()
-        if resume and out is not None and (out / folder.CHECKPOINT).exists():
-            stack.enter_context(folder.claimed(out))
-            run = _resumed(given, files, out, device, graph, note)
+    with ranks.together():
+        device = machine.select_device(device_name, ranks)
+        graph = _uses_graph(graph, device, ranks)
+    with machine.plain_errors(), ExitStack() as stack:
+        if resume and (found := _claim_saved(out, ranks, stack)):
+            run = _resumed(given, files, found, device, graph, ranks, note)
         else:
             # Check the options and the files first, so that a mistake leaves no folder behind.
-            settings = Settings.new(given, gpu=device.type == "cuda")
-            machine.require_memory(device, settings.least_memory_bytes)
-            data = _data(settings, files, note)
-            out = stack.enter_context(folder.claimed(out))
-            folder.require_unused(out)
+            with ranks.together(), machine.plain_errors():
+                settings = Settings.new(given, gpu=device.type == "cuda")
+                _require_fit(settings, device, ranks)
+                data = _data(settings, files, note)
+            _require_one_run(settings, data, 0, ranks)
+            out = _claim_unused(out, resume, ranks, stack)
             if resume:
                 note(f"{out} has no checkpoint to resume from, so this run starts at step 0.")
-            run = Run(settings, data, out, device, graph)
+            run = Run(settings, data, out, device, graph, ranks)
         yield run
+
+
+def _uses_graph(asked: bool | None, device: torch.device, ranks: Ranks) -> bool:
+    if asked and ranks.parallel:
+        raise TrainError("--graph does not work under torchrun, where steps run eagerly: leave it out")
+    if asked and device.type != "cuda":
+        raise TrainError("--graph needs a GPU")
+    return device.type == "cuda" and not ranks.parallel if asked is None else asked
+
+
+def _claim_saved(out: Path | None, ranks: Ranks, stack: ExitStack) -> Path | None:
+    """The folder to resume from, if the first rank finds a checkpoint there."""
+    found = None
+    with ranks.together(), machine.plain_errors():
+        if ranks.first and (out := out or folder.latest()) and (out / folder.CHECKPOINT).exists():
+            found = stack.enter_context(folder.claimed(out))
+    return ranks.gather(found)[0]
+
+
+def _claim_unused(out: Path | None, resume: bool, ranks: Ranks, stack: ExitStack) -> Path:
+    with ranks.together(), machine.plain_errors():
+        if ranks.first:
+            out = stack.enter_context(folder.claimed(out or (folder.latest() if resume else None)))
+            folder.require_unused(out)
+    claimed = ranks.gather(out)[0]
+    assert claimed is not None
+    return claimed
 
 
 def _resumed(
@@ -55,37 +83,40 @@ def _resumed(
     out: Path,
     device: torch.device,
     graph: bool,
-    note: Callable[[str], None],
+    ranks: Ranks,
+    note: Note,
 ) -> Run:
-    saved = Checkpoint.read(out / folder.CHECKPOINT)
-    settings = saved.settings.resumed(given)
-    if settings.steps < saved.history.step:
-        raise TrainError(f"the run in {out} has done {saved.history.step} steps, more than --steps {settings.steps}")
-    machine.require_memory(device, settings.least_memory_bytes)
-    data = _data(settings, files or [Path(file) for file in saved.files], note)
-    if data.sha256 != saved.sha256:
-        raise TrainError(f"the run in {out} was trained on other data: give it the same files, in the same order")
-    run = Run(settings, data, out, device, graph)
-    run.restore(saved)
-    note(f"Resuming {out} at step {saved.history.step} of {settings.steps}.")
+    with ranks.together(), machine.plain_errors():
+        saved = Checkpoint.read(out / folder.CHECKPOINT)
+        settings, done = saved.settings.resumed(given), saved.history.step
+        if settings.steps < done:
+            raise TrainError(f"the run in {out} has done {done} steps, more than --steps {settings.steps}")
+        _require_fit(settings, device, ranks)
+        data = _data(settings, files or [Path(file) for file in saved.files], note)
+        if data.sha256 != saved.sha256:
+            raise TrainError(f"the run in {out} was trained on other data: give it the same files, in the same order")
+    _require_one_run(settings, data, done, ranks)
+    run = Run(settings, data, out, device, graph, ranks)
+    with ranks.together(), machine.plain_errors():
+        run.restore(saved)
+    note(f"Resuming {out} at step {done} of {settings.steps}.")
     return run
 
 
-def _data(settings: Settings, files: Sequence[Path], note: Callable[[str], None]) -> Data:
+def _require_fit(settings: Settings, device: torch.device, ranks: Ranks) -> None:
+    if settings.batch < ranks.size:
+        raise TrainError(f"--batch {settings.batch} is shared among the ranks, so it cannot feed {ranks.size} of them")
+    machine.require_memory(device, settings.least_memory_of_a_rank(ranks.size, sharded=ranks.parallel is Parallel.FSDP))
+
+
+def _require_one_run(settings: Settings, data: Data, done: int, ranks: Ranks) -> None:
+    """Each machine has its own command line and files. Ranks that differed would hang, or train on unnoticed."""
+    first, *others = ranks.gather({"options": (settings, ranks.parallel), "data": data.sha256, "checkpoint": done})
+    for rank, other in enumerate(others, 1):
+        for what in first:
+            if other[what] != first[what]:
+                raise SharedError(f"ranks 0 and {rank} differ in their {what}: give every rank the same")
+
+
+def _data(settings: Settings, files: Sequence[Path], note: Note) -> Data:
     return Text(settings, files, note) if files else Arithmetic(settings)
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.filename is None:
-            raise
-        raise TrainError(f"cannot use {error.filename}: {error.strerror}") from error
-    except (RuntimeError, MemoryError) as error:
-        if not machine.is_out_of_memory(error):
-            raise
-        raise TrainError(
-            "out of memory: use a smaller --batch, --sequence or model, or in FP8 --memory lean"
-        ) from error

@@ -1,0 +1,167 @@
+"""`ottava train` in processes of its own, alone or as ranks, and faults to plant in them.
+
+They are forked from a server that has imported PyTorch, which saves seconds each. The tests' own process would not do,
+because it may have threads and a CUDA context.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import ottava
+from ottava._cli import app
+from ottava._train import checkpoint, folder, results
+from ottava._train.data import Data
+from ottava._train.trainer import Trainer
+
+PACKAGE = Path(ottava.__file__).parent
+PATH = {"PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), str(Path(__file__).parents[1])])}
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
+PATIENCE = 240  # Seconds after which a process counts as hung.
+
+
+class Ended(NamedTuple):
+    status: int
+    output: str
+
+
+def alone(options, fault=None):
+    return _run(options, [{}], {0: fault})[0]
+
+
+def as_ranks(count, options, faults=None):
+    """Start ranks as torchrun does, but end none of them when another fails. `faults` are by rank."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        store = torch.distributed.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True, **LOOPBACK}
+    ranks = [{**shared, "WORLD_SIZE": count, "RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
+    return _run(options, ranks, faults or {})
+
+
+def _run(options, environments, faults):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.fsdp"])
+    with tempfile.TemporaryDirectory() as logs, mock.patch.dict(os.environ, PATH):
+        paths = [Path(logs, str(rank)) for rank in range(len(environments))]
+        processes = [
+            context.Process(target=_train, args=(options, environment, faults.get(rank), paths[rank]))
+            for rank, environment in enumerate(environments)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            deadline = time.monotonic() + PATIENCE
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+            ended = [Ended(process.exitcode, path.read_text()) for process, path in zip(processes, paths, strict=True)]
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+    assert all(each.status is not None for each in ended), f"hung: {ended}"
+    return ended
+
+
+def _train(options, environment, fault, log):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+        os.environ.pop(name, None)
+    with log.open("w") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    results.can_plot = lambda: False  # A plot takes longer than these runs.
+    if fault:
+        function, *arguments = fault
+        function(*arguments)
+    app(["train", *options.split()])
+
+
+# A fault is a tuple of one of these functions and its arguments. It is called in the new process.
+
+
+def several(*faults):
+    for function, *arguments in faults:
+        function(*arguments)
+
+
+def before_step(number, action, *arguments):
+    """Call `action` as step `number`, counted from 1, begins."""
+    batch = Data.batch
+
+    def acting(self, step):
+        if step + 1 == number:
+            action(*arguments)
+        return batch(self, step)
+
+    Data.batch = acting
+
+
+def signal_in_step(number, *signals):
+    before_step(number, several, *((signal.raise_signal, each) for each in signals))
+
+
+def exhaust_memory():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def print_writes():
+    write = folder.write_atomically
+    folder.write_atomically = lambda path, how: (print("writing", path.name), write(path, how))
+
+
+def give_each_rank_the_same_row():
+    """Also prints this rank's part of each loss."""
+    batch, step = Data.batch, Trainer.step
+
+    def printing(self, *arguments):
+        figures = step(self, *arguments)
+        print("part", figures[0].item())
+        return figures
+
+    Data.batch = lambda self, step: (rows := batch(self, step))[:1].expand_as(rows)
+    Trainer.step = printing
+
+
+def kill_at_line(count, source):
+    """SIGKILL once `count` lines have run in the files whose paths start with `source`."""
+    lines = itertools.count(1)
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.startswith(str(source)):
+            return None
+        if event == "line" and next(lines) == count:
+            signal.raise_signal(signal.SIGKILL)
+        return trace
+
+    sys.settrace(trace)
+
+
+def kill_at_byte(size):
+    """SIGKILL with `size` bytes of the next checkpoint written. safetensors writes in one call, so cut it after."""
+    save_file = checkpoint.save_file
+
+    def cut_short(tensors, path, metadata):
+        save_file(tensors, path, metadata)
+        os.truncate(path, size)
+        signal.raise_signal(signal.SIGKILL)
+
+    checkpoint.save_file = cut_short
+
+
+def fill_the_disk():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
