@@ -1,7 +1,8 @@
 """The processes that share a run, and how they agree. Without torchrun there is one, and nothing to agree on."""
 
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ class SharedError(TrainError):
 class Ranks:
     """`parallel` is None without torchrun. `gather`, `sum`, `max` and `together` must be reached by every rank.
 
-    They go over gloo, so they do not queue behind a GPU's work.
+    They go over a gloo `group` of their own, so they do not queue behind a GPU's work.
     """
 
     parallel: Parallel | None = None
@@ -31,6 +32,9 @@ class Ranks:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    # A weak reference. The group's threads end only when it is freed, and one that is still letting go of a tensor
+    # when Python exits aborts the process.
+    group: Callable[[], Any] = lambda: None
 
     @property
     def first(self) -> bool:
@@ -45,20 +49,20 @@ class Ranks:
         if self.parallel is None:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.group())
         return values
 
     def sum(self, values: Tensor) -> list[float]:
         total = values.to("cpu", memory_format=torch.contiguous_format, copy=True)
         if self.parallel is not None:
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=self.group())
         return total.tolist()
 
     def max(self, value: int) -> int:
         if self.parallel is None:
             return value
         largest = torch.tensor([value], dtype=torch.int64, device="cpu")
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group())
         return int(largest)
 
     @contextmanager
@@ -92,10 +96,11 @@ def joined(parallel: Parallel | None, *, gpu: bool) -> Iterator[Ranks]:
     try:
         local = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
         # NCCL starts at its first collective, by when each rank has chosen its GPU.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
+        dist.init_process_group("nccl" if gpu else "gloo")
+        group = weakref.ref(dist.new_group(backend="gloo"))
     except (ValueError, RuntimeError) as error:
         raise TrainError(f"cannot join the other ranks: {' '.join(str(error).split())[:200]}") from error
-    ranks = Ranks(parallel or Parallel.DDP, dist.get_rank(), dist.get_world_size(), *local)
+    ranks = Ranks(parallel or Parallel.DDP, dist.get_rank(), dist.get_world_size(), *local, group)
     try:
         yield ranks
         ranks.gather(None)  # torchrun ends every rank once one exits with a status, so let the first finish printing.
