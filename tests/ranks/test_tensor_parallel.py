@@ -20,7 +20,7 @@ CASES = [
     ("LayerNormMLP", {"activation": "swiglu"}, MODE),
     ("MultiheadAttention", {"softmax_type": "learnable", "input_layernorm": True}, MODE),
     ("TransformerLayer", {"qk_norm_type": "RMSNorm", "apply_residual_connection_post_layernorm": True}, MODE),
-    ("TransformerLayer", {"layer_type": "decoder", "output_layernorm": True}, MODE),
+    ("TransformerLayer", {"layer_type": "decoder", "output_layernorm": True, "fuse_qkv_params": True}, MODE),
     ("TransformerLayer", LLAMA, MODE),
 ]
 

@@ -31,7 +31,7 @@ class Order(NamedTuple):
 
 
 def for_model(given: Mapping[str, Any], weights: Sequence[Weights], arch: str | None, note: Note) -> Order:
-    """`given` holds options of `ottava train`. No `weights` means each kind that can train in that precision."""
+    """`given` holds options of `ottava train`. No `weights` means FP32, as that command has."""
     _require_triton()
     try:
         settings = Settings.new(given, gpu=True)
@@ -40,7 +40,7 @@ def for_model(given: Mapping[str, Any], weights: Sequence[Weights], arch: str | 
     possible = [Weights.FP32] if settings.precision is Precision.FP32 else list(Weights)
     if not set(weights) <= set(possible):
         raise PackError("--precision fp32 needs --weights fp32")
-    weights = [kind for kind in possible if kind in weights or not weights]
+    weights = [kind for kind in possible if kind in (weights or [Weights.FP32])]
 
     def instances(capability: int) -> list[Instance]:
         try:

@@ -56,7 +56,7 @@ def build(
     recipe: Annotated[Recipe | None, option(_MODEL, "How FP8 scales are chosen.", Settings.recipe)] = None,
     memory: Annotated[Memory | None, option(_MODEL, "lean keeps less for backward.", Settings.memory)] = None,
     weights: Annotated[
-        list[Weights] | None, option(_MODEL, "fp32 under torch.autocast, as in ottava train, or plain bf16.", "both")
+        list[Weights] | None, option(_MODEL, "fp32 under torch.autocast, as in ottava train, or plain bf16.", "fp32")
     ] = None,
     recorded: Annotated[
         list[Path] | None, option(_MODEL, "In place of a model, a file that OTTAVA_RECORD_KERNELS named. Repeatable.")
