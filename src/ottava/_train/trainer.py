@@ -34,9 +34,11 @@ class Trainer:
         torch.manual_seed(settings.seed)
         self.model = GPT(model_config(settings), baseline=settings.baseline, device=device, dtype=torch.float32)
         self._in_training = parallel.spread(self.model, ranks, device)
-        fp8 = settings.precision is Precision.FP8
-        group = torch.distributed.group.WORLD if ranks.parallel else None  # Named, so that one rank runs as many do.
-        self._fp8_region = fp8_region(settings.recipe, settings.memory, device, group) if fp8 else nullcontext
+        self._fp8_region: Callable[[], AbstractContextManager[object]] = nullcontext
+        if settings.precision is Precision.FP8:
+            # With the group named, one rank runs the same collectives as many.
+            group = torch.distributed.group.WORLD if ranks.parallel else None
+            self._fp8_region = partial(fp8_region(settings.recipe, settings.memory, device), amax_reduction_group=group)
         # A CUDA graph reads these two where they lie, so they are only ever written in place.
         self._lr = torch.tensor(settings.lr, dtype=torch.float32, device=device)
         self._batch = ranks.share(torch.zeros(settings.batch, settings.sequence + 1, dtype=torch.uint8, device=device))
@@ -139,12 +141,8 @@ def model_config(settings: Settings) -> GPTConfig:
     return GPTConfig(**{name: getattr(settings, name) for name in names})
 
 
-def fp8_region(
-    recipe: Recipe, memory: Memory, device: torch.device, group: object = None
-) -> Callable[[], AbstractContextManager[object]]:
+def fp8_region(recipe: Recipe, memory: Memory, device: torch.device) -> Callable[..., AbstractContextManager[object]]:
     kept: Literal["default", "lean"] = "lean" if memory is Memory.LEAN else "default"
     chosen = getattr(ottava.recipe, recipe.class_name)()
     # A CPU emulates either way. Asking for it spares a warning about what the command has already said.
-    return partial(
-        ottava.autocast, recipe=chosen, amax_reduction_group=group, memory=kept, emulate=device.type == "cpu"
-    )
+    return partial(ottava.autocast, recipe=chosen, memory=kept, emulate=device.type == "cpu")
