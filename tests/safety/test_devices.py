@@ -2,12 +2,17 @@
 
 import contextlib
 import copy
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from modules.running import BF16, assert_equal, scaling_state
 
+import ottava
 from safety.subjects import every_kind, every_recipe, on_device, region_for, step
 
 
@@ -82,3 +87,24 @@ def test_a_launch_on_another_device_enters_its_context_and_always_leaves_it(stat
     with pytest.raises(RuntimeError, match="error 700") if status else contextlib.nullcontext():
         function.launch(1, [0], [], stream=0, is_current=False)
     assert (launched_in, contexts) == (["context 1"], ["context 0"])
+
+
+TRAINING = """
+import torch
+import ottava
+
+layer = ottava.Linear(128, 128, params_dtype=torch.bfloat16)
+with ottava.autocast():
+    y = layer(torch.ones(16, 128).to(layer.weight))
+y.sum().backward()
+assert layer.fp8 == (not y.is_cuda or ottava.is_fp8_available())
+assert (layer.weight.grad == 16).all()
+"""
+
+
+@pytest.mark.gpu
+def test_kernels_compile_and_run_with_no_cuda_toolkit_or_c_compiler(tmp_path):
+    folders = dict.fromkeys(("PATH", "CUDA_HOME", "OTTAVA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path))
+    source = {"PYTHONPATH": str(Path(ottava.__file__).parents[1]), "CC": str(tmp_path / "absent")}
+    subprocess.run([sys.executable, "-c", TRAINING], env=os.environ | folders | source, check=True, timeout=120)
+    assert any((tmp_path / "compiled").iterdir())

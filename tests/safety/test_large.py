@@ -169,13 +169,12 @@ def rotation(make):
 
 def decoding(make):
     """The last of nine sequences starts at the limit, in the cache of keys and in that of values."""
-    sequences, results = 9 if make.large else 1, []
-    cache = InferenceParams(sequences, LIMIT // (8 * 2 * 128), 2, 128, BF16)
+    sequences, results = 9, []
+    cache = InferenceParams(sequences, LIMIT // (8 * 2 * 128) if make.large else 8192, 2, 128, BF16)
     module = ottava.DotProductAttention(2, 128, qkv_format="bshd", attn_mask_type="padding_causal")
     for tokens in (300, 1):
         cache.pre_step(dict.fromkeys(range(sequences), tokens))
-        inputs = [make.small(1, tokens, 2, 128) for _ in range(3)]
-        inputs = [torch.cat([torch.zeros_like(x)] * (sequences - 1) + [x]) for x in inputs]
+        inputs = [make.small(sequences, tokens, 2, 128) for _ in range(3)]
         results.append(module(*inputs, inference_params=cache)[-1])
     return results
 

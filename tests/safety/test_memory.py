@@ -54,6 +54,9 @@ def test_memory_is_flat_over_two_thousand_steps_of_varying_length(device, monkey
 
     # Each length is new, and comes often enough in a row to be taped.
     lengths, readings = random.Random(0).sample(range(1, 1500), STEPS // 4), []
+    for run in runs:  # Short inputs take other kernels, and compiling one makes objects that stay.
+        for length in (max(lengths), 230, 160, 100, 1):
+            train(length, *run)
     for index in range(STEPS):
         train(lengths[index // 4], *runs[index // 4 % len(runs)])
         if (index + 1) % (STEPS // 4) == 0:
