@@ -25,6 +25,7 @@ from ottava._nn.norm import LayerNorm, RMSNorm
 from ottava._nn.rng import CudaRNGStatesTracker
 from ottava._nn.rotary import RotaryPositionEmbedding, apply_fused_qkv_rotary_pos_emb, apply_rotary_pos_emb
 from ottava._nn.transformer import TransformerLayer
+from ottava._report import monitor, report
 from ottava._scaling.region import autocast, fp8_autocast, get_default_recipe
 from ottava._scaling.storage import fp8_model_init, quantized_model_init
 from ottava._version import __version__
@@ -62,8 +63,10 @@ __all__ = [
     "is_nvfp4_available",
     "load_checkpoint",
     "make_graphed_callables",
+    "monitor",
     "quantized_model_init",
     "recipe",
+    "report",
 ]
 
 _importer.serve_as_ottava(_sys.modules[__name__])

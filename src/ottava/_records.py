@@ -22,6 +22,11 @@ def aligned(count: int) -> int:
     return ceil_div(count, ALIGNMENT) * ALIGNMENT
 
 
+def span(x: Tensor) -> int:
+    """The elements from its first to its last."""
+    return 1 + sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)])
+
+
 class Cast(NamedTuple):
     """How one tensor becomes FP8.
 

@@ -102,23 +102,26 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-# It may draw random numbers, and it does work on the host that a CUDA graph would not repeat.
-OPAQUE_OPERATOR = (torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
+storage_of: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+def gradients(outputs: Sequence[Any], inputs: Sequence[Any], grads: Sequence[Tensor], retain: bool) -> Any:
+    """`torch.autograd.grad` between gradient edges, without its checks, which take longer than a small backward."""
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(tuple(outputs), tuple(grads), retain, False, tuple(inputs), True, accumulate_grad=False)
 
 
 @contextmanager
 def eager_inside_operator(differentiable: bool) -> Iterator[None]:
-    """Undo what the dispatcher and an autograd function turn off around the body of a custom operator."""
-    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
-    if not torch.is_inference_mode_enabled():
-        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
-            excluded = excluded.remove(key)
-    with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
-        torch.set_grad_enabled(differentiable),
-        torch.autograd.forward_ad._set_fwd_grad_enabled(differentiable or torch._C._is_fwd_grad_enabled()),
-    ):
-        yield
+    """Undo what a compiled graph, which runs inside an autograd function, has turned off."""
+    recording = torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, torch.is_inference_mode_enabled())
+    tangents = torch._C._is_fwd_grad_enabled()
+    torch._C._set_fwd_grad_enabled(tangents or differentiable)
+    try:
+        with torch.set_grad_enabled(differentiable), counting_versions(), recording:
+            yield
+    finally:
+        torch._C._set_fwd_grad_enabled(tangents)
 
 
 class WatchOperators(TorchDispatchMode):
@@ -172,9 +175,12 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+_VIEWS_AND_VERSIONS, _AUTOGRAD = torch._C.DispatchKey.ADInplaceOrView, torch._C.DispatchKey.AutogradFunctionality
+
+
 def counting_versions() -> Any:
     """Inside `__torch_dispatch__`, let autograd see views and changes in place again."""
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    return torch._C._SetExcludeDispatchKeyGuard(_VIEWS_AND_VERSIONS, False)
 
 
 def version(tensor: Tensor) -> int | None:

@@ -24,7 +24,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import ottava
-from ottava._nn import compiled
+from ottava._nn import operators
 
 
 @pytest.fixture
@@ -161,16 +161,16 @@ def test_nothing_is_kept_once_the_output_is_gone(compiler):
     function, x = torch.compile(build("LayerNormMLP"), backend=compiler, fullgraph=True), torch.randn(4, 64)
     gc.collect()
     y = function(x)
-    assert len(compiled._pending) == 1
+    assert len(operators._pending) == 1
     del y
-    assert not compiled._pending
+    assert not operators._pending
     y = function(x)
     y.sum().backward()
     with torch.no_grad():
         assert_equal(function(x), y.detach())
     with torch.inference_mode():
         assert_equal(function(x), y.detach())
-    assert not compiled._pending
+    assert not operators._pending
 
 
 def test_hooks_fire_once_and_main_grad_is_filled(compiler):

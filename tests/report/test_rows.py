@@ -160,9 +160,7 @@ def test_the_plot_names_the_extra_that_it_needs(monkeypatch):
         report(linear("cpu")).plot()
 
 
-def test_the_example_in_the_manual(device, monkeypatch, capsys):
-    for function in (monitor, report):
-        monkeypatch.setattr(ottava, function.__name__, function, raising=False)
+def test_the_example_in_the_manual(device, capsys):
     page = (Path(__file__).parents[2] / "docs" / "diagnosis.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert "Values were clipped in the input of 0" in capsys.readouterr().out

@@ -13,6 +13,7 @@ from ottava import _autograd, _device, _torch_internals
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import checks
 from ottava._nn.compiled import Compilable, one_operator
+from ottava._nn.operators import handle_for
 from ottava._nn.scaled import Scaled
 from ottava._records import Activation, Norm
 from ottava._scaling.plan import SharedInput
@@ -56,7 +57,7 @@ def original_class(module: nn.Module) -> Any:
 def become(module: Any, mixin: type, **attributes: Any) -> None:
     module.__class__ = _subclass(mixin, original_class(module))
     module.__dict__.update(attributes)
-    module._enroll()
+    module._handle = handle_for(module)
 
 
 def scaling(gemms: int, settings: Settings) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Scales:
             self._scale = scale.to(device, torch.float32, copy=True)
             self._history = history.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
             self.slot_scales, self.slot_amaxes = self._scale.unbind(), self._history[0].unbind()
-            self.newest = self._history[0]
+            self.newest, self.unread = self._history[0], self._scale.new_zeros(())
         self.length, self.device = len(history), self._scale.device
 
     def __getstate__(self) -> tuple[Any, ...]:

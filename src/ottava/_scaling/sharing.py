@@ -64,10 +64,10 @@ class Sharing(NamedTuple):
 
     def _device(self, ran: dict[Scales, Due]) -> torch.device:
         """It must be the same kind on every rank, or they would call different backends."""
-        if torch.cuda.is_available() and ("nccl" in dist.get_backend(self.group) or torch.cuda.is_initialized()):
-            used = (scales.device for scales in ran if scales.device.type == "cuda")
-            return next(used, torch.device("cuda", torch.cuda.current_device()))
-        return torch.device("cpu")
+        if "nccl" not in dist.get_backend_config(self.group):
+            return torch.device("cpu")
+        used = (scales.device for scales in ran if scales.device.type == "cuda")
+        return next(used, torch.device("cuda", torch.cuda.current_device()))
 
 
 def _maximum(targets: list[Tensor], sources: list[Tensor]) -> None:

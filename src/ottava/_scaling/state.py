@@ -181,11 +181,12 @@ class ModuleScaling:
             forward.touched.update(slots)
             update({forward: Due(recipe, forward_max, settings.emulate)})
 
+        recomputable = region is not None and region.may_recompute()
         if original is not None:
             in_hand, values = original.in_hand, original.unrecorded or original.span.scales_used(forward)
         else:
             in_hand, values = frozenset(filter(forward.in_hand, slots)), forward.slot_scales
-            if region is not None and region.may_recompute():
+            if region is not None and recomputable:
                 self._log.add(
                     Call(region.span, settings, in_hand, None if training else forward.scale.clone().unbind())
                 )
@@ -194,7 +195,9 @@ class ModuleScaling:
             forward.touched.update(slots)
 
         def forward_cast(slot: int) -> Cast:
-            amax = forward.slot_amaxes[slot] if training else None
+            # A call that records nothing still runs the kernels that do, because others could round differently.
+            unread = None if slot in in_hand and original is None and not recomputable else forward.unread
+            amax = forward.slot_amaxes[slot] if training else unread
             return _attached(casts.input, None if slot in in_hand else values[slot], amax)
 
         due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in

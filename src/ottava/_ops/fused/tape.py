@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ottava import _device, _torch_internals
 from ottava._kernels import driver, launch
-from ottava._records import ceil_div
+from ottava._records import ceil_div, span
 
 Tensors = Sequence[Tensor | None]
 _MOST_TAPES = 512
@@ -109,8 +109,7 @@ class _Recorder:
         source, index = None, len(self.sources)
         if tensor is not None:
             start, strides = tensor.data_ptr(), tensor.stride()
-            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-            source = _Source(start, start + span * tensor.itemsize, tuple(tensor.shape), strides, tensor.dtype)
+            source = _Source(start, start + span(tensor) * tensor.itemsize, tuple(tensor.shape), strides, tensor.dtype)
             if new:  # Whatever lay here has been freed.
                 self._live = {i: s for i, s in self._live.items() if s.end <= source.start or s.start >= source.end}
             self._live[index] = source

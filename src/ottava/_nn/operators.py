@@ -1,0 +1,231 @@
+"""The operators that stand for a module's call, and its backward, in a compiled graph.
+
+What backward needs depends on the recipe, so the compiler cannot be told of it. The call's own autograd graph holds it,
+and lives as long as a ticket that the compiler saves in its place.
+"""
+
+import ast
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from ottava import _torch_internals
+from ottava._records import span
+from ottava._scaling.backward import enclosing_pass
+from ottava._torch_internals import storage_of
+
+FORWARDS: dict[str, Callable[..., Any]] = {}
+_numbers = itertools.count()
+_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+def handle_for(module: nn.Module) -> Tensor:
+    _modules[number := next(_numbers)] = module
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
+def follow(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = getattr(module, name)
+    return module
+
+
+class _Call(NamedTuple):
+    forward: str
+    layout: list[tuple[str, Any]]
+    parameters: list[str]
+    ranks: list[int]
+    learned: list[bool]  # For each tensor, whether it needs a gradient.
+
+    def shapes(self, sizes: list[int]) -> list[list[int]]:
+        return [sizes[start:end] for start, end in itertools.pairwise(itertools.accumulate(self.ranks, initial=0))]
+
+
+@functools.cache
+def _parsed(call: str) -> _Call:
+    return _Call(*ast.literal_eval(call))
+
+
+def _decode(form: Any, tensors: Iterator[Tensor], integers: Iterator[int]) -> Any:
+    if isinstance(form, list):
+        return tuple([_decode(member, tensors, integers) for member in form])
+    return next(tensors) if form == "tensor" else next(integers) if form == "integer" else form[0]
+
+
+class _Pending:
+    """The autograd graph of one call.
+
+    The compiler may reuse the memory of an input, and make its values again elsewhere for backward. So the graph keeps
+    no input, only its index, and reads it from those that the backward operator is given.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.inputs = inputs
+        self.sources: list[Any] = []
+        self.results: list[Any] = []
+        self.storages: dict[int, int | None] = {storage_of(x): index for index, x in enumerate(inputs)}
+
+    def pack(self, saved: Tensor) -> Any:
+        index = self.storages.setdefault(storage_of(saved), None)
+        if index is None:
+            return saved.detach()
+        whole = self.inputs[index]
+        offset = saved.storage_offset() - whole.storage_offset()
+        if not (whole.is_contiguous() and saved.dtype == whole.dtype and 0 <= offset <= whole.numel() - span(saved)):
+            return saved.detach().clone()
+        return index, saved.shape, saved.stride(), offset
+
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed) is not tuple:
+            return packed
+        index, shape, strides, offset = packed
+        source = self.inputs[index].contiguous()
+        return source.as_strided(shape, strides, source.storage_offset() + offset)
+
+
+def _handed_over(results: Sequence[Tensor], storages: Any) -> list[Tensor]:
+    """The compiler takes each for dense, aligned memory that it alone reads, and may overwrite it."""
+    handed, starts = [], set()
+    for y in results:
+        start = y.data_ptr()
+        shared = storage_of(y) in storages or start in starts or start % 16 or not y.is_contiguous()
+        handed.append(y.detach().clone(memory_format=torch.contiguous_format) if shared else y.detach())
+        starts.add(start)
+    return handed
+
+
+_pending: dict[int, _Pending] = {}
+
+
+class _Sources(torch.autograd.Function):
+    """Makes tensors differentiable with no leaf of their own, which would keep their memory alive."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple([tensor.detach() for tensor in tensors])
+
+
+@contextmanager
+def _using(module: nn.Module, names: list[str], tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Put `tensors` in place of these parameters, with their attributes, such as `main_grad`."""
+    replaced = []
+    try:
+        for path, tensor in zip(names, tensors, strict=True):
+            parent, _, name = path.rpartition(".")
+            table: dict[str, Any] = (follow(module, parent) if parent else module)._parameters
+            replaced.append((table, name, table[name]))
+            tensor.__dict__, table[name] = table[name].__dict__, tensor
+        yield
+    finally:
+        for table, name, parameter in reversed(replaced):
+            table[name] = parameter
+
+
+def _forward(
+    handle: Tensor,
+    call: str,
+    x: Tensor,
+    tensors: list[Tensor],
+    integers: list[int],
+    sizes: list[int],
+    dtype: torch.dtype,
+    mixed: torch.dtype | None,
+) -> list[Tensor]:
+    """The ticket, and then the results. `x`, the first tensor, tells a recompute whose random numbers to replay."""
+    module, parsed, pending = _modules[int(handle)], _parsed(call), _Pending(tensors)
+    learned, count = [index for index, flag in enumerate(parsed.learned) if flag], len(tensors) - len(parsed.parameters)
+    weakly: Any = weakref.proxy(pending)  # Its graph holds the hooks, and the collector cannot see through a graph.
+    with (
+        _torch_internals.eager_inside_operator(differentiable=bool(learned)),
+        torch.autocast(x.device.type, mixed, enabled=mixed is not None, cache_enabled=False),
+        saved_tensors_hooks(functools.partial(_Pending.pack, weakly), functools.partial(_Pending.unpack, weakly)),
+    ):
+        given = [tensor.detach() for tensor in tensors]
+        if learned:
+            sources = _Sources.apply(torch.empty(0, requires_grad=True, device="cpu"), *[given[i] for i in learned])
+            edge = get_gradient_edge(sources[0])
+            pending.sources = [edge._replace(output_nr=number) for number in range(len(learned))]
+            for index, source in zip(learned, sources, strict=True):
+                given[index] = source
+        streams = iter(given), iter(integers)
+        with _using(module, parsed.parameters, given[count:]):
+            results = FORWARDS[parsed.forward](module, **{key: _decode(form, *streams) for key, form in parsed.layout})
+        results = results if isinstance(results, tuple) else (results,)
+        pending.results = [get_gradient_edge(y) if y.requires_grad else None for y in results]
+    found, expected = [(list(y.shape), y.dtype) for y in results], [(shape, dtype) for shape in parsed.shapes(sizes)]
+    if found != expected:
+        raise RuntimeError(f"Under torch.compile, {type(module).__name__} must return {expected}, not {found}")
+    ticket, pending.inputs = torch.tensor(number := next(_numbers), device="cpu"), ()
+    if learned:
+        _pending[number] = pending
+        weakref.finalize(ticket.untyped_storage(), _pending.pop, number, None)
+    return [ticket, *_handed_over(results, pending.storages)]
+
+
+def _backward(ticket: Tensor, call: str, tensors: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    """The gradients of the tensors that need one."""
+    pending = _pending.get(int(ticket))
+    if pending is None:
+        raise RuntimeError("A compiled Ottava module cannot have its saved tensors moved, as by save_on_cpu")
+    edges, given = zip(*[pair for pair in zip(pending.results, grads, strict=True) if pair[0] is not None], strict=True)
+    pending.inputs, retain = tensors, _torch_internals.graph_is_retained()
+    try:
+        with _torch_internals.eager_inside_operator(differentiable=False), enclosing_pass():
+            found = _torch_internals.gradients(edges, pending.sources, given, retain)
+    finally:
+        pending.inputs = ()
+    sources = itertools.compress(tensors, _parsed(call).learned)
+    results = [x.new_zeros(x.shape) if grad is None else grad for x, grad in zip(sources, found, strict=True)]
+    return _handed_over(results, set(map(storage_of, grads)))
+
+
+def _forward_like(handle: Tensor, call: str, x: Tensor, _: Any, __: Any, sizes: Any, dtype: Any, mixed: Any) -> Any:
+    return [torch.empty_like(handle), *(x.new_empty(shape, dtype=dtype) for shape in _parsed(call).shapes(sizes))]
+
+
+def _backward_like(ticket: Tensor, call: str, tensors: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in itertools.compress(tensors, _parsed(call).learned)]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, call: str, options: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ticket, *results = torch.ops.ottava.forward(handle, call, tensors[0], tensors, *options)
+        ctx.call = call
+        ctx.save_for_backward(ticket, *tensors)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ticket, *tensors = ctx.saved_tensors
+        found = iter(torch.ops.ottava.backward(ticket, ctx.call, tensors, grads))
+        return None, None, None, *(next(found) if learned else None for learned in _parsed(ctx.call).learned)
+
+
+def _call(handle: Tensor, call: str, tensors: list[Tensor], *options: Any) -> list[Tensor]:
+    """This dissolves as the graph is traced, which leaves two operators with no Python around them."""
+    return list(_Differentiable.apply(handle, call, options, *tensors))
+
+
+_OPTIONS = "SymInt[] integers, SymInt[] sizes, ScalarType dtype, ScalarType? mixed"
+_ON_THE_HOST = torch.Tag.cudagraph_unsafe
+_library = torch.library.Library("ottava", "DEF")
+_library.define(f"call(Tensor handle, str call, Tensor[] tensors, {_OPTIONS}) -> Tensor[]")
+_library.define(
+    f"forward(Tensor handle, str call, Tensor x, Tensor[] tensors, {_OPTIONS}) -> Tensor[]",
+    tags=(_ON_THE_HOST, torch.Tag.nondeterministic_seeded),
+)
+_library.define("backward(Tensor ticket, str call, Tensor[] tensors, Tensor[] grads) -> Tensor[]", tags=(_ON_THE_HOST,))
+_library.impl("call", _call, "CompositeImplicitAutograd")
+for _name, _run, _like in (("forward", _forward, _forward_like), ("backward", _backward, _backward_like)):
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ottava::{_name}", _like, lib=_library)
