@@ -161,7 +161,8 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 def wrapper_like(kind: type[_T], model: Tensor, dtype: torch.dtype) -> _T:
     """An instance of a tensor subclass that has the geometry of `model` and no memory of its own."""
-    return Tensor._make_wrapper_subclass(kind, model.shape, model.stride(), dtype=dtype, device=model.device)
+    with torch.inference_mode(False):  # It may stand for a view, which must share the version of its base.
+        return Tensor._make_wrapper_subclass(kind, model.shape, model.stride(), dtype=dtype, device=model.device)
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

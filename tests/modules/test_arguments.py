@@ -102,7 +102,7 @@ def test_a_norm_takes_either_spelling_but_not_both(kind):
 def test_an_input_of_the_wrong_width_or_device_raises(kind):
     with pytest.raises(ValueError, match="64"):
         build(kind)(torch.zeros(5, 2, 32))
-    with pytest.raises(RuntimeError, match="parameter is on cpu"):
+    with pytest.raises(RuntimeError, match=r"the parameter \w+ is on cpu"):
         build(kind)(torch.zeros(5, 2, 64, device="meta"))
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from modules.running import BF16, assert_equal, build, region, scaling_state
 
+from ottava.recipe import DelayedScaling, Float8CurrentScaling
 from safety.subjects import batch, every_kind, every_recipe, make, step
 
 ERRORS = ValueError, TypeError, RuntimeError
@@ -17,7 +18,7 @@ SPOILED = {
 }
 X = torch.zeros(6, 2, 32, dtype=BF16)
 BAD_CALLS = {
-    "mask.type": {"self_attn_mask_type": "casual"},
+    "attn_mask_type": {"self_attn_mask_type": "casual"},
     "window_size": {"window_size": (1, 2, 3)},
     "attention_mask": {"attention_mask": torch.zeros(5, 5, dtype=torch.bool)},
     "rotary_pos_emb": {"rotary_pos_emb": torch.zeros(5, 1, 1, 8)},
@@ -67,6 +68,20 @@ def test_a_bad_input_to_a_converted_layer_launches_nothing(kind, launches):
             assert_refused(model, launches, lambda part=part, spoil=spoil: part(spoil(X)), "input")
 
 
+@pytest.mark.parametrize("flaw", ["dtype", "device"])
+def test_a_parameter_that_does_not_fit_the_input_is_named(flaw, launches):
+    layer, converted = make("layer", "delayed", dtype=BF16), make("converted", "delayed", dtype=BF16)
+    for module, name in (
+        (layer.layernorm_mlp, "fc2_bias"),
+        (layer.self_attention.layernorm_qkv, "layer_norm_bias"),
+        (converted.mixer.k_proj, "bias"),
+        (converted.mlp, "down_proj.weight"),
+    ):
+        owner, _, own = name.rpartition(".")
+        setattr(module.get_submodule(owner), own, torch.nn.Parameter(SPOILED[flaw](module.get_parameter(name))))
+        assert_refused(module, launches, lambda module=module: module(X), f"parameter {name} is")
+
+
 @pytest.mark.parametrize("name", BAD_CALLS)
 @pytest.mark.parametrize("kind", ["layer", "stored"])
 def test_a_bad_option_is_named_and_launches_nothing(kind, name, launches):
@@ -75,13 +90,18 @@ def test_a_bad_option_is_named_and_launches_nothing(kind, name, launches):
 
 
 @pytest.mark.parametrize("flaw", SPOILED)
-@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear", "LayerNormMLP"])
+@pytest.mark.parametrize(
+    "kind", ["Linear", "LayerNormLinear", "LayerNormMLP", "MultiheadAttention", "TransformerLayer"]
+)
 def test_each_bad_parameter_is_found_before_any_launch(kind, flaw, launches):
     original = build(kind, 32, 32, dtype=BF16)
     for name, parameter in original.named_parameters():
         module = copy.deepcopy(original)
-        setattr(module, name, torch.nn.Parameter(SPOILED[flaw](parameter.detach())))
-        assert_refused(module, launches, lambda module=module: module(X), name if flaw == "shape" else "parameter")
+        owner, _, name = name.rpartition(".")
+        setattr(module.get_submodule(owner), name, torch.nn.Parameter(SPOILED[flaw](parameter.detach())))
+        joined = name.startswith(("query", "key", "value"))
+        match = "parameter|input is" if flaw != "shape" else name.rpartition("_")[2] if joined else name
+        assert_refused(module, launches, lambda module=module: module(X), match)
 
 
 @every_recipe
@@ -98,3 +118,16 @@ def test_training_goes_on_as_if_a_region_that_failed_had_not_run(first, error, k
         raise error
     assert_equal(step(model, x, mode, 3), step(other, x, mode, 3))
     assert_equal(scaling_state(model), scaling_state(other))
+
+
+@pytest.mark.parametrize("kind", ["layer", "stored"])
+@pytest.mark.parametrize("recipe", [None, Float8CurrentScaling(), DelayedScaling(amax_history_len=2)])
+def test_a_region_that_fails_under_other_settings_leaves_the_saved_state_as_it_was(recipe, kind):
+    model = make(kind, "delayed")
+    for size in (3, 2, 1):
+        step(model, batch(size), "delayed", size)
+    before = copy.deepcopy(model.state_dict())
+    with contextlib.suppress(MemoryError), region("plain", recipe=recipe):
+        model(batch())
+        raise MemoryError
+    assert_equal(model.state_dict(), before)

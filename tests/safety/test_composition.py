@@ -149,6 +149,17 @@ def test_a_first_call_in_inference_mode_gives_the_output_of_training_and_lets_it
 
 @every_recipe
 @every_kind
+def test_a_model_that_is_saved_and_loaded_in_inference_mode_trains_on(kind, mode):
+    model, x = trained(kind, mode), batch(3)
+    other = copy.deepcopy(model)
+    with torch.inference_mode():
+        other.load_state_dict(other.state_dict())
+        assert_equal(*([1 * p.t()[:2] for p in m.parameters()] for m in (other, model)))
+    assert_equal(step(other, x, mode, 3), step(model, x, mode, 3))
+
+
+@every_recipe
+@every_kind
 def test_freezing_and_thawing_change_no_other_gradient(kind, mode):
     model, x = make(kind, mode), batch()
     frozen, names = copy.deepcopy(model), list(gradients(model))

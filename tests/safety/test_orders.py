@@ -81,7 +81,6 @@ class Run(RuleBasedStateMachine):
 
     @rule(calls=st.lists(st.tuples(AMAXES, AMAXES), min_size=1, max_size=2), reentrant=st.none() | st.booleans())
     def train(self, calls, reentrant):
-        calls = [(1.0, 1.0), *calls] if self.stale else calls
         inputs, outputs, weight = self.forward([amax for amax, _ in calls], reentrant)
         grads = [amax * PATTERN for _, amax in calls]
         torch.autograd.backward(outputs, grads)

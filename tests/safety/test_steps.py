@@ -67,6 +67,18 @@ def test_the_first_fp8_step_is_accurate_at_the_start_and_after_high_precision(ki
         step(model, x, "plain", size)
 
 
+@every_kind
+@pytest.mark.parametrize("resumed", [False, True])
+def test_an_empty_batch_does_not_revive_the_scales_from_before_high_precision(resumed, kind):
+    model, x = make(kind, "delayed"), batch()
+    step(model, x, "delayed")
+    exact = step(model, x, "plain", 1e-12)
+    step(model, batch(tokens=0), "delayed")
+    if resumed:
+        model.load_state_dict(model.state_dict())
+    assert_near(step(model, x, "delayed", 1e-12), exact)
+
+
 def checkpointed(reentrant, model, x, mode):
     with region_for(model, mode):
         return checkpoint(model, x, use_reentrant=reentrant)

@@ -91,7 +91,7 @@ class ConvertedLinear(_WithGemms):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, shared = self.weight.t() if self._transposed else self.weight, self.bias, self._shared
         checks.shaped("bias", bias, len(weight))
-        x = checks.block_input(input, weight.shape[1], weight, bias)
+        x = checks.block_input(self, input, weight.shape[1], weight, bias)
         with self._region():
             plan = self._plan(x, weight)
             if shared is None or plan.gemms[0].input is None:
@@ -134,7 +134,7 @@ class ConvertedMLP(_WithGemms):
         checks.shaped("gate_proj.bias and up_proj.bias together", bias, 2 * ffn)
         checks.shaped("down_proj.weight", down.weight, hidden, ffn)
         checks.shaped("down_proj.bias", down.bias, hidden)
-        x = checks.block_input(x, hidden, gate.weight, up.weight, bias, down.weight, down.bias)
+        x = checks.block_input(self, x, hidden, gate.weight, up.weight, bias, down.weight, down.bias)
         with self._region():
             fc1, fc2 = (gate.weight, bias), (down.weight, down.bias)
             return _autograd.mlp(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, rest=[up.weight])
@@ -166,6 +166,6 @@ class ConvertedNorm(Converted):
             return self._original.forward(self, x)
         weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
         checks.shaped("bias", bias, len(weight))
-        checks.fits(x, len(weight), weight, bias)
+        checks.fits(self, x, len(weight), weight, bias)
         eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
         return _autograd.normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma))

@@ -36,14 +36,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
-def block_input(x: Tensor, width: int, *parameters: Tensor | None) -> Tensor:
+def block_input(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None) -> Tensor:
     """`x` in the compute dtype, once it is known to fit the parameters."""
     mixed = autocast_dtype(x)
-    fits(x, width, *parameters, any_dtype=mixed is not None)
+    fits(owner, x, width, *parameters, any_dtype=mixed is not None)
     return x if mixed is None or mixed == x.dtype else x.to(mixed)
 
 
-def fits(x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = False) -> None:
+def fits(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = False) -> None:
     """A kernel cannot check this for itself."""
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"The input's last dimension must be {width}, but its shape is {list(x.shape)}")
@@ -56,13 +56,20 @@ def fits(x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = Fa
         if parameter is None:
             continue
         if parameter.device != device:
-            raise RuntimeError(f"The input is on {device}, but a parameter is on {parameter.device}")
+            raise RuntimeError(
+                f"The input is on {device}, but {_named(owner, parameter)} is on {parameter.device}. Move one"
+            )
         if type(parameter) not in _WITH_DATA and parameter.data_ptr() == 0:
             raise TypeError(f"A parameter is a {type(parameter).__name__}, and Ottava needs a tensor with its own data")
         if parameter.dtype != dtype and not (any_dtype and parameter.dtype in _FLOATS):
             raise TypeError(
-                f"The input is {dtype}, but a parameter is {parameter.dtype}. Cast one, or use torch.autocast"
+                f"The input is {dtype}, but {_named(owner, parameter)} is {parameter.dtype}. "
+                "Cast one, or use torch.autocast"
             )
+
+
+def _named(owner: nn.Module, parameter: Tensor) -> str:
+    return next((f"the parameter {name}" for name, own in owner.named_parameters() if own is parameter), "a parameter")
 
 
 def shaped(name: str, parameter: Tensor | None, *shape: int) -> None:

@@ -98,7 +98,7 @@ class Projection(GemmModule):
         biases = [getattr(self, name) for name in self.bias_names] if self.use_bias else []
         checks.stacked("weight", parts, self.out_features, self.in_features)
         checks.stacked("bias", biases, self.out_features)
-        x = checks.block_input(x, self.in_features, *parts, *biases, *(norm[:2] if norm else ()))
+        x = checks.block_input(self, x, self.in_features, *parts, *biases, *(norm[:2] if norm else ()))
         if self._parallel.size > 1:
             self._parallel.check(x, self._sums_over_ranks)
         return x, norm, parts, biases

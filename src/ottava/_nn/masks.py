@@ -56,7 +56,7 @@ class Sizes(NamedTuple):
 
 def checked_mask_type(mask_type: str) -> str:
     mask_type = mask_type.replace(",", "_") if isinstance(mask_type, str) else mask_type
-    checks.one_of("The mask type", mask_type, _MASK_TYPES)
+    checks.one_of("The mask type (attn_mask_type)", mask_type, _MASK_TYPES)
     return mask_type
 
 

@@ -138,7 +138,7 @@ class LayerNormMLP(GemmModule):
         checks.shaped("fc1_bias", fc1[1], fc1_rows)
         checks.shaped("fc2_weight", fc2[0], hidden, ffn)
         checks.shaped("fc2_bias", fc2[1], hidden)
-        x = checks.block_input(x, hidden, norm.weight, norm.bias, *fc1, *fc2)
+        x = checks.block_input(self, x, hidden, norm.weight, norm.bias, *fc1, *fc2)
         if self._parallel.size > 1:
             self._parallel.check(x, scattered=False)
         return x, norm, fc1, fc2

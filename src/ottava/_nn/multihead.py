@@ -205,6 +205,8 @@ class MultiheadAttention(Parallel, Composite):
             rotary = self._rotary(rotary_pos_emb, sizes, cache, device)
             rotary = rotary if rotates_in_cache else _by_token(rotary, pattern, sizes, cache)
 
+        if fused:  # Before the first projection launches anything.
+            self.proj._checked(hidden_states.new_empty((0, self.proj.in_features)))
         caching = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
         if fused and not cross and cache is None:
             now, rotary = (None, rotary) if has_norm and self.qk_norm_before_rope else (rotary, None)

@@ -54,7 +54,7 @@ class _Norm(Module):
         if weight.ndim != 1:
             input = input.reshape(*shape[: input.ndim - weight.ndim], math.prod(weight.shape))
             weight, bias = weight.flatten(), None if bias is None else bias.flatten()
-        x = checks.block_input(input.to(checks.autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
+        x = checks.block_input(self, input.to(checks.autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
         y = _autograd.normalize(x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma)))
         return y if y.shape == shape else y.view(shape)
 

@@ -225,6 +225,8 @@ class TransformerLayer(Parallel, Composite):
             "inference_params": inference_params,
         }
         mlp = self.layernorm_mlp
+        if checks.can_bypass(mlp, LayerNormMLP):  # Before attention launches anything. A hook may bring the weights.
+            mlp._checked(x)
         if self.parallel_attention_mlp:
             both = self.self_attention(x, **options) + mlp(x, is_first_microbatch=is_first_microbatch)
             return _join(x, both, rate, drop_path)

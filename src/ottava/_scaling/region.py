@@ -3,6 +3,7 @@
 import copy
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +32,7 @@ class Span:
         self.start = _torch_internals.next_node_number()
         self.end: int | None = None
         self.due: dict[Scales, Due] = {}
+        self.undo: list[Callable[[], None]] = []  # For the changes that cannot wait for the end, should it fail.
         self.sharing: Sharing | None = None
         self._before: dict[Scales, Before] = {}
 
@@ -46,9 +48,11 @@ class Span:
     def close(self, failed: bool, in_graph: bool) -> None:
         """A graphed callable is replayed inside another region, which does the sharing and the update for it."""
         self.end = _torch_internals.next_node_number()
-        due, self.due = self.due, {}
+        due, undo, self.due, self.undo = self.due, self.undo, {}, []
         if failed:
             abandon(due)
+            for restore in reversed(undo):
+                restore()
         elif self.sharing is None:
             self._before = update(due)
         elif not (in_graph and any(_device.is_capturing(scales.device) for scales in due)):

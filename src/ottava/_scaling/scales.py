@@ -58,7 +58,8 @@ class Scales:
 
     def save(self) -> tuple[Tensor, Tensor]:
         """Stale scales are saved as ones, which `load` takes for none."""
-        return torch.ones_like(self._scale) if self.stale else self._scale, self._history
+        unusable = self.stale or len(self.cold) == len(self.slot_scales)
+        return torch.ones_like(self._scale) if unusable else self._scale, self._history
 
     def load(self, scale: Tensor, history: Tensor) -> None:
         if len(history) == self.length:  # In place, for the sake of CUDA graphs.
@@ -107,6 +108,9 @@ class Before(NamedTuple):
 
 
 def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
+    for scales, how in due.items():
+        if scales.touched and (scales.stale or scales.fp8_max not in (None, how.fp8_max)):
+            scales.cold = set(range(len(scales.slot_scales)))  # One that sees only zeros keeps its outdated scale.
     _notice_warm_slots([scales for scales in due if not scales.cold.isdisjoint(scales.touched)])
     batches: dict[tuple[torch.device, bool, Update], list[Scales]] = defaultdict(list)
     before = {}

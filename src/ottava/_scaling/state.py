@@ -75,8 +75,11 @@ class ModuleScaling:
                 self._log.add(Call(region.span, settings, _NO_SLOTS, None))
             if settings.calibrating is not None and original is None:
                 gemms = self._calibrating(settings.calibrating, device)
-            elif "scaling_fwd" in self.meta and torch.is_grad_enabled():
-                self.meta["scaling_fwd"].stale = self.meta["scaling_bwd"].stale = True
+            elif torch.is_grad_enabled():
+                for scales in self.both_scales():
+                    if region is not None and not scales.stale:
+                        region.span.undo.append(partial(setattr, scales, "stale", False))
+                    scales.stale = True
         if is_first_microbatch:
             self._clear_caches()
         if recipe is not None:
@@ -173,6 +176,8 @@ class ModuleScaling:
         forward, backward = self.both_scales() or self._create(recipe.amax_history_len, device)
         training = region is not None and region.training and (original is None or original.unrecorded is not None)
         for scales in (forward, backward):
+            if region is not None and training and scales.length != recipe.amax_history_len:
+                region.span.undo.append(partial(scales._adopt, scales.scale, scales.amax_history, device))
             scales.fit(recipe.amax_history_len if training else scales.length, device)
         forward_max, backward_max = recipe.fp8_format.value
         self.meta["fp8_max_fwd"], self.meta["fp8_max_bwd"] = forward_max, backward_max
