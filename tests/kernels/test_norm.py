@@ -52,3 +52,16 @@ def test_a_row_too_wide_for_registers_falls_back_visibly(kernel_device):
     with pytest.warns(FallbackWarning, match="plain PyTorch"):
         ours = fused.normalize(x, norm, Want())[0]
     assert_as_accurate(ours, twins.normalize(x, norm, Want())[0], twins.normalize(x.float(), norm, Want())[0].rows.data)
+
+
+@pytest.mark.usefixtures("language")
+@pytest.mark.parametrize("kind", ["plain", "given", "strips"])
+def test_sums_ride_on_a_renormalization_that_has_fewer_tiles(kernel_device, kind):
+    x = torch.randn(20, 80, device=kernel_device)
+    norm = Norm(torch.randn(80, device=kernel_device), None, 1e-5, True, False)
+    stats, want = twins.normalize(x, norm, Want())[1], Want(make_cast(kind, kernel_device), rows=False, columns=True)
+    shapes = (1, 80), (150, 300), (64, 7)
+    jobs = [(torch.randint(-9, 9, shape, device=kernel_device).float(), torch.float32) for shape in shapes]
+    forms, totals = fused.renormalize_and_sum(x, norm, stats, want, jobs)
+    assert torch.equal(forms.columns.data.float(), fused.renormalize(x, norm, stats, want).columns.data.float())
+    torch.testing.assert_close(totals, twins.sum_partials(jobs), rtol=0, atol=0)

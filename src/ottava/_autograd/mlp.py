@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops
-from ottava._autograd import steps, weights
+from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
+from ottava._autograd.opening import Opening
 from ottava._autograd.padding import needs_padding, padded
 from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
@@ -86,7 +87,7 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
     tensors.clear()  # From here on, each is freed as soon as it has been used.
     ops, (fc1, fc2), needs, f = spec.ops, gemms, spec.needs, spec.activation
     dy, dtype, norm = steps.as_matrix(output_grad), output_grad.dtype, steps.norm_of(spec.norm, gamma, beta)
-    dx = weight1_grad = weight2_grad = gamma_sums = beta_sums = bias1_sums = None
+    weight2_grad = bias1_sums = None
 
     want = steps.want_gradient(fc2, needs.before_fc2, needs.weight2 is not None, needs.bias2 is not None)
     rows, columns, bias2_sums = steps.output_gradient(ops, fc2, dy, want, steps.dropout_of(seed, spec.dropout))
@@ -95,7 +96,8 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
         if source is None:
             source = ops.activate(stash, dtype, f, steps.columns_again(fc2.input, hidden)).columns
         weight2_grad = weights.wgrad(ops, fc2, columns, source, needs.weight2)
-        del source, hidden, columns
+        del source, hidden
+    columns = None
     if needs.before_fc2:
         want = steps.want_gradient(fc1, needs.before_fc1, needs.weight1 is not None, needs.bias1 is not None)
         operands = rows, weights.weight_columns(ops, fc2, weight2, dtype), dtype, fc2.accumulation.dgrad
@@ -103,20 +105,16 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
         if fc1.watch is not None:
             fc1.watch("grad", Forms(rows, columns), partial(ops.gemm_activate_backward, *operands, f, stash, Want()))
         del operands, stash, weight2
-    if needs.weight1 is not None:
-        source = steps.input_columns(ops, fc1, kept_input, norm, stats)
-        weight1_grad = weights.wgrad(ops, fc1, columns, source, needs.weight1)
-        del source, columns
-    if needs.before_fc1:
-        dx = weights.dgrad(ops, fc1, rows, weight1, dtype, rest)
-        if norm is not None:
-            bypass = dy if spec.residual else None
-            dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
-
-    gamma_grad, beta_grad, bias1_grad, bias2_grad = steps.vector_gradients(
-        ops, (gamma_sums, beta_sums, bias1_sums, bias2_sums), (needs.gamma, needs.beta, needs.bias1, needs.bias2)
+    first, forms, bypass = (
+        Opening(kept_input, norm, stats, weight1, rest),
+        [rows, columns],
+        dy if spec.residual else None,
     )
-    return dx if needs.x else None, gamma_grad, beta_grad, weight1_grad, bias1_grad, weight2_grad, bias2_grad
+    del rows, columns
+    *grads, bias2_grad = opening.backward(
+        ops, fc1, first, forms, dtype, bypass, (bias1_sums, bias2_sums), (*needs[:5], needs.bias2)
+    )
+    return *grads, weight2_grad, bias2_grad
 
 
 class _MLP(torch.autograd.Function):

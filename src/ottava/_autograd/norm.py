@@ -25,7 +25,8 @@ class _Normalize(torch.autograd.Function):
         x, weight, bias, stats = steps.begin_backward(ctx)
         norm = steps.norm_of(ctx.options, weight, bias)
         dx, *sums = ctx.ops.normalize_backward(steps.as_matrix(grad), x, norm, stats, None)
-        return None, dx.view(grad.shape), *steps.vector_gradients(ctx.ops, sums, ctx.dtypes)
+        jobs = steps.sums_to_finish(sums, ctx.dtypes)
+        return None, dx.view(grad.shape), *steps.spread(ctx.ops.sum_partials(jobs) if jobs else [], sums, ctx.dtypes)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

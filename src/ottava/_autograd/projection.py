@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops
-from ottava._autograd import steps, weights
+from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
+from ottava._autograd.opening import Opening
 from ottava._autograd.padding import joined, needs_padding, padded
 from ottava._autograd.running import for_backward, is_small, run
 from ottava._autograd.steps import Kept, NormOptions
@@ -83,22 +84,10 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
         grad, bypass = ops.merge_heads(*parts, want), steps.as_matrix(grads[3])
         if plan.watch is not None:
             plan.watch("grad", grad, lambda: ops.merge_heads(*parts, Want()))
-
-    dx = weight_grad = gamma_sums = beta_sums = None
-    if needs.weight is not None:
-        columns = steps.input_columns(ops, plan, kept_input, norm, stats)
-        weight_grad = weights.wgrad(ops, plan, grad.columns, columns, needs.weight, spec.transposed_weight)
-        del columns
-    if needs.before_gemm:
-        dx = weights.dgrad(ops, plan, grad.rows, kept_weight, dtype, rest)
-        if norm is not None:
-            dx, gamma_sums, beta_sums = ops.normalize_backward(dx, kept_input.source, norm, stats, bypass)
-        elif bypass is not None:
-            dx += bypass
-    gamma_grad, beta_grad, bias_grad = steps.vector_gradients(
-        ops, (gamma_sums, beta_sums, grad.sums), (needs.gamma, needs.beta, needs.bias)
-    )
-    return dx if needs.x else None, gamma_grad, beta_grad, weight_grad, bias_grad
+    first = Opening(kept_input, norm, stats, kept_weight, rest, spec.transposed_weight)
+    *forms, sums = grad
+    del grad
+    return tuple(opening.backward(ops, plan, first, forms, dtype, bypass, [sums], needs))
 
 
 class _Projection(torch.autograd.Function):

@@ -100,18 +100,6 @@ def input_rows(
     return forms.rows, keep(forms, None)._replace(source=x) if for_wgrad else Kept(x), stats
 
 
-def input_columns(ops: Ops, plan: GemmPlan, kept: Kept, norm: Norm | None, stats: Tensor | None) -> Matrix:
-    if kept.columns is not None or kept.source is None:
-        return present(kept_columns(plan.input, kept))
-    want = columns_again(plan.input, kept)
-    forms = (
-        ops.cast(kept.source, kept.source.dtype, want)
-        if norm is None
-        else ops.renormalize(kept.source, norm, stats, want)
-    )
-    return forms.columns
-
-
 def output_gradient(ops: Ops, plan: GemmPlan, grad: Tensor, want: Want, dropout: Dropout | None) -> Any:
     forms = ops.cast(grad, grad.dtype, want, dropout)
     if plan.watch is not None:
@@ -125,12 +113,15 @@ def want_gradient(plan: GemmPlan, for_dgrad: bool, for_wgrad: bool, for_bias: bo
     return Want(plan.grad, for_dgrad, for_wgrad, for_bias)
 
 
-def vector_gradients(ops: Ops, partials: Sequence[Tensor | None], dtypes: Sequence[Any]) -> list[Tensor | None]:
-    """Finish the partial sums that are there, for the parameters whose gradient has a dtype, in one launch."""
-    needed = [part is not None and dtype is not None for part, dtype in zip(partials, dtypes, strict=True)]
-    jobs = [(part, dtype) for part, dtype, is_needed in zip(partials, dtypes, needed, strict=True) if is_needed]
-    totals = iter(ops.sum_partials(jobs) if jobs else ())
-    return [next(totals) if is_needed else None for is_needed in needed]
+def sums_to_finish(partials: Sequence[Tensor | None], dtypes: Sequence[Any]) -> list[tuple[Tensor, torch.dtype]]:
+    """The partial sums that are there, for the parameters whose gradient has a dtype."""
+    return [(part, dtype) for part, dtype in zip(partials, dtypes, strict=True) if part is not None and dtype]
+
+
+def spread(totals: Sequence[Tensor], partials: Sequence[Tensor | None], dtypes: Sequence[Any]) -> list[Tensor | None]:
+    """The totals of `sums_to_finish`, with None for those that it left out."""
+    left = iter(totals)
+    return [next(left) if part is not None and dtype else None for part, dtype in zip(partials, dtypes, strict=True)]
 
 
 def gradient_dtypes(differentiable: bool, *tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:

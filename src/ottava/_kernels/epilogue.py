@@ -9,7 +9,7 @@ from ottava._kernels.activations import activate, activate_backward, gate, gate_
 from ottava._kernels.dropout import drop
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, expand, get_stash, no_peaks, open_sink, put_stash
-from ottava._kernels.window import Window, get, get_vector, half, own_window
+from ottava._kernels.window import Window, get, get_vector, half, own_window, zero_below
 from ottava._records import Stash
 
 # Not None, because Triton 3.6 cannot ask `is None` of a tuple that holds a None.
@@ -91,8 +91,8 @@ def finish(
         at = half(at, 1)
     else:
         tile = activate_backward(steps.activation, expand(fetched), tile, COARSE)
-    if steps.bias is not None and steps.kind != "linear":  # Rows past the end now hold the activation of the bias.
-        tile = tl.where((at.rows < at.row_end)[:, None], tile, 0.0)
+    if steps.bias is not None and steps.kind != "linear":
+        tile = zero_below(at, tile)
     return emit(sink, at, tile, scale, peaks)
 
 

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
-from ottava._kernels.window import Window, get, get_vector, own_window, put, put_vector, window_at
+from ottava._kernels.sums import add_up
+from ottava._kernels.window import Window, get, get_vector, own_window, put, put_vector, window_at, zero_below
 from ottava._records import Norm
 
 
@@ -21,7 +22,7 @@ def _gain(norm: Norm, at: Window) -> tl.tensor:
 def _affine(norm: Norm, at: Window, unit: tl.tensor) -> tl.tensor:
     y = unit * _gain(norm, at)
     if norm.bias is not None:
-        y = tl.where((at.rows < at.row_end)[:, None], y + get_vector(norm.bias, at).to(tl.float32), 0.0)
+        y = zero_below(at, y + get_vector(norm.bias, at).to(tl.float32))
     return y
 
 
@@ -71,12 +72,15 @@ def renormalize_kernel(
     norm: Norm,
     stats: tl.tensor,
     sink: Sink,
+    sums: tl.tuple,
     tokens: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
+    """The first programs also finish these `sums`, which are too little work for a launch of their own."""
+    add_up(sums, 64, COLUMNS, WARPS)
     at = own_window(tokens, width, ROWS, COLUMNS, WARPS)
     unit, _ = _standardized(norm, stats, at, get(source, at).to(tl.float32))
     close_sink(sink, emit(sink, at, _affine(norm, at, unit), open_sink(sink), no_peaks(at)))

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 
 from ottava._kernels.launch import Kernel
@@ -15,15 +16,21 @@ class Sum(NamedTuple):
     width: int
 
 
-@Kernel
-def sum_partials_kernel(jobs: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+@triton.jit
+def add_up(jobs: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr) -> None:
     """The first programs take the first job's columns, the next take the second's, and so on."""
     column = tl.program_id(0) * COLUMNS
     for index in tl.static_range(len(jobs)):
         job = jobs[index]
         if column >= 0 and column < job.width:
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for row in range(0, job.parts, ROWS):
-                total += get(job.partials, window_at(row, column, job.parts, job.width, ROWS, COLUMNS))
-            put_vector(job.total, window_at(0, column, 1, job.width, 1, COLUMNS), tl.sum(total, 0))
+            top = window_at(0, column, job.parts, job.width, ROWS, COLUMNS, WARPS)
+            total = get(job.partials, top)
+            for row in range(ROWS, job.parts, ROWS):
+                total += get(job.partials, window_at(row, column, job.parts, job.width, ROWS, COLUMNS, WARPS))
+            put_vector(job.total, top, tl.sum(total, 0))
         column -= tl.cdiv(job.width, COLUMNS) * COLUMNS
+
+
+@Kernel
+def sum_partials_kernel(jobs: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    add_up(jobs, ROWS, COLUMNS, None)

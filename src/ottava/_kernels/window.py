@@ -124,6 +124,12 @@ def inside(at: Window) -> tl.tensor:
 
 
 @triton.jit
+def zero_below(at: Window, tile: tl.tensor) -> tl.tensor:
+    """A sink needs zeros in the rows past the end, and a bias fills them."""
+    return tl.where((at.rows < at.row_end)[:, None], tile, 0.0)
+
+
+@triton.jit
 def _pointers(base: tl.tensor, at: Window) -> tl.tensor:
     return base + at.rows.to(tl.int64)[:, None] * at.stride + at.columns[None, :]
 

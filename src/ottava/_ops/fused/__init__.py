@@ -2,7 +2,7 @@
 
 from ottava._ops.fused.gemm import gemm, gemm_activate, gemm_activate_backward
 from ottava._ops.fused.heads import merge_heads, split_heads
-from ottava._ops.fused.norm import normalize, normalize_backward, renormalize
+from ottava._ops.fused.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
 from ottava._ops.fused.scales import update_scales
 from ottava._ops.fused.tape import repeat
 from ottava._ops.fused.tiles import activate, cast, sum_partials
@@ -19,6 +19,7 @@ __all__ = [
     "normalize",
     "normalize_backward",
     "renormalize",
+    "renormalize_and_sum",
     "repeat",
     "split_heads",
     "sum_partials",

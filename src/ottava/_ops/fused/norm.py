@@ -11,6 +11,8 @@ from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, re
 from ottava._kernels.sink import Sink
 from ottava._ops import twins
 from ottava._ops.fused.outputs import Result, produce, tile_for
+from ottava._ops.fused.tiles import new_totals
+from ottava._ops.twins.quantize import Jobs
 from ottava._records import BLOCK, Forms, Norm, Want, aligned, ceil_div
 
 _WIDEST = 32768  # A program holds a whole row in registers.
@@ -46,13 +48,18 @@ def normalize(x: Tensor, norm: Norm, want: Want) -> tuple[Forms, Tensor]:
 
 
 def renormalize(x: Tensor, norm: Norm, stats: Tensor, want: Want) -> Forms:
+    return renormalize_and_sum(x, norm, stats, want, [])[0]
+
+
+def renormalize_and_sum(x: Tensor, norm: Norm, stats: Tensor, want: Want, jobs: Jobs) -> tuple[Forms, list[Tensor]]:
     (tokens, width), tile = x.shape, tile_for(want.cast)
+    sums, totals, strips = new_totals(jobs, tile.columns)
 
     def launch(sink: Sink) -> None:
-        arguments = x, norm, stats, sink, Count(tokens), width, *tile.arguments
-        renormalize_kernel(x.get_device(), tile.programs(tokens, width), tile.options, *arguments)
+        arguments = x, norm, stats, sink, sums, Count(tokens), width, *tile.arguments
+        renormalize_kernel(x.get_device(), max(tile.programs(tokens, width), strips), tile.options, *arguments)
 
-    return produce(launch, tile.rows, Result(tokens, width, x.dtype, x.device), want)
+    return produce(launch, tile.rows, Result(tokens, width, x.dtype, x.device), want), totals
 
 
 def normalize_backward(

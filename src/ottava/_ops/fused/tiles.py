@@ -1,6 +1,5 @@
 """The operations that take one pass over a matrix in memory."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,6 +10,7 @@ from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.sink import Sink
 from ottava._kernels.sums import Sum, sum_partials_kernel
 from ottava._ops.fused.outputs import Result, Tile, new_sums, produce, tile_for
+from ottava._ops.twins.quantize import Jobs
 from ottava._records import Activation, Dropout, Forms, Stash, Want, ceil_div
 
 PRECISIONS = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
@@ -59,12 +59,15 @@ def activate(
     return one_pass(stash, activation_steps(f, dtype, None, copy), result, want, found)
 
 
-def sum_partials(jobs: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    sums, programs = [], 0
-    for partials, dtype in jobs:
-        parts, width = partials.shape
-        sums.append(Sum(partials, torch.empty(width, dtype=dtype, device=partials.device), Count(parts), width))
-        programs += ceil_div(width, _SUM_TILE[1])
-    idle = [sums[0]._replace(width=0)] * (_SUM_JOBS - len(sums))
-    sum_partials_kernel(jobs[0][0].get_device(), programs, Options(), (*sums, *idle), *_SUM_TILE)
-    return [job.total for job in sums]
+def sum_partials(jobs: Jobs) -> list[Tensor]:
+    sums, totals, programs = new_totals(jobs, _SUM_TILE[1])
+    sum_partials_kernel(jobs[0][0].get_device(), programs, Options(), sums, *_SUM_TILE)
+    return totals
+
+
+def new_totals(jobs: Jobs, columns: int) -> tuple[tuple[Sum, ...], list[Tensor], int]:
+    """A kernel's argument, the totals that it will write, and how many programs take so many `columns` each."""
+    totals = [torch.empty(part.shape[1], dtype=dtype, device=part.device) for part, dtype in jobs]
+    sums = [Sum(part, total, Count(len(part)), len(total)) for (part, _), total in zip(jobs, totals, strict=True)]
+    idle = [sums[0]._replace(width=0)] * (_SUM_JOBS - len(sums)) if sums else []
+    return (*sums, *idle), totals, sum([ceil_div(len(total), columns) for total in totals])

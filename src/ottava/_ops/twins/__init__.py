@@ -2,7 +2,7 @@
 
 from ottava._ops.twins.gemm import activate, gemm, gemm_activate, gemm_activate_backward
 from ottava._ops.twins.heads import merge_heads, split_heads
-from ottava._ops.twins.norm import normalize, normalize_backward, renormalize
+from ottava._ops.twins.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
 from ottava._ops.twins.quantize import cast, sum_partials
 from ottava._ops.twins.scales import update_scales
 from ottava._ops.twins.weights import cast_stacked, transpose, widen
@@ -18,6 +18,7 @@ __all__ = [
     "normalize",
     "normalize_backward",
     "renormalize",
+    "renormalize_and_sum",
     "split_heads",
     "sum_partials",
     "transpose",

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava._ops.twins.quantize import deliver
+from ottava._ops.twins.quantize import Jobs, deliver, sum_partials
 from ottava._records import Forms, Norm, Want, aligned
 
 
@@ -21,6 +21,10 @@ def renormalize(x: Tensor, norm: Norm, stats: Tensor, want: Want) -> Forms:
     """The result of `normalize` again, in any form."""
     y = _standardized(x, norm, stats) * _gain(norm)
     return deliver(y if norm.bias is None else y + norm.bias, x.dtype, want)
+
+
+def renormalize_and_sum(x: Tensor, norm: Norm, stats: Tensor, want: Want, jobs: Jobs) -> tuple[Forms, list[Tensor]]:
+    return renormalize(x, norm, stats, want), sum_partials(jobs)
 
 
 def normalize_backward(

@@ -9,6 +9,7 @@ from torch import Tensor
 from ottava._ops.twins.dropout import drop
 from ottava._records import BLOCK, STASH_GROUP, Cast, Dropout, Forms, Matrix, Stash, Want, aligned
 
+Jobs = Sequence[tuple[Tensor, torch.dtype]]  # Partial sums, and the dtype of their total.
 _STASH_CAST = Cast(torch.float8_e4m3fn, 448.0)
 
 
@@ -19,7 +20,7 @@ def cast(x: Tensor, dtype: torch.dtype, want: Want, dropout: Dropout | None = No
     return deliver(drop(x.float(), dropout) if dropout else x.float(), dtype, want)
 
 
-def sum_partials(jobs: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
+def sum_partials(jobs: Jobs) -> list[Tensor]:
     """Add up the rows of each matrix of partial sums."""
     return [partials.sum(0).to(dtype) for partials, dtype in jobs]
 
