@@ -44,7 +44,8 @@ def test_every_public_name_exists_and_is_documented(module):
 
 
 @pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
-def test_the_example_in_the_manual_trains():
-    example = re.search(r"```python\n(.*?)```", (DOCS / "api.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    exec(example, names := {})
+@pytest.mark.parametrize(("page", "blocks"), [("api.md", 1), ("getting-started.md", None)])
+def test_the_examples_in_the_manual_train(page, blocks):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+    exec("".join(examples[:blocks]), names := {})
     assert all(parameter.grad.isfinite().all() for parameter in names["layer"].parameters())

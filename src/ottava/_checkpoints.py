@@ -1,6 +1,7 @@
 """Load a whole checkpoint or none of it, and export one for other libraries. See docs/checkpoints.md."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,19 +13,21 @@ from ottava._files import read_state_dict
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import checks
 from ottava._nn.base import Module
-from ottava._nn.scaled import Scaled, check_saved
+from ottava._nn.compiled import Compilable
+from ottava._nn.scaled import Scaled
 from ottava._nn.stored import SCALES, saved_weight
 from ottava._scaling.region import checked_recipe
 from ottava.recipe import DelayedScaling, Recipe
 
 _EXTRA_STATE = "_extra_state"
+_UNNAMED = re.compile(r"_(checkpoint|fsdp)_wrapped_module\.")  # PyTorch's wrappers leave these out of a state dict.
 
 
 def export_state_dict(model: nn.Module, target: Literal["torch", "te"] = "torch") -> dict[str, Any]:
     """A state dict that stock PyTorch modules, or Transformer Engine's, load strictly. Its weights are not FP8."""
     checks.one_of("target", target, ("torch", "te"))
     state = model.state_dict()
-    for prefix, module in _prefixed(model):
+    for prefix, module in _by_prefix(model).items():
         for name, weight in module.named_parameters(recurse=False):
             if isinstance(weight, Fp8Weight):
                 state[prefix + name] = weight.dequantize().contiguous()
@@ -53,47 +56,65 @@ def load_checkpoint(model: nn.Module, source: str | os.PathLike[str] | Mapping[s
     It is checked in full first. If it is damaged or does not fit, this raises ValueError and changes nothing.
     """
     state = dict(source) if isinstance(source, Mapping) else read_state_dict(Path(source))
-    expected = _slots(model)
-    for key in [key for key in state if key + SCALES in state and key in expected]:
-        owner = model.get_submodule(key.rpartition(".")[0])
-        if not isinstance(owner, Scaled) and (weight := saved_weight(state, key, expected[key].dtype)) is not None:
-            state[key] = weight.dequantize()
-            del state[key + SCALES]
+    ours = {prefix: module for prefix, module in _by_prefix(model).items() if isinstance(module, Compilable)}
+    optional = {prefix + name for prefix in ours for name in (_EXTRA_STATE, f"fused_attention.{_EXTRA_STATE}")}
+    own = model.state_dict(keep_vars=True)
+    # A stock layer has no use for the scales that one of ours saved in its place.
+    optional |= {key.removesuffix("weight") + _EXTRA_STATE for key in own if key.endswith("weight")} - own.keys()
+    expected = {key: value for key, value in own.items() if key not in optional and not _is_scale_in(own, key)}
     if strict:
-        _check_keys(expected, state)
-    for key, tensor in expected.items():
-        found = state.get(key, tensor)
-        if not isinstance(found, Tensor) or found.shape != tensor.shape or (found.is_meta and key in state):
-            described = f"{found.device.type} tensor {list(found.shape)}" if isinstance(found, Tensor) else type(found)
-            raise ValueError(f"{key} must be a tensor {list(tensor.shape)} with data, not a {described}")
-        if key in state and tensor.is_meta:
-            raise ValueError(f"The model's {key} is on the meta device. Call model.to_empty(device=...) first")
-        if key in state and tensor.is_floating_point() and tensor.itemsize > 1:
-            saved_weight(state, key, tensor.dtype)  # FP8 without its scales raises.
-    check_saved(model, state, "")
+        _check_keys(expected, [key for key in state if key not in optional and not _is_scale_in(state, key)])
+    foreign = [key for key in expected if key.endswith(_EXTRA_STATE) and key in state]
+    for key in (expected.keys() & state.keys()).difference(foreign):
+        _check_tensor(key, state[key], expected[key])
+        weight = saved_weight(state, key, torch.float32) if state[key].is_floating_point() else None
+        if weight is not None and key + SCALES not in own:
+            state[key] = weight.dequantize(dtype=expected[key].dtype)
+            del state[key + SCALES]
+    for prefix, module in ours.items():
+        if isinstance(module, Scaled):
+            module._check_saved(state, prefix)
+    try:  # Only their modules can judge these.
+        model.load_state_dict({key: state[key] for key in foreign}, strict=False)
+    except Exception as error:
+        model.load_state_dict({key: own[key] for key in foreign}, strict=False)
+        raise ValueError(f"One of {', '.join(foreign)} cannot be loaded: {error}") from error
     model.load_state_dict(state, strict=False)
 
 
-def _prefixed(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(name and f"{name}.", module) for name, module in model.named_modules(remove_duplicate=False)]
+def _by_prefix(model: nn.Module) -> dict[str, nn.Module]:
+    """A module that a wrapper holds comes after the wrapper, and so takes its place."""
+    return {_UNNAMED.sub("", name and f"{name}."): part for name, part in model.named_modules(remove_duplicate=False)}
 
 
-def _slots(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and persistent buffers themselves, under each of their names."""
-    saved = model.state_dict(keep_vars=True)
-    own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    return {key: tensor for key, tensor in own.items() if key in saved}
+def _is_scale_in(state: Mapping[str, Any], key: str) -> bool:
+    return key.endswith(SCALES) and key.removesuffix(SCALES) in state
 
 
-def _check_keys(expected: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+def _check_keys(expected: Mapping[str, Any], keys: list[str]) -> None:
     """A tied weight needs only one of its names."""
-    given = {id(expected[key]) for key in state if key in expected}
-    missing = [key for key, tensor in expected.items() if id(tensor) not in given]
-    surplus = [key for key in state if key.removesuffix(SCALES) not in expected and not key.endswith(_EXTRA_STATE)]
+    given = {id(expected[key]) for key in keys if isinstance(expected.get(key), Tensor)}
+    missing = sorted(key for key in expected.keys() - set(keys) if id(expected[key]) not in given)
+    surplus = [key for key in keys if key not in expected]
     faults = [
-        f"{verb} {', '.join(map(repr, keys[:3]))}{f' and {len(keys) - 3} more' if len(keys) > 3 else ''}"
-        for verb, keys in (("the checkpoint lacks", missing), ("the model has no use for", surplus))
-        if keys
+        f"{words} {', '.join(map(repr, found[:3]))}{f' and {len(found) - 3} more' if len(found) > 3 else ''}"
+        for words, found in (("the checkpoint lacks", missing), ("the model has no use for", surplus))
+        if found
     ]
     if faults:
-        raise ValueError(f"The keys differ: {'; '.join(faults)}")
+        renamed = ". If save_pretrained renamed them, give it save_original_format=False" if len(faults) == 2 else ""
+        raise ValueError(f"The keys differ: {'; '.join(faults)}{renamed}")
+
+
+def _check_tensor(key: str, found: Any, own: Tensor) -> None:
+    if not isinstance(found, Tensor) or found.layout != torch.strided or found.is_meta or found.is_quantized:
+        raise ValueError(f"{key} must be a dense tensor with data")
+    if found.shape != own.shape or (found.is_floating_point(), found.is_complex()) != (
+        own.is_floating_point(),
+        own.is_complex(),
+    ):
+        raise ValueError(
+            f"{key} is {found.dtype} {list(found.shape)}, and the model's is {own.dtype} {list(own.shape)}"
+        )
+    if own.is_meta:
+        raise ValueError(f"The model's {key} is on the meta device. Call model.to_empty(device=...) first")

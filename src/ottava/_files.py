@@ -2,6 +2,7 @@
 
 import io
 import json
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
+        _check_sums(path)
         with torch.serialization.safe_globals(_STAND_INS):
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle or archive can raise almost anything.
@@ -63,6 +65,14 @@ def _read_file(path: Path) -> dict[str, Any]:
         if isinstance(value, _TeWeight):
             state[key], state[key + SCALES] = value
     return state
+
+
+def _check_sums(path: Path) -> None:
+    """`torch.save` writes checksums, unless it is told not to, and `torch.load` never reads them."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+                raise ValueError(f"the checksum of {damaged} does not match")
 
 
 class _TeWeight(NamedTuple):

@@ -50,7 +50,20 @@ class _Wrapper(Tensor):
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._assign(value)  # PyTorch's own setter would succeed, and change nothing that is read.
+
+    def _assign(self, value: Tensor) -> None:
+        raise RuntimeError(_REFUSAL)
 
 
 def _read(x: Tensor) -> Tensor:
@@ -106,17 +119,11 @@ class Fp8Weight(_Wrapper):
     def matrix(self) -> Matrix:
         return Matrix(self.codes, self.inverse_scales, self.cast.block)
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        """PyTorch's own setter would succeed, and change nothing that is read."""
+    def _assign(self, value: Tensor) -> None:
         if value.shape != self.shape:
             raise RuntimeError(f"A weight that is stored in FP8 cannot change its shape to {list(value.shape)}")
         if (value.device, value.dtype) != (self.device, self.dtype):
-            replace_contents(self, self.changed_like(value, blank=True))
+            self.move_like(value)
         self.detach().copy_(value.detach())
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -176,6 +183,16 @@ class Fp8Weight(_Wrapper):
         values, scales = (torch.empty_like(x, device=device) if blank else x.to(device) for x in parts)
         return Fp8Weight(values, scales, self.cast, probe.dtype)
 
+    def move_like(self, probe: Tensor) -> None:
+        """`changed_like`, in place."""
+        new = self.changed_like(probe)
+        if self.is_meta != new.is_meta:
+            return replace_contents(self, new)
+        grad, self.grad = self.grad, None
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.codes, self.inverse_scales = new.codes, new.inverse_scales
+        self.grad = None if grad is None else grad.to(probe.device, probe.dtype)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
         rebuild, arguments = self.__reduce_ex__(0)
         return rebuild(*copy.deepcopy(arguments, memo))
@@ -206,9 +223,11 @@ def replace_contents(parameter: Tensor, contents: Tensor) -> None:
         torch.utils.swap_tensors(parameter, new)
     except RuntimeError as error:
         raise RuntimeError(
-            "A weight cannot change its storage while something else holds on to it, such as the output of a forward "
-            "pass that has had no backward. Delete that, and try again."
+            "A weight cannot change its storage while something else holds on to it: the output of a forward pass that "
+            "has had no backward, or torch.compile. Delete that or call torch.compiler.reset(), and try again."
         ) from error
+    else:
+        _torch_internals.attach_hooks_again(parameter)
     finally:
         parameter.grad = None if grad is None else grad.to(parameter.device, parameter.dtype)
 

@@ -184,6 +184,13 @@ def counting_versions() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(_VIEWS_AND_VERSIONS, False)
 
 
+def attach_hooks_again(tensor: Tensor) -> None:
+    """`swap_tensors` leaves a tensor's gradient hooks on its Python object, where autograd no longer finds them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
 def version(tensor: Tensor) -> int | None:
     """Counts the changes in place. A tensor that was made in inference mode has no count."""
     return None if tensor.is_inference() else tensor._version

@@ -9,6 +9,7 @@ from modules.running import assert_equal, gap, region, scaling_state
 
 import ottava
 from ottava import _ops
+from ottava._fp8_weight import Fp8Weight
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 pytestmark = pytest.mark.filterwarnings("ignore:FP8 on the CPU")
@@ -125,6 +126,25 @@ def test_gradient_checkpointing_changes_nothing(causal_lm, reentrant, own, aroun
 
 @pytest.mark.parametrize("fp8_weights", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_inference_mode(causal_lm, kind, fp8_weights):
+    model, tokens = causal_lm(kind), torch.randint(96, (2, 40))
+    convert(model, fp8_weights=fp8_weights)
+    with torch.inference_mode():
+        logits = model(tokens).logits
+    assert torch.equal(logits, model(tokens).logits)
+
+
+def test_gradient_hooks_survive_fp8_weights_and_a_cast(causal_lm):
+    model, seen = causal_lm(), []
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    weight.register_hook(lambda _: seen.append("grad")), weight.register_post_accumulate_grad_hook(seen.append)
+    convert(model, fp8_weights=True)
+    step(model), step(model.bfloat16())
+    assert [entry if isinstance(entry, str) else entry is weight for entry in seen] == ["grad", True] * 2
+
+
+@pytest.mark.parametrize("fp8_weights", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_copies_and_pickles_stay_converted(causal_lm, kind, fp8_weights):
     model = causal_lm(kind)
     convert(model, fp8_weights=fp8_weights)
@@ -141,11 +161,29 @@ def test_fp8_weights_are_saved_and_loaded_as_fp8(causal_lm, tmp_path, kind, reci
     convert(model, fp8_weights=True, recipe=recipe), convert(other, fp8_weights=True, recipe=recipe)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert sum(value.itemsize == 1 for value in model.state_dict().values()) == (14 if kind == "llama" else 8)
-    model.save_pretrained(tmp_path, max_shard_size="50KB")
-    ottava.load_checkpoint(other, tmp_path)
+    torch.save(model.state_dict(), tmp_path / "file")
+    ottava.load_checkpoint(other, tmp_path / "file")
     assert_equal(step(other), step(model))
-    ottava.load_checkpoint(stock, tmp_path)
+    ottava.load_checkpoint(stock, tmp_path / "file")
     assert_equal(stock.state_dict(), ottava.export_state_dict(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("llama", None), ("llama", Float8BlockScaling()), ("mixtral", None), ("gpt2", None)]
+)
+def test_what_save_pretrained_writes_of_fp8_weights_is_read_rightly(causal_lm, tmp_path, recwarn, kind, recipe):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1} | ({} if kind == "gpt2" else {"head_dim": 64})
+    model, other = causal_lm(kind, **sizes), causal_lm(kind, **sizes)
+    convert(model, fp8_weights=True, recipe=recipe)
+    model = copy.deepcopy(model)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    in_fp8 = "quantization_config" in (tmp_path / "config.json").read_text()
+    assert in_fp8 == (kind != "gpt2") != any("high precision" in str(warning.message) for warning in recwarn)
+    ottava.load_checkpoint(other, tmp_path)
+    assert_equal(other.state_dict(), ottava.export_state_dict(model))
+    widened = {"quantization_config": pytest.importorskip("transformers").FineGrainedFP8Config(dequantize=True)}
+    stock = type(model).from_pretrained(tmp_path, **widened if in_fp8 else {})
+    torch.testing.assert_close(stock.state_dict(), other.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:A converted MLP", "ignore:fan_in_fan_out")
@@ -154,7 +192,7 @@ def test_fp8_weights_are_saved_and_loaded_as_fp8(causal_lm, tmp_path, kind, reci
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_lora(causal_lm, device, kind, order, fp8_weights):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     model = causal_lm(kind, device)
     stock = peft.get_peft_model(copy.deepcopy(model), config).eval()
     if order == "convert first":
@@ -165,6 +203,7 @@ def test_lora(causal_lm, device, kind, order, fp8_weights):
         convert(model, fp8_weights=fp8_weights)
     assert 0.02 < worst(step(model, 40), step(stock, 40)) < 0.6
     assert all(parameter.grad is None for name, parameter in model.named_parameters() if "lora" not in name)
+    assert not any(isinstance(p, Fp8Weight) for p in model.parameters() if p.requires_grad)
     expected = step(stock, 40)["logits"]
     merged = model.merge_and_unload(safe_merge=True)(
         torch.randint(1, 96, (2, 40), generator=torch.Generator().manual_seed(0)).to(device)

@@ -65,6 +65,7 @@ def workload(capability):
     if capability == 90:
         train(LLAMA, DelayedScaling(), "lean", steps=2)
         train(GPT, Float8BlockScaling())
+        train(LLAMA, Float8BlockScaling())
     launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
     train(GPT, DelayedScaling() if capability >= 89 else None)
 

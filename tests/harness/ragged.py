@@ -176,6 +176,7 @@ CASES = {
     "Llama, plain, Triton": partial(without_gluon, partial(layer, None, LLAMA | {"hidden_dropout": 0.1}, dim=48)),
     "odd widths": partial(mlp, None, "geglu", dtype=FP16, sizes=(7, 67, 45)),
     "one token in FP32": partial(mlp, CURRENT, "srelu", dtype=FP32, sizes=(1, 16, 48)),
+    "gate, block, lean": partial(mlp, BLOCK, "clamped_swiglu", memory="lean", sizes=(TOKENS, WIDTH, 256)),
     "stored weights": partial(stored_weights, CURRENT, "swiglu"),
     "stored squares": partial(stored_weights, BLOCK, "gelu"),
     "norms": norms,

@@ -30,7 +30,7 @@ def test_kernels_compile_and_fit(capability):
     assert result.returncode == 0, result.stderr
     instances = [json.loads(line) for line in result.stdout.splitlines()]
 
-    expected = kernels_in_source() - (set() if capability == 90 else GEMMS)
+    expected = kernels_in_source() - (set() if capability == 90 else GEMMS | {"half_gate_backward_kernel"})
     if not launch.GLUON:
         expected -= {"overlapped_gemm_kernel"}
     if capability < 89:

@@ -21,6 +21,7 @@ from modules.running import (
 )
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import ottava
@@ -189,3 +190,48 @@ def test_a_region_inside_breaks_the_graph_and_still_applies(compiler):
 
     layer, x, fp8 = build("TransformerLayer"), torch.randn(5, 2, 64), region("current")
     assert_equal(torch.compile(run, backend=compiler)(layer, x), 2 * step(layer, 2 * x, "current")["output"])
+
+
+def test_two_calls_on_one_input_drop_different_values(compiler):
+    layer, x = build("TransformerLayer", hidden_dropout=0.5), torch.randn(5, 2, 64)
+    y = torch.compile(lambda x: layer(x) - 3 * layer(x), backend=compiler, fullgraph=True)(x)
+    y.sum().backward()
+    assert len(torch.compile(lambda x: layer(x) - layer(x), backend=compiler, fullgraph=True)(x).nonzero()) > 300
+
+
+def test_keywords_in_any_order_and_many_kinds_of_module(compiler):
+    x, mask = torch.randn(5, 2, 64), torch.zeros(2, 1, 1, 5, dtype=torch.bool)
+    for kind in MODULES:
+        function = torch.compile(build(kind), backend=compiler, fullgraph=True)
+        assert_equal(function(x).detach(), torch.no_grad()(function)(x))
+    assert_equal(function(attention_mask=mask, hidden_states=x), function(x, mask))
+
+
+def test_what_is_learned_outside_the_parameters_gets_its_gradient(compiler):
+    pruned, layer = prune.l1_unstructured(build("Linear"), "weight", 0.5), build("MultiheadAttention")
+    x, shift = torch.randn(5, 2, 64), torch.zeros(64, requires_grad=True)
+    torch.compile(pruned, backend=compiler)(x).sum().backward()
+    assert torch.equal(pruned.weight_orig.grad != 0, pruned.weight_mask.bool())
+    layer.proj.register_forward_hook(lambda module, given, y: y + shift)
+    torch.compile(layer, backend=compiler)(x).sum().backward()
+    assert (shift.grad == 10).all()
+
+
+def test_a_tracker_is_replayed_in_a_checkpoint(compiler, device):
+    tracker, x, grads = ottava.CudaRNGStatesTracker(), torch.randn(5, 2, 64, device=device), []
+    tracker.add("model-parallel-rng", 5)
+    options = {"get_rng_state_tracker": lambda: tracker}
+    layer, states = ottava.MultiheadAttention(64, 4, attention_dropout=0.5, **options), tracker.get_states()
+    for run in (layer, torch.compile(lambda x: ottava.checkpoint(layer, x, **options), backend=compiler)):
+        tracker.set_states(states)
+        grads.append(torch.autograd.grad(run(x).square().sum(), list(layer.parameters())))
+    assert_equal(*grads)
+
+
+@pytest.mark.filterwarnings("ignore:FP8 on the CPU")
+def test_recomputing_a_converted_module_with_scales_of_its_own_is_refused(compiler):
+    layer = nn.Linear(32, 32)
+    ottava.convert(layer, recipe=ottava.recipe.DelayedScaling(), min_features=16)
+    y = checkpoint(torch.compile(layer, backend=compiler), torch.randn(4, 32), use_reentrant=False)
+    with pytest.raises(RuntimeError, match=r"inside ottava\.autocast"):
+        y.sum().backward()

@@ -1,13 +1,14 @@
 """DDP, FSDP2 and distributed checkpoints, against one process."""
 
 import copy
+import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from modules.running import CPU, assert_equal, build, gap, region, scaling_state
+from modules.running import CPU, assert_equal, build, gap, noise_like, region, scaling_state
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -120,6 +121,50 @@ def exact_scales(rank):
 
 def test_one_collective_gives_the_scales_of_one_process_whatever_each_rank_ran():
     on_ranks(2, exact_scales)
+
+
+def rules_hold(rank):
+    """Both ranks have the same data, so sharing must change nothing."""
+    callback = DelayedScaling(amax_history_len=4, amax_compute_algo=lambda history: history.amax(0))
+    for shared in (SHARED, callback):
+        results = []
+        for recipe in (shared, dataclasses.replace(shared, reduce_amax=False)):
+            torch.manual_seed(0)
+            layer, idle, x = build("Linear"), build("Linear"), torch.randn(8, 64)
+            for mode, size in [("delayed", 1)] * 2 + [("plain", 1000), ("delayed", 1000), ("delayed", 500)]:
+                layer.zero_grad()
+                with region(mode, recipe=recipe if mode == "delayed" else None):
+                    y = layer(x)
+                y.backward(size * noise_like(y))
+                results.append(layer.weight.grad)
+                with region("delayed", recipe=recipe):
+                    idle(x)
+        assert_equal(results[:5], results[5:])
+
+    skipped, local = build("Linear"), build("Linear")
+    for index in range(2):
+        with region("delayed", recipe=SHARED):
+            y = skipped(x * (3 - index)) if index or rank else None
+            with region("delayed", recipe=LOCAL):
+                local(torch.full((4, 64), rank + 1.0))
+    assert_equal(*from_all_ranks(y.detach()))
+    assert local.fp8_meta["scaling_fwd"].amax_history[-1, 0] == rank + 1
+
+
+def test_the_scaling_rules_hold_between_ranks():
+    on_ranks(2, rules_hold)
+
+
+def sharded_children(rank):
+    layer, x = build("TransformerLayer"), torch.randn(6, 2, 64)
+    expected, mesh = layer(x), init_device_mesh("cpu", (2,))
+    for part in (layer.self_attention, layer.layernorm_mlp, layer):
+        fully_shard(part, mesh=mesh)
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_a_returned_bias_outlives_its_module_under_fsdp():
+    on_ranks(2, sharded_children)
 
 
 def within_groups(rank):

@@ -1,5 +1,6 @@
 """Tensor and sequence parallelism, against one process."""
 
+import copy
 import itertools
 
 import pytest
@@ -141,3 +142,16 @@ def test_a_tracker_gives_each_rank_its_own_weights_and_attention_dropout():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_marks_follow_new_parameters():
+    def marks(module):
+        return [{key: value for key, value in vars(p).items() if key[0] != "_"} for p in module.parameters()]
+
+    options = {"tp_size": 2, "sequence_parallel": True, "qk_norm_type": "RMSNorm", "output_layernorm": True}
+    layer = ottava.TransformerLayer(32, 64, 4, device="meta", **options, **MODE)
+    expected = marks(layer)
+    assert all(expected)
+    assert marks(layer.to_empty(device="cpu")) == marks(copy.deepcopy(layer)) == expected
+    layer.load_state_dict(layer.state_dict(), assign=True)
+    assert marks(layer) == expected

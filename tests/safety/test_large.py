@@ -108,6 +108,13 @@ def separate_activation(make):
     return last_rows(make.ops.activate(Stash(make.tall()), BF16, SWIGLU, make.want("strips")))
 
 
+def gate_in_halves(make):
+    grad, fc2 = Matrix(make.behind_zeros(make.small(ROWS, 128), WIDTH)), Matrix(make.small(WIDTH // 2, 128))
+    operands = (make.ops.cast(x.data, BF16, Want(make_cast("strips", make.device))).rows for x in (grad, fc2))
+    stash = Stash(make.tall())
+    return last_rows(make.ops.gemm_activate_backward(*operands, BF16, "promoted", SWIGLU, stash, make.want("strips")))
+
+
 def heads(make):
     layout, table = Heads(WIDTH // 128, WIDTH // 256, 64, True, True), make.small(8, 64, dtype=torch.float32)
     rotary = Rotary(table, table, False)
@@ -194,6 +201,7 @@ CASES = {
     "many features": case(many_features, "overlapped_gemm"),
     "activations": case(activations, "overlapped_gemm", "epilogue"),
     "separate activation": case(separate_activation, "epilogue"),
+    "gate in halves": case(gate_in_halves, "half_gate_backward"),
     "heads": case(heads, "pack_heads"),
     "stored weights": case(stored_weights, "widen", "few_rows", "epilogue"),
     "stacked weights": case(stacked_weights, "stack"),

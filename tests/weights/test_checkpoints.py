@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 from modules.running import assert_equal, build, step
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import ottava
 
@@ -88,6 +90,9 @@ DAMAGE = {
     "too many inverse scales": lambda state: state.update({"3.weight_scale_inv": torch.ones(2)}),
     "wrong shape": lambda state: state.update({"3.bias": torch.zeros(31)}),
     "not a tensor": lambda state: state.update({"3.bias": "text"}),
+    "sparse": lambda state: state.update({"3.bias": torch.ones(32).to_sparse()}),
+    "integers": lambda state: state.update({"3.bias": torch.ones(32).long()}),
+    "surplus extra state": lambda state: state.update({"4._extra_state": None}),
     "missing": lambda state: state.pop("3.bias"),
     "surplus": lambda state: state.update({"4.bias": torch.zeros(32)}),
 }
@@ -120,6 +125,42 @@ def test_a_file_that_is_cut_short(tmp_path, save, keep):
     path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
     with pytest.raises(ValueError, match="is damaged"):
         ottava.load_checkpoint(model(), path)
+
+
+def test_a_flipped_bit_in_a_torch_file(tmp_path):
+    source = model()
+    torch.save(source.state_dict(), path := tmp_path / "file")
+    data = bytearray(path.read_bytes())
+    data[data.index(source[3].weight.detach().numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="checksum"):
+        ottava.load_checkpoint(model(), path)
+
+
+def test_wrappers_that_rename_keys():
+    plain, wrapped = model(True), nn.Sequential(*map(checkpoint_wrapper, model(True)))
+    ottava.load_checkpoint(wrapped, get_model_state_dict(plain))
+    assert_equal(ottava.export_state_dict(wrapped, "te"), ottava.export_state_dict(plain, "te"))
+    with pytest.raises(ValueError, match="lacks"):
+        ottava.load_checkpoint(wrapped, {})
+
+
+def test_the_extra_state_of_another_library():
+    class Counter(nn.Module):
+        count = 1
+
+        def get_extra_state(self):
+            return self.count
+
+        def set_extra_state(self, state):
+            self.count = int(state)
+
+    target, state = model().extend([Counter(), Counter()]), model().state_dict()
+    before = target[0].weight.clone()
+    for extra in ({"4._extra_state": 2}, {"4._extra_state": 2, "5._extra_state": "many"}):
+        with pytest.raises(ValueError, match=r"5\._extra_state"):
+            ottava.load_checkpoint(target, state | extra)
+        assert (target[4].count, torch.equal(target[0].weight, before)) == (1, True)
 
 
 def test_no_code_from_a_file_runs(tmp_path):

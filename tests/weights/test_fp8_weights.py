@@ -129,6 +129,7 @@ def test_master_weights_train():
         lambda w: w.data.mul_(2),
         lambda w: w.__setitem__(0, 1.0),
         lambda w: w.view(-1).zero_(),
+        lambda w: setattr(w.view(-1), "data", torch.zeros(w.numel())),
         lambda w: w.chunk(2)[1].fill_(3),
         lambda w: torch.add(w, 1, out=w),
         lambda w: torch._foreach_add_([w], 1.0),

@@ -9,6 +9,7 @@ from torch import nn
 from ottava._convert import recognize
 from ottava._records import ALIGNMENT
 
+_HEAD_NAMES = "head", "classifier", "score"
 Patterns = str | Iterable[str] | None
 
 
@@ -53,6 +54,8 @@ class Choice:
             return "not included"
         if module in self._heads and set(names).isdisjoint(self._include or ()):
             return "the output head, where FP8 costs the most accuracy"
+        if any(matches(name, "lora_*") for name in names):
+            return "an adapter"
         if obstacle := recognize.obstacle(module):
             return obstacle
         if recognize.is_linear(module):
@@ -74,6 +77,6 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     layers = {name: module for name, module in model.named_modules() if recognize.is_linear(module)}
     heads.update(layer for layer in layers.values() if id(layer._parameters.get("weight")) in tables)
     last = next(reversed(layers), "")
-    if last and not recognize.is_mlp(model) and ("." not in last or last.endswith(("head", "classifier", "score"))):
+    if last and not recognize.is_mlp(model) and ("." not in last or any(matches(last, f"*{n}") for n in _HEAD_NAMES)):
         heads.add(layers[last])
     return heads

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ottava import _autograd, _device, _torch_internals
 from ottava._fp8_weight import Fp8Weight
-from ottava._nn import checks
+from ottava._nn import checks, operators
 from ottava._nn.compiled import Compilable, one_operator
-from ottava._nn.operators import handle_for
 from ottava._nn.scaled import Scaled
 from ottava._records import Activation, Norm
 from ottava._scaling.plan import SharedInput
@@ -57,7 +56,7 @@ def original_class(module: nn.Module) -> Any:
 def become(module: Any, mixin: type, **attributes: Any) -> None:
     module.__class__ = _subclass(mixin, original_class(module))
     module.__dict__.update(attributes)
-    module._handle = handle_for(module)
+    module._handle = operators.handle_for(module)
 
 
 def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
@@ -77,6 +76,11 @@ class _WithGemms(Converted, Scaled):
     def _region(self) -> AbstractContextManager[None]:
         if self._own_region is None or current_region() is not None or self._scaling.recomputes_a_region():
             return _NO_REGION
+        if operators.is_running() and _torch_internals.running_node_number() is not None:
+            raise RuntimeError(
+                "A compiled model that was converted with DelayedScaling cannot find its scales when it is recomputed. "
+                "Call it inside ottava.autocast(recipe=...), or convert it with the default recipe"
+            )
         return self._own_region
 
 
@@ -104,6 +108,9 @@ class ConvertedLinear(_WithGemms):
             if shared.reused:
                 self._scaling.leave_unused("input")
             return y
+
+    def _reads_only_parameters(self) -> bool:
+        return "weight" in self._parameters and "bias" in self._parameters
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         return [(*x.shape[:-1], self._width)]

@@ -19,6 +19,7 @@ from ottava._convert.modules import (
     original_class,
     scaling,
 )
+from ottava._convert.pretrained import mend_saving
 from ottava._fp8_weight import Fp8Weight, replace_contents
 from ottava._nn.base import Module
 from ottava._records import Cast
@@ -84,10 +85,17 @@ def convert(
         weight: Any = layer.weight
         replace_contents(weight, weight.detach())
     _convert_layers(model, layers, settings, stored_cast(recipe) if fp8_weights else None, account)
+    if fp8_weights:
+        mend_saving(model)
     for name, module in mlps.items():
         _convert_mlp(name, module, settings, account)
     for name, module in norms.items():
         _convert_norm(name, module, account)
+    if layers and any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
+        account.notes.append(
+            "In eval mode without gradients, nn.TransformerEncoderLayer skips its layers for a path of PyTorch's own, "
+            "which is not FP8. torch.backends.mha.set_fastpath_enabled(False) stops that."
+        )
     if enabled and layers and max(min(features(layer)) for layer in layers.values()) < _HOST_BOUND_BELOW:
         account.notes.append(
             f"No layer has both sides of {_HOST_BOUND_BELOW} or more. The host then takes longer to launch FP8's "

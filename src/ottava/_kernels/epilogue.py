@@ -9,7 +9,7 @@ from ottava._kernels.activations import activate, activate_backward, gate, gate_
 from ottava._kernels.dropout import drop
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, expand, get_stash, no_peaks, open_sink, put_stash
-from ottava._kernels.window import Window, get, get_vector, half, own_window, zero_below
+from ottava._kernels.window import Window, get, get_vector, half, own_window, window_at, zero_below
 from ottava._records import Stash
 
 # Not None, because Triton 3.6 cannot ask `is None` of a tuple that holds a None.
@@ -21,7 +21,7 @@ class Epilogue(NamedTuple):
 
     linear           bias, dropout, residual. With a bias, the sink takes plain rows only
     activate, gate   bias, write `stash`, activation. `gate` takes a tile from each half of its input
-    backward         multiply by the derivative of the activation at `stash`
+    backward         multiply by the derivative of the activation at `stash`. If that is gated, there are two results
     """
 
     kind: str = "linear"
@@ -114,3 +114,28 @@ def epilogue_kernel(
     else:
         tiles = (expand(get_stash(source, at)),)
     close_sink(sink, finish(steps, sink, at, tiles, fetch(steps, at), open_sink(sink), no_peaks(at)))
+
+
+@Kernel
+def half_gate_backward_kernel(
+    source: tl.tensor,
+    steps: Epilogue,
+    sink: Sink,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """A gated `backward`, with a program for each of a tile's two results. Neighbours share their loads in L2.
+
+    With both results of a 128 x 128 tile in its registers, a program would have a processor to itself, and so leave
+    memory idle while it computes.
+    """
+    COARSE: tl.constexpr = steps.precision == "bfloat16"
+    tile, which, across = tl.program_id(0) // 2, tl.program_id(0) % 2, tl.cdiv(width, COLUMNS)
+    at = window_at(tile // across * ROWS, tile % across * COLUMNS, tokens, width, ROWS, COLUMNS, WARPS)
+    a, b = expand(get_stash(steps.stash, half(at, 0))), expand(get_stash(steps.stash, half(at, 1)))
+    grad_a, grad_b = gate_backward(steps.activation, a, b, get(source, at).to(tl.float32), COARSE)
+    result = tl.where(which == 0, grad_a, grad_b)
+    close_sink(sink, emit(sink, half(at, which), result, open_sink(sink), no_peaks(at)))

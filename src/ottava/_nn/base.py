@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava import _autograd, _device, _extra_state
-from ottava._fp8_weight import Fp8Weight, replace_contents
+from ottava._fp8_weight import Fp8Weight
 from ottava._main_grad import MainGrad
 from ottava._nn import checks
 from ottava._nn.compiled import Compilable
@@ -44,10 +44,10 @@ class Module(Parallel, Compilable):
                 self._reset_stored(name, parameter)
                 continue
             if parameter.is_meta:
-                meta, data = parameter, torch.empty_like(parameter, device=_device.default_device())
-                parameter = nn.Parameter(data, meta.requires_grad)
-                vars(parameter).update(vars(meta) | vars(parameter))
+                data = torch.empty_like(parameter, device=_device.default_device())
+                parameter = nn.Parameter(data, parameter.requires_grad)
                 setattr(self, name, parameter)
+                self._put_marks()
             with torch.no_grad(), self._own_randomness():
                 initialize(parameter)
 
@@ -61,13 +61,16 @@ class Module(Parallel, Compilable):
         """An initializer is often a lambda. That must not stop a module from being pickled."""
         return super().__getstate__() | {"_initializers": _Initializers(self._initializers)}
 
+    def _reads_only_parameters(self) -> bool:
+        return all(name in self._parameters for name in self._initializers)
+
     def _reset_stored(self, name: str, weight: Fp8Weight) -> None:
         device = _device.default_device() if weight.is_meta else weight.device
         data = torch.empty(weight.shape, dtype=weight.dtype, device=device)
         with self._own_randomness():
             self._initializers[name](data)
         if weight.is_meta:
-            replace_contents(weight, weight.changed_like(data))
+            weight.move_like(data)
         weight.detach().copy_(data)
         if weight.get_high_precision_init_val() is not None:
             weight._initial = data.cpu()
@@ -199,5 +202,5 @@ def results(output: Tensor, return_bias: bool, bias: Tensor | None, normalized: 
     """`(output, bias, normalized)` without the absent ones, or `output` alone."""
     extras = [] if normalized is None else [normalized]
     if return_bias:
-        extras.insert(0, output.new_empty(0) if bias is None else bias.to(output.dtype))
+        extras.insert(0, output.new_empty(0) if bias is None else bias.to(output.dtype, copy=True))  # FSDP frees it.
     return (output, *extras) if extras else output

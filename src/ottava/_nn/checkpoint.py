@@ -48,7 +48,10 @@ def checkpoint(
             return function(*args, **kwargs)
     if distribute_saved_activations:
         _device.warn_once("distribute_saved_activations has no effect: each rank keeps the whole input of a checkpoint")
-    if not torch.compiler.is_compiling():  # The compiler traces `function` once, and recomputes from its graph.
+    recompute = stock.checkpoint
+    if get_rng_state_tracker is not None and torch.compiler.is_compiling():  # A graph cannot replay a tracker.
+        recompute = torch.compiler.disable(recompute)
+    if get_rng_state_tracker is not None or not torch.compiler.is_compiling():
         function = _Replayed(function, get_rng_state_tracker)
     count, keywords = len(args), tuple(kwargs)
 
@@ -60,7 +63,7 @@ def checkpoint(
     options: dict[str, Any] = {"determinism_check": determinism_check, "debug": debug}
     if context_fn is not stock.noop_context_fn:
         options["context_fn"] = context_fn
-    return stock.checkpoint(run, on_this_gpu, *args, *kwargs.values(), use_reentrant=False, early_stop=False, **options)
+    return recompute(run, on_this_gpu, *args, *kwargs.values(), use_reentrant=False, early_stop=False, **options)
 
 
 class _Replayed:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import operators
+from ottava._version import __version__
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -29,6 +30,10 @@ class Compilable(nn.Module):
         super().__setstate__(state)
         self._handle = operators.handle_for(self)
 
+    def _reads_only_parameters(self) -> bool:
+        """Pruning, for one, puts a tensor that it computes in a parameter's place."""
+        return True
+
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         """`x` is the first tensor among the arguments."""
         return [x.shape]
@@ -43,11 +48,11 @@ def one_operator(forward: _F) -> _F:
     positional = code.co_varnames[1 : code.co_argcount]
     operators.FORWARDS[name] = forward
 
-    @functools.wraps(forward)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)
         arguments = dict(zip(positional[: len(args)], args, strict=True)) | kwargs
+        arguments = {key: arguments[key] for key in positional if key in arguments} | arguments
         tensors: list[Tensor] = []
         integers: list[int] = []
         layout = [(key, _encode(value, tensors, integers)) for key, value in arguments.items()]
@@ -59,12 +64,13 @@ def one_operator(forward: _F) -> _F:
         shapes = self._result_shapes(x, arguments)
         tensors += [operators.follow(self, path) for path in names]
         learned = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-        call = repr((name, layout, names, [len(shape) for shape in shapes], learned))
+        call = repr((__version__, name, layout, names, [len(shape) for shape in shapes], learned))
         sizes, dtype = [size for shape in shapes for size in shape], self._result_dtype(x, mixed)
         results = torch.ops.ottava.call(self._handle, call, tensors, integers, sizes, dtype, mixed)
         return results[0] if len(results) == 1 else tuple(results)
 
-    return cast(_F, wrapper)
+    wrapper.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__)  # Recompiles are limited for each code.
+    return cast(_F, functools.wraps(forward)(wrapper))
 
 
 def _encode(value: Any, tensors: list[Tensor], integers: list[int]) -> Any:
@@ -81,8 +87,10 @@ def _encode(value: Any, tensors: list[Tensor], integers: list[int]) -> Any:
     return (value,) if value is None or isinstance(value, bool | float | str) else "?"
 
 
-def _parameter_names(module: nn.Module) -> list[str] | None:
-    """Frozen FP8 weights stay out of the graph. None means that one is not frozen."""
+def _parameter_names(module: Compilable) -> list[str] | None:
+    """Frozen FP8 weights stay out of the graph. None means that the call may learn something that the graph lacks."""
+    if operators.has_hooks_inside(module) or not module._reads_only_parameters():
+        return None
     names = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if type(parameter) is not Fp8Weight:

@@ -117,8 +117,9 @@ class MultiheadAttention(Parallel, Composite):
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output and input_layernorm
         self.qk_norm_before_rope = qk_norm_before_rope
         self.q_norm, self.k_norm = (_qk_norm(qk_norm_type, dim, qk_norm_eps, params_dtype, device) for _ in range(2))
-        for parameter in self.parameters() if parallel.size > 1 else ():  # Each rank's heads give part of its gradient.
-            vars(parameter).update(sequence_parallel=True)
+        for norm in (self.q_norm, self.k_norm):
+            if norm is not None and parallel.size > 1:  # Each rank's heads give only part of its gradients.
+                norm._mark(("weight", "bias"), sequence_parallel=True)
 
         shared: dict[str, Any] = {"bias": bias, "params_dtype": params_dtype, "device": device}
         shared |= ranks | {"fuse_wgrad_accumulation": fuse_wgrad_accumulation}

@@ -42,8 +42,8 @@ class _Norm(Module):
         self._add_parameter("weight", shape, gain_initializer(zero_centered_gamma), dtype or params_dtype, device)
         if self._centered:
             self._add_parameter("bias", shape, nn.init.zeros_, dtype or params_dtype, device)
-        for parameter in self.parameters() if sequence_parallel is not None else ():
-            vars(parameter).update(sequence_parallel=sequence_parallel)
+        if sequence_parallel is not None:
+            self._mark(("weight", "bias"), sequence_parallel=sequence_parallel)
 
     @one_operator
     def forward(self, input: Tensor) -> Tensor:

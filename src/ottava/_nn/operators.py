@@ -7,9 +7,10 @@ and lives as long as a ticket that the compiler saves in its place.
 import ast
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,21 @@ def handle_for(module: nn.Module) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
+def has_hooks_inside(module: nn.Module) -> bool:
+    return any(_torch_internals.has_hooks(child) or has_hooks_inside(child) for child in module.children())
+
+
+class _Thread(threading.local):
+    running = False
+
+
+_thread = _Thread()
+
+
+def is_running() -> bool:
+    return _thread.running
+
+
 def follow(module: Any, path: str) -> Any:
     for name in path.split("."):
         module = getattr(module, name)
@@ -39,6 +55,7 @@ def follow(module: Any, path: str) -> Any:
 
 
 class _Call(NamedTuple):
+    version: str  # The compiler keeps graphs on disk, and must not take another release's for this one's.
     forward: str
     layout: list[tuple[str, Any]]
     parameters: list[str]
@@ -116,7 +133,7 @@ class _Sources(torch.autograd.Function):
 @contextmanager
 def _using(module: nn.Module, names: list[str], tensors: Sequence[Tensor]) -> Iterator[None]:
     """Put `tensors` in place of these parameters, with their attributes, such as `main_grad`."""
-    replaced = []
+    replaced, _thread.running = [], True
     try:
         for path, tensor in zip(names, tensors, strict=True):
             parent, _, name = path.rpartition(".")
@@ -125,8 +142,16 @@ def _using(module: nn.Module, names: list[str], tensors: Sequence[Tensor]) -> It
             tensor.__dict__, table[name] = table[name].__dict__, tensor
         yield
     finally:
+        _thread.running = False
         for table, name, parameter in reversed(replaced):
             table[name] = parameter
+
+
+def _autocast(kind: str, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """As it was when the call was traced."""
+    if dtype is None and not torch.is_autocast_enabled(kind):
+        return nullcontext()
+    return torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def _forward(
@@ -139,13 +164,18 @@ def _forward(
     dtype: torch.dtype,
     mixed: torch.dtype | None,
 ) -> list[Tensor]:
-    """The ticket, and then the results. `x`, the first tensor, tells a recompute whose random numbers to replay."""
+    """The ticket, and then the results.
+
+    `x` is empty. It tells a recompute whose random numbers to replay, and keeps two equal calls from being merged.
+    """
     module, parsed, pending = _modules[int(handle)], _parsed(call), _Pending(tensors)
     learned, count = [index for index, flag in enumerate(parsed.learned) if flag], len(tensors) - len(parsed.parameters)
+    if has_hooks_inside(module):
+        raise RuntimeError("A hook was added inside a compiled module. Call torch.compiler.reset() after adding it")
     weakly: Any = weakref.proxy(pending)  # Its graph holds the hooks, and the collector cannot see through a graph.
     with (
         _torch_internals.eager_inside_operator(differentiable=bool(learned)),
-        torch.autocast(x.device.type, mixed, enabled=mixed is not None, cache_enabled=False),
+        _autocast(x.device.type, mixed),
         saved_tensors_hooks(functools.partial(_Pending.pack, weakly), functools.partial(_Pending.unpack, weakly)),
     ):
         given = [tensor.detach() for tensor in tensors]
@@ -198,7 +228,9 @@ def _backward_like(ticket: Tensor, call: str, tensors: list[Tensor], grads: list
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, handle: Tensor, call: str, options: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ticket, *results = torch.ops.ottava.forward(handle, call, tensors[0], tensors, *options)
+        ticket, *results = torch.ops.ottava.forward(
+            handle, call, torch.empty(0, device=tensors[0].device), tensors, *options
+        )
         ctx.call = call
         ctx.save_for_backward(ticket, *tensors)
         return tuple(results)

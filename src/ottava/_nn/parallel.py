@@ -1,10 +1,11 @@
 """What a module needs for tensor parallelism: its group, marks on its parameters, and randomness of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from ottava._parallel import ALONE, TensorParallel
 
@@ -13,6 +14,7 @@ _SHARED_RANDOMNESS = nullcontext()
 
 class Parallel(nn.Module):
     _parallel = ALONE
+    _marks: Mapping[str, dict[str, Any]] = MappingProxyType({})
     get_rng_state_tracker: Callable[[], Any] | None = None
     rng_tracker_name: str | None = None
 
@@ -47,12 +49,32 @@ class Parallel(nn.Module):
     # Trainers read these marks, which are Megatron-LM's.
 
     def _mark_sharded(self, dim: int, *names: str) -> None:
-        for name in names:
-            if (parameter := self._parameters.get(name)) is not None:
-                vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
+        self._mark(names, tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
 
     def _mark_replicated(self, *names: str) -> None:
         """Under sequence parallelism each rank has only its own tokens' part of these gradients."""
-        for name in names if self._parallel.sequence else ():
+        if self._parallel.sequence:
+            self._mark(names, sequence_parallel=True)
+
+    def _mark(self, names: Iterable[str], **marks: Any) -> None:
+        self._marks = {**self._marks, **dict.fromkeys(names, marks)}
+        self._put_marks()
+
+    def _put_marks(self) -> None:
+        """Copying, `to_empty` and loading by assignment all make new parameters, which have none."""
+        for name, marks in self._marks.items():
             if (parameter := self._parameters.get(name)) is not None:
-                vars(parameter).update(sequence_parallel=True)
+                vars(parameter).update(marks)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._put_marks()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._put_marks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._put_marks()

@@ -49,8 +49,17 @@ class Scaled(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         stored.save(self, destination, prefix)
 
+    def _check_saved(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """Raise ValueError for any scales that would fail to load."""
+        for name, parameter in self.named_parameters(recurse=False):
+            stored.saved_weight(state_dict, prefix + name, parameter.dtype)
+        try:
+            self._scaling.check(_extra_state.decode(state_dict.get(prefix + "_extra_state")))
+        except ValueError as error:
+            raise ValueError(f"{error} Its key is {prefix}_extra_state.") from error
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        check_saved(self, state_dict, prefix)
+        _check_all(self, state_dict, prefix)
         stored.prepare_load(self, state_dict, prefix, metadata.get("assign_to_params_buffers", False))
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
@@ -59,18 +68,11 @@ class Composite(Compilable):
     """A module that checks the state of all its children before it loads that of any."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        check_saved(self, state_dict, prefix)
+        _check_all(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def check_saved(root: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
-    """Raise ValueError for any scales under `root` that would fail to load."""
+def _check_all(root: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
     for name, module in root.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
         if isinstance(module, Scaled):
-            start = name and f"{name}."
-            for key, parameter in module.named_parameters(recurse=False):
-                stored.saved_weight(state_dict, start + key, parameter.dtype)
-            try:
-                module._scaling.check(_extra_state.decode(state_dict.get(start + "_extra_state")))
-            except ValueError as error:
-                raise ValueError(f"{error} Its key is {start}_extra_state.") from error
+            module._check_saved(state_dict, name and f"{name}.")

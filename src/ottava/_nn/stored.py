@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava._fp8_weight import E4M3, Fp8Weight, replace_contents, scales_shape
+from ottava._fp8_weight import E4M3, Fp8Weight, scales_shape
 from ottava._records import Cast
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
@@ -22,6 +22,7 @@ def save(module: nn.Module, destination: dict[str, Any], prefix: str) -> None:
     for name, weight in stored_weights(module).items():
         destination[prefix + name] = weight.codes.contiguous()
         destination[prefix + name + SCALES] = weight.inverse_scales.contiguous()
+        vars(module).setdefault(name + SCALES, None)  # A distributed checkpoint looks each key up on its module.
 
 
 def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) -> Fp8Weight | None:
@@ -70,4 +71,4 @@ def moved_apart(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterat
     for weight in weights.values():
         probe = change(torch.empty(0, dtype=weight.dtype, device=weight.device))
         if (probe.device, probe.dtype) != (weight.device, weight.dtype):
-            replace_contents(weight, weight.changed_like(probe))
+            weight.move_like(probe)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ottava import _device, _torch_internals
 from ottava._scaling.eager import not_compiled
-from ottava._scaling.scales import Before, Due, Scales, abandon, update
+from ottava._scaling.scales import NO_GROUP, Before, Due, Scales, abandon, update
 from ottava._scaling.sharing import Sharing
 from ottava.recipe import DelayedScaling, Recipe
 
@@ -33,7 +33,7 @@ class Span:
         self.end: int | None = None
         self.due: dict[Scales, Due] = {}
         self.undo: list[Callable[[], None]] = []  # For the changes that cannot wait for the end, should it fail.
-        self.sharing: Sharing | None = None
+        self.sharings: dict[Any, Sharing] = {}  # By group.
         self._before: dict[Scales, Before] = {}
 
     def made(self, node: int) -> bool:
@@ -53,16 +53,19 @@ class Span:
             abandon(due)
             for restore in reversed(undo):
                 restore()
-        elif self.sharing is None:
+        elif not self.sharings:
             self._before = update(due)
         elif not (in_graph and any(_device.is_capturing(scales.device) for scales in due)):
-            self._before = update(self.sharing.exchange(due))
+            for sharing in self.sharings.values():
+                due = sharing.exchange(due)
+            self._before = update(due)
 
 
 class Region(NamedTuple):
     settings: Settings
     span: Span
     training: bool  # Whether calls record their amaxes.
+    group: Any  # The ranks that they share them with.
 
     def may_recompute(self) -> bool:
         """Whether a call made now can have a backward pass, as one in a reentrant checkpoint's first pass can."""
@@ -139,9 +142,13 @@ class autocast(ContextDecorator):
         else:
             training = torch.is_grad_enabled() or self._calibrating
         span = Span() if outer is None else outer.span
-        if training and span.sharing is None and span.backward_pass == -1:  # Not every rank need recompute.
-            span.sharing = Sharing.asked_for(recipe, self._group, self._emulate)
-        _stack.regions.append(Region(Settings(recipe, self._lean, self._emulate, self._calibrated), span, training))
+        group = NO_GROUP
+        shares = training and span.backward_pass == -1  # Not every rank need recompute.
+        if shares and (sharing := Sharing.asked_for(recipe, self._group, self._emulate)):
+            group = span.sharings.setdefault(self._group, sharing).group
+        _stack.regions.append(
+            Region(Settings(recipe, self._lean, self._emulate, self._calibrated), span, training, group)
+        )
 
     @not_compiled
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

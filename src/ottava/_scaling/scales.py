@@ -12,6 +12,8 @@ from ottava._ops.twins.scales import next_scale, rolled
 from ottava._records import Update
 from ottava.recipe import DelayedScaling
 
+ANY_GROUP, NO_GROUP = "any", "none"
+
 
 class Scales:
     """`scale [slots]` and `amax_history [length, slots]`, which are updated in place. Row 0 collects this step's amax.
@@ -24,6 +26,8 @@ class Scales:
         self.touched: set[int] = set()  # The slots that have been given an amax since the last update.
         self.stale = False  # Training has gone on in another precision since the last update.
         self.calibrated = False  # Row 0 holds amaxes from high precision, which are to become scales before any use.
+        self.group: Any = ANY_GROUP  # The ranks that it shared its amaxes with when it last ran.
+        self.warmed_elsewhere = False  # Other ranks' amaxes may have warmed it since `cold` was last read back.
         self.waiting: Due | None = None  # An update that waits for the amaxes of the other ranks.
         self.fp8_max: float | None = None  # That of the last update, if it is known.
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
@@ -45,6 +49,9 @@ class Scales:
         self._history.copy_(value)
 
     def in_hand(self, slot: int) -> bool:
+        if self.warmed_elsewhere and slot in self.cold and not _device.is_capturing(self.device):
+            self.cold -= {index for index, scale in enumerate(self._scale.tolist()) if scale != 1}
+            self.warmed_elsewhere = False
         return self.stale or slot in self.cold
 
     def fit(self, length: int, device: torch.device) -> None:
@@ -85,6 +92,7 @@ class Scales:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         scale, history, cold, self.stale, self.fp8_max, *calibrated = state  # Older pickles lack the last.
         self.cold, self.touched, self.calibrated, self.waiting = set(cold), set(), any(calibrated), None
+        self.group, self.warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)
 
 
@@ -117,6 +125,7 @@ def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
     for scales, how in due.items():
         if scales.touched:  # If not, it is here for what other ranks have seen.
             scales.stale, scales.fp8_max = False, how.fp8_max
+        scales.warmed_elsewhere = scales.fp8_max is None
         scales.touched.clear()
         scales.calibrated, scales.waiting = False, None
         algorithm = how.recipe.amax_compute_algo
@@ -142,7 +151,7 @@ def abandon(due: dict[Scales, Due]) -> None:
 
 
 def _notice_warm_slots(waiting: list[Scales]) -> None:
-    """The only place where the host waits for the GPU. It is not reached once every slot in use is warm."""
+    """The host waits for the GPU here. This is not reached once every slot in use is warm."""
     for scales in waiting:
         if _device.is_capturing(scales.device):
             _device.warn_once(
@@ -161,12 +170,14 @@ _AMAX_ALGORITHMS: dict[object, Callable[[Tensor], Tensor]] = {
 
 @torch.no_grad()
 def _update_by_callbacks(scales: Scales, how: Due) -> None:
-    """As in Transformer Engine, every slot's history moves on here, used or not."""
+    """As in Transformer Engine, every slot's history moves on here, used or not, unless none has an amax."""
     algorithm, custom_scale = how.recipe.amax_compute_algo, how.recipe.scaling_factor_compute_algo
     amax = (algorithm if callable(algorithm) else _AMAX_ALGORITHMS[algorithm])(scales.amax_history)
     if custom_scale is None:
-        scales.scale = next_scale(amax.float(), scales.scale, how.limit)
+        scale = next_scale(amax.float(), scales.scale, how.limit)
     else:
         scale = custom_scale(amax, scales.scale.clone(), how.fp8_max, how.recipe)
-        scales.scale = torch.where(scale.isfinite() & (scale > 0), scale, scales.scale)  # Unused slots divide by zero.
-    scales.amax_history = rolled(scales.amax_history)
+        scale = torch.where(scale.isfinite() & (scale > 0), scale, scales.scale)  # Unused slots divide by zero.
+    used = scales.newest.any()
+    scales.scale = torch.where(used, scale, scales.scale)
+    scales.amax_history = torch.where(used, rolled(scales.amax_history), scales.amax_history)

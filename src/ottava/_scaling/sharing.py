@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ottava._scaling.scales import Due, Scales
+from ottava._scaling.scales import ANY_GROUP, Due, Scales
 from ottava._torch_internals import maximum_in_place
 from ottava.recipe import DelayedScaling, Recipe
 
@@ -53,6 +53,8 @@ class Sharing(NamedTuple):
         buffer, rows, places = torch.zeros(_PLACES, 2, _SLOTS, dtype=torch.float32, device=device), [], []
         for number, member in list(_members.items()):
             for direction, scales in enumerate(member.scales_to_share(self.recipe.amax_history_len, device)):
+                if scales.group is not self.group and scales.group != ANY_GROUP:
+                    continue
                 rows.append(scales.newest)
                 places.append(buffer[number % _PLACES, direction, : len(scales.slot_amaxes)])
                 usual = Due(self.recipe, self.recipe.fp8_format.value[direction], self.emulate)

@@ -16,7 +16,7 @@ from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role
 from ottava._scaling.quantizers import gemm_plan, runnable
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.replay import Call, CallLog
-from ottava._scaling.scales import Due, Scales, update
+from ottava._scaling.scales import ANY_GROUP, NO_GROUP, Due, Scales, update
 from ottava.recipe import DelayedScaling, Recipe
 
 # Transformer Engine's layout. Each GEMM has forward slots for its input, weight and output, and backward slots for
@@ -79,6 +79,8 @@ class ModuleScaling:
                 for scales in self.both_scales():
                     if region is not None and not scales.stale:
                         region.span.undo.append(partial(setattr, scales, "stale", False))
+                    if scales.waiting:  # That update is of an older step, and must not make them fresh.
+                        scales.touched.clear()
                     scales.stale = True
         if is_first_microbatch:
             self._clear_caches()
@@ -198,6 +200,7 @@ class ModuleScaling:
         if region is not None and training:
             region.span.due[forward] = Due(recipe, forward_max, settings.emulate)
             forward.touched.update(slots)
+            forward.group = backward.group = region.group
 
         def forward_cast(slot: int) -> Cast:
             # A call that records nothing still runs the kernels that do, because others could round differently.
@@ -206,8 +209,7 @@ class ModuleScaling:
             return _attached(casts.input, None if slot in in_hand else values[slot], amax)
 
         due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in
-        span = original.span if original else region.span if region else None
-        shared = span is not None and span.sharing is not None
+        shared = backward.group not in (ANY_GROUP, NO_GROUP)
 
         def one_gemm(gemm: int) -> GemmPlan:
             first = _FORWARD_SLOTS * gemm
