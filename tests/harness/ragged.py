@@ -26,8 +26,8 @@ from ottava._autograd import running
 from ottava._kernels import launch
 from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
-from ottava._ops import fused
-from ottava._ops.fused import tape
+from ottava._ops import fused, twins
+from ottava._ops.fused import cublas, tape
 from ottava._records import Cast, Want
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
@@ -196,6 +196,15 @@ CASES = {
 }
 
 
+def product_on_the_cpu(a, b, dtype, promote, bias=None):
+    operands = (matrix._replace(data=matrix.data.cpu(), scales=_moved(matrix.scales)) for matrix in (a, b))
+    return twins.gemm(*operands, dtype, "promoted", _moved(bias)).to(a.data.device)
+
+
+def _moved(tensor):
+    return None if tensor is None else tensor.cpu()
+
+
 def run(names, on_gpu):
     """The kernels that these cases launch."""
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
@@ -203,6 +212,7 @@ def run(names, on_gpu):
         if on_gpu:
             chip = _device.chip(0)._replace(processors=PROCESSORS)
             monkeypatch.setattr(_device, "chip", lambda index: chip)
+            monkeypatch.setattr(cublas, "product", product_on_the_cpu)  # cuBLAS's kernels crash under racecheck.
         else:
             pose_idly(monkeypatch)
         monkeypatch.setattr(running, "_SMALL", 0)  # A tape puts several tensors in one allocation.

@@ -28,13 +28,15 @@ class Tile(NamedTuple):
         return ceil_div(tokens, self.rows) * ceil_div(width, self.columns)
 
 
-def tile_for(cast: Cast | None, halved: bool = False) -> Tile:
+def tile_for(cast: Cast | None, halved: bool = False, columns_only: bool = False) -> Tile:
     """A `halved` tile is for a kernel that holds several values for each element.
 
-    Gluon's layout spares a transpose the trip through shared memory, but Triton's finds a block's amax sooner.
+    Gluon's layout spares a transpose the trip through shared memory, but Triton's finds the amaxes of a row's
+    strips sooner.
     """
     if cast is not None and cast.block:
-        return Tile(Options(num_warps=8), Const(BLOCK), Const(BLOCK))
+        gluon = launch.GLUON and (columns_only or cast.block == 2)
+        return Tile(Options(num_warps=8, gluon=gluon), Const(BLOCK), Const(BLOCK))
     return Tile(Options(gluon=launch.GLUON), Const(64 if halved else 128), Const(STASH_GROUP))
 
 
