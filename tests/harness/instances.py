@@ -17,8 +17,9 @@ import ottava
 from harness.posing import pose_as
 from ottava._kernels import launch
 from ottava._kernels.launch import Signature
+from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import fused
-from ottava._records import Matrix, Want
+from ottava._records import Cast, Matrix, Stash, Want
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 GPT = {"hidden_dropout": 0.1}
@@ -65,7 +66,10 @@ def workload(capability):
     if capability == 90:
         train(LLAMA, DelayedScaling(), "lean", steps=2)
         train(GPT, Float8BlockScaling())
-        train(LLAMA, Float8BlockScaling())
+        weight = torch.zeros(128, 256, dtype=torch.bfloat16)
+        want = Want(Cast(torch.float8_e4m3fn, 448.0, block=1), columns=True)
+        rows = fused.cast(weight, weight.dtype, want).rows
+        fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], Stash(weight), want)
     launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
     train(GPT, DelayedScaling() if capability >= 89 else None)
 

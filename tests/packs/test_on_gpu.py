@@ -37,7 +37,19 @@ def test_a_pack_serves_training_and_200_lengths_with_no_compiler(tmp_path, devic
     if not _device.path(device).kernels:
         pytest.skip("this GPU runs no kernels")
     arch = "{}.{}".format(*torch.cuda.get_device_capability(device))
-    build = [sys.executable, "-m", "ottava", "kernels", "build", "--arch", arch]
+    build = [
+        sys.executable,
+        "-m",
+        "ottava",
+        "kernels",
+        "build",
+        "--arch",
+        arch,
+        "--weights",
+        "fp32",
+        "--weights",
+        "bf16",
+    ]
     subprocess.run(build, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
     pack = tmp_path / "ottava-kernels.pack"
     assert sum(len(code.cubin) for code in archive.decode(pack.read_bytes()).instances.values()) < 3e6
