@@ -73,6 +73,15 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, c
     return torch._scaled_dot_product_flash_attention(query, key, value, dropout, causal, scale=scale)[0]
 
 
+class Function(torch.autograd.Function):
+    @classmethod
+    def apply(cls, *args: Any) -> Any:  # type: ignore[override]
+        """Without PyTorch's pass over the arguments for `torch.func`, unless that is in use."""
+        if torch._C._are_functorch_transforms_active():
+            return super().apply(*args)
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
 def take_saved_tensors(ctx: Any) -> tuple[Any, ...]:
     """Unless the graph is retained, the node lets go of them, so that each is freed as soon as it has been used."""
     saved = ctx.saved_tensors

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava import _ops
+from ottava import _ops, _torch_internals
 from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
@@ -117,7 +117,7 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
     return *grads, weight2_grad, bias2_grad
 
 
-class _MLP(torch.autograd.Function):
+class _MLP(_torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, spec: _Spec, gemms: tuple[GemmPlan, ...], *tensors: Any) -> Tensor:
         x, gamma, beta, weight1, bias1, weight2, bias2, seed, *rest = tensors

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava import _ops
+from ottava import _ops, _torch_internals
 from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
@@ -90,7 +90,7 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
     return tuple(opening.backward(ops, plan, first, forms, dtype, bypass, [sums], needs))
 
 
-class _Projection(torch.autograd.Function):
+class _Projection(_torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, spec: _Spec, gemm: GemmPlan, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
         (x, gamma, beta, weight), rest = tensors[:4], tensors[9:]

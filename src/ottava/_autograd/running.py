@@ -33,5 +33,7 @@ def run(one_pass: Pass, spec: Any, gemms: tuple[GemmPlan, ...], tensors: list[An
 
 
 def for_backward(gemm: GemmPlan, casts_gradient: bool) -> GemmPlan:
+    if gemm.live_grad is None and gemm.cache is None and gemm.shared is None:
+        return gemm
     grad = gemm.live_grad() if casts_gradient and gemm.live_grad is not None else gemm.grad
     return GemmPlan(gemm.input, gemm.weight, grad, gemm.accumulation, watch=gemm.watch)

@@ -143,9 +143,11 @@ class LayerNormMLP(GemmModule):
             self._parallel.check(x, scattered=False)
         return x, norm, fc1, fc2
 
-    def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> tuple[Any, Any, Any, Any, Any, Any]:
-        """The leading arguments of `_autograd.mlp`."""
-        x, norm, fc1, fc2 = self._checked(x)
+    def _operands(
+        self, x: Tensor, is_first_microbatch: bool | None, checked: Any = None
+    ) -> tuple[Any, Any, Any, Any, Any, Any]:
+        """The leading arguments of `_autograd.mlp`. `checked` is what `_checked` gave for a tensor like `x`."""
+        x, norm, fc1, fc2 = self._checked(x) if checked is None else (x, *checked[1:])
         plan = self._plan(x, fc1[0], is_first_microbatch)
         if self.fuse_wgrad_accumulation:
             weights = ([fc1[0]], 1 + self._activation.gated), ([fc2[0]], 1)

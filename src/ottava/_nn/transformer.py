@@ -225,8 +225,8 @@ class TransformerLayer(Parallel, Composite):
             "inference_params": inference_params,
         }
         mlp = self.layernorm_mlp
-        if checks.can_bypass(mlp, LayerNormMLP):  # Before attention launches anything. A hook may bring the weights.
-            mlp._checked(x)
+        # Before attention launches anything. A hook may bring the weights.
+        checked = mlp._checked(x) if checks.can_bypass(mlp, LayerNormMLP) else None
         if self.parallel_attention_mlp:
             both = self.self_attention(x, **options) + mlp(x, is_first_microbatch=is_first_microbatch)
             return _join(x, both, rate, drop_path)
@@ -243,8 +243,9 @@ class TransformerLayer(Parallel, Composite):
                 "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
             }
             x = _attend(self.inter_attention, x, options, rate, None)
-        if drop_path is None and checks.can_bypass(mlp, LayerNormMLP) and mlp._is_fusable():
-            x = _autograd.mlp(*mlp._operands(x, is_first_microbatch), rate, residual=True)
+        if drop_path is None and checked is not None and mlp._is_fusable():
+            alike = (x.shape, x.dtype, x.device) == (checked[0].shape, checked[0].dtype, checked[0].device)
+            x = _autograd.mlp(*mlp._operands(x, is_first_microbatch, checked if alike else None), rate, residual=True)
         else:
             x = _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate, drop_path)
         return self.layernorm(x) if self.output_layernorm else x

@@ -13,9 +13,10 @@ from ottava._scaling.region import Settings
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MMParams, Recipe
 
 
-def _casts(recipe: Recipe, headroom: float = 1.0, power_of_two: bool = False, block: int = 0) -> tuple[Cast, Cast]:
-    grad_dtype = torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else torch.float8_e4m3fn
-    forward_max, grad_max = recipe.fp8_format.value
+@functools.lru_cache(maxsize=64)
+def _casts(fp8_format: Format, headroom: float = 1.0, power_of_two: bool = False, block: int = 0) -> tuple[Cast, Cast]:
+    grad_dtype = torch.float8_e5m2 if fp8_format is Format.HYBRID else torch.float8_e4m3fn
+    forward_max, grad_max = fp8_format.value
     return (
         Cast(torch.float8_e4m3fn, forward_max / headroom, 0.0, power_of_two, block),
         Cast(grad_dtype, grad_max / headroom, 0.0, power_of_two, block),
@@ -27,18 +28,18 @@ def _accumulate(choice: MMParams | None, default: Accumulate) -> Accumulate:
 
 
 def _delayed(recipe: DelayedScaling) -> GemmPlan:
-    forward, grad = _casts(recipe, headroom=2.0**recipe.margin)
+    forward, grad = _casts(recipe.fp8_format, headroom=2.0**recipe.margin)
     return GemmPlan(forward, forward, grad)
 
 
 def _current(recipe: Float8CurrentScaling) -> GemmPlan:
-    forward, grad = _casts(recipe, power_of_two=bool(recipe.use_power_2_scales))
+    forward, grad = _casts(recipe.fp8_format, power_of_two=bool(recipe.use_power_2_scales))
     choices = recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad
     return GemmPlan(forward, forward, grad, Accumulation(*map(_accumulate, choices, Accumulation())))
 
 
 def _block(recipe: Float8BlockScaling) -> GemmPlan:
-    forward, grad = _casts(recipe, power_of_two=not recipe.use_f32_scales, block=1)
+    forward, grad = _casts(recipe.fp8_format, power_of_two=not recipe.use_f32_scales, block=1)
     weight = forward._replace(block=recipe.w_block_scaling_dim)
     return GemmPlan(forward, weight, grad, Accumulation("promoted", "promoted", "promoted"))
 

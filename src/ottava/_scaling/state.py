@@ -22,7 +22,9 @@ from ottava.recipe import DelayedScaling, Recipe
 # Transformer Engine's layout. Each GEMM has forward slots for its input, weight and output, and backward slots for
 # the gradients of its output and input.
 _FORWARD_SLOTS, _BACKWARD_SLOTS = 3, 2
+_FORWARD_ROLES: tuple[Role, ...] = "input", "weight"
 _NO_REGION = Settings()
+_HIGH_PRECISION = GemmPlan()
 _NO_SLOTS: frozenset[int] = frozenset()
 _NESTED = "Under autocast, checkpoints nest only if each has use_reentrant=False"
 
@@ -49,6 +51,8 @@ class ModuleScaling:
     def __init__(self, gemms: int, default: Settings = _NO_REGION) -> None:
         self.meta: dict[str, Any] = {"num_gemms": gemms}
         self._gemms, self._default = gemms, default
+        self._slots = [_slot(gemm, role) for gemm in range(gemms) for role in _FORWARD_ROLES]
+        self._steady: tuple[Any, ...] = None, None, ()  # The plans of the last training step, and what they are for.
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
@@ -67,7 +71,7 @@ class ModuleScaling:
         ):
             recipe = None  # In decoding, rounding the input would save no time.
         self.latest = Latest(settings, recipe, device, tokens)
-        gemms = (GemmPlan() if recipe is None else gemm_plan(recipe),) * self._gemms
+        gemms = (_HIGH_PRECISION if recipe is None else gemm_plan(recipe),) * self._gemms
         if isinstance(recipe, DelayedScaling):
             gemms = self._delayed(gemms[0], recipe, settings, device, region, original)
         else:
@@ -144,7 +148,7 @@ class ModuleScaling:
         for scales in self.both_scales():
             if device not in (scales.device, torch.device("meta")):
                 scales.fit(scales.length, device)
-                self._log = CallLog()
+                self._log, self._steady = CallLog(), (None, None, ())
 
     def _original(self, region: Region | None) -> Call | None:
         """The call that this one recomputes, if it does."""
@@ -183,7 +187,7 @@ class ModuleScaling:
             scales.fit(recipe.amax_history_len if training else scales.length, device)
         forward_max, backward_max = recipe.fp8_format.value
         self.meta["fp8_max_fwd"], self.meta["fp8_max_bwd"] = forward_max, backward_max
-        slots = [_FORWARD_SLOTS * gemm + operand for gemm in range(self._gemms) for operand in (0, 1)]
+        slots = self._slots
         if forward.calibrated:
             forward.touched.update(slots)
             update({forward: Due(recipe, forward_max, settings.emulate)})
@@ -192,7 +196,8 @@ class ModuleScaling:
         if original is not None:
             in_hand, values = original.in_hand, original.unrecorded or original.span.scales_used(forward)
         else:
-            in_hand, values = frozenset(filter(forward.in_hand, slots)), forward.slot_scales
+            warm = not forward.stale and forward.cold.isdisjoint(slots)
+            in_hand, values = _NO_SLOTS if warm else frozenset(filter(forward.in_hand, slots)), forward.slot_scales
             if region is not None and recomputable:
                 self._log.add(
                     Call(region.span, settings, in_hand, None if training else forward.scale.clone().unbind())
@@ -202,21 +207,27 @@ class ModuleScaling:
             forward.touched.update(slots)
             forward.group = backward.group = region.group
 
+        due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in
+        shared = backward.group not in (ANY_GROUP, NO_GROUP)
+        steady = training and original is None and not in_hand
+        if steady and self._steady[0] is values and self._steady[1] == (due, shared):
+            return self._steady[2]
+
         def forward_cast(slot: int) -> Cast:
             # A call that records nothing still runs the kernels that do, because others could round differently.
             unread = None if slot in in_hand and original is None and not recomputable else forward.unread
             amax = forward.slot_amaxes[slot] if training else unread
             return _attached(casts.input, None if slot in in_hand else values[slot], amax)
 
-        due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in
-        shared = backward.group not in (ANY_GROUP, NO_GROUP)
-
         def one_gemm(gemm: int) -> GemmPlan:
             first = _FORWARD_SLOTS * gemm
             live_grad = partial(_gradient_cast, casts.grad, backward, _BACKWARD_SLOTS * gemm, due, outer, shared)
             return GemmPlan(forward_cast(first), forward_cast(first + 1), casts.grad, casts.accumulation, live_grad)
 
-        return tuple(map(one_gemm, range(self._gemms)))
+        gemms = tuple(map(one_gemm, range(self._gemms)))
+        if steady:
+            self._steady = values, (due, shared), gemms
+        return gemms
 
     def _slot_counts(self) -> tuple[int, int]:
         return _FORWARD_SLOTS * self._gemms, _BACKWARD_SLOTS * self._gemms
