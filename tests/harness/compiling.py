@@ -1,0 +1,31 @@
+"""What the tests that compile kernels with no GPU share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+# The most shared memory that one block may have, in KiB, from NVIDIA's table of compute capabilities.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def kernels_in(folder):
+    sources = (path.read_text() for path in (TESTS.parent / "src/ottava" / folder).glob("*.py"))
+    return {part.split("(")[0] for source in sources for part in source.split("@Kernel\ndef ")[1:]}
+
+
+def compiled_to_fit(module, capability, *arguments):
+    """The instances that `python -m module` describes, once each is known to fit the chip and the launcher."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent / "src"), *sys.path])
+    command = [sys.executable, "-m", module, str(capability), *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    instances = [json.loads(line) for line in result.stdout.splitlines()]
+    for instance in instances:
+        assert instance["shared"] <= SHARED_KIB[capability] * 1024, instance
+        assert instance["parameters"] == instance["passed"], instance
+        assert instance["scratch"] == 0, instance
+    return instances
