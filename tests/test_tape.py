@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import ottava
-from ottava._autograd import running
+from ottava._nn import whole
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 tape = pytest.importorskip("ottava._ops.fused.tape")
+rooms = pytest.importorskip("ottava._ops.fused.slots")
 pytestmark = pytest.mark.filterwarnings("error::ottava.FallbackWarning")
 
 GPT = {"attention_dropout": 0.0}
@@ -24,10 +26,10 @@ def plays(monkeypatch):
     return calls
 
 
-def train(layer, recipe, memory, device, rotate):
+def train(layer, recipe, memory, device, rotate, steps):
     torch.manual_seed(1)
     seen = []
-    for _ in range(4):
+    for _ in range(steps):
         x = torch.randn(2, 12, 64, device=device).transpose(0, 1).requires_grad_()
         angles = torch.rand(12, 1, 1, 32, device=device) if rotate else None
         with torch.autocast(device.type, torch.bfloat16), ottava.autocast(bool(recipe), recipe=recipe, memory=memory):
@@ -37,27 +39,50 @@ def train(layer, recipe, memory, device, rotate):
 
 
 @pytest.mark.parametrize(
-    ("style", "recipe", "memory"),
+    ("style", "recipe", "memory", "blocks"),
     [
-        (GPT, None, "default"),
-        (GPT, DelayedScaling(amax_history_len=2), "default"),
-        (LLAMA, Float8CurrentScaling(), "lean"),
-        (LLAMA, Float8BlockScaling(), "default"),
+        (GPT, None, "default", 3),
+        (GPT | {"attention_dropout": 0.1}, DelayedScaling(amax_history_len=2), "default", 1),
+        (LLAMA, Float8CurrentScaling(), "lean", 1),
+        (LLAMA, Float8BlockScaling(), "default", 3),
     ],
 )
-def test_training_from_tapes(kernel_device, monkeypatch, plays, style, recipe, memory):
+def test_training_from_tapes(kernel_device, monkeypatch, plays, style, recipe, memory, blocks):
+    """A forward is played from the third step, or the fourth if the first finds scales. Its backward, two later."""
+    if blocks == 3:
+        monkeypatch.setattr(whole, "prepare", lambda *_: None)
     layer = ottava.TransformerLayer(64, 64, 2, fuse_qkv_params=style is LLAMA, device=kernel_device, **style)
-    taped = train(copy.deepcopy(layer), recipe, memory, kernel_device, style is LLAMA)
-    expected = 6 * (1 if isinstance(recipe, DelayedScaling) else 2)
-    assert len(plays) == expected
-    monkeypatch.setattr(running, "_SMALL", 0)
-    torch.testing.assert_close(taped, train(layer, recipe, memory, kernel_device, style is LLAMA), rtol=0, atol=0)
-    assert len(plays) == expected
+    run = recipe, memory, kernel_device, style is LLAMA, 5 + isinstance(recipe, DelayedScaling)
+    taped = train(copy.deepcopy(layer), *run)
+    assert len(plays) == blocks * (3 + 1)
+    monkeypatch.setattr("ottava._ops.fused.repeat", lambda function, *_: (function(), None))
+    torch.testing.assert_close(taped, train(layer, *run), rtol=0, atol=0)
+    assert len(plays) == blocks * (3 + 1)
+
+
+def test_a_recompute_from_a_tape_matches_an_original_that_had_none(kernel_device, plays):
+    module = ottava.LayerNormMLP(32, 32, device=kernel_device)
+    x = torch.randn(8, 32, device=kernel_device, requires_grad=True)
+    losses = [checkpoint(module, x, use_reentrant=False).sum() for _ in range(2)]
+    assert not plays
+    found = [torch.autograd.grad(loss, x) for loss in losses]
+    assert plays
+    torch.testing.assert_close(found, [torch.autograd.grad(module(x).sum(), x)] * 2, rtol=0, atol=0)
+
+
+def test_tensors_share_the_scratch_only_if_their_lives_do_not_meet():
+    sizes = [1000, 100, 3000, 600, 10, 10]
+    slots = [rooms.Slot((size,), (1,), torch.uint8, size) for size in sizes]
+    uses = {0: range(2), 1: range(1, 4), 2: range(2, 5), 3: range(5, 6), 4: range(1), 5: range(5, 6)}
+    moved, allocated = rooms.rehoused(slots, range(6), uses, handed=[4], bundled=[5, None, 4])
+    assert allocated == [4, 6, 7]
+    assert [slot.place(n) for n, slot in enumerate(moved[:6])] == [(7, 0), (7, 3072), (7, 0), (7, 0), (4, 0), (6, 0)]
+    assert [slot.nbytes for slot in moved[6:]] == [512, 3584]
 
 
 def test_inputs_that_share_memory_get_a_tape_of_their_own(kernel_device, plays):
     def subtract(a, b):
-        return tape.repeat(lambda: [a - 2 * b], "subtract", [a, b], [])[0]
+        return tape.repeat(lambda: [a - 2 * b], "subtract", [a, b])[0][0]
 
     x, y = torch.randn(2, 16, device=kernel_device)
     for a, b in [(x, x)] * 3 + [(x, y)] * 3 + [(y, x)]:
@@ -68,7 +93,7 @@ def test_inputs_that_share_memory_get_a_tape_of_their_own(kernel_device, plays):
 def test_a_function_that_reaches_past_its_inputs_is_never_played(kernel_device, plays):
     x, hidden = torch.randn(16, device=kernel_device), torch.randn(16, device=kernel_device)
     with pytest.warns(ottava.FallbackWarning, match="not in exactly one of its inputs"):
-        results = [tape.repeat(lambda: [x + hidden], "add", [x], [])[0] for _ in range(3)]
+        results = [tape.repeat(lambda: [x + hidden], "add", [x])[0][0] for _ in range(3)]
     assert torch.equal(results[-1], x + hidden)
     assert not plays
 
@@ -76,7 +101,7 @@ def test_a_function_that_reaches_past_its_inputs_is_never_played(kernel_device, 
 def test_copies_made_in_inference_mode_are_on_the_tape(kernel_device, plays):
     with torch.inference_mode():
         for x in torch.randn(4, 8, 16, device=kernel_device):
-            (y,) = tape.repeat(lambda x=x: [x.t().contiguous().to(torch.bfloat16) + 1], "copy", [x], [])
+            (y,), _ = tape.repeat(lambda x=x: [x.t().contiguous().to(torch.bfloat16) + 1], "copy", [x])
             assert torch.equal(y, x.t().bfloat16() + 1)
     assert len(plays) == 2
 

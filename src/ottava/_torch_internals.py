@@ -69,6 +69,29 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, c
     )[0]
 
 
+def cudnn_attention_forward(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float
+) -> tuple[Tensor, ...]:
+    """The result, the logarithms of the softmax's totals, and the seed and the offset of the dropout."""
+    made = torch._scaled_dot_product_cudnn_attention(query, key, value, None, True, dropout, causal, scale=scale)
+    return *made[:2], *made[6:8]
+
+
+def cudnn_attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    made: Sequence[Tensor],
+    dropout: float,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    options = None, None, None, query.shape[2], key.shape[2], dropout, causal
+    operator = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+    return operator(grad, query, key, value, *made, *options, scale=scale)
+
+
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
     return torch._scaled_dot_product_flash_attention(query, key, value, dropout, causal, scale=scale)[0]
 
@@ -87,6 +110,10 @@ def take_saved_tensors(ctx: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     ctx.maybe_clear_saved_tensors()
     return saved
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -162,7 +189,7 @@ def only_changes_geometry(operator: Any, args: tuple[Any, ...], result: Any) -> 
 
 
 def only_allocates(operator: Any) -> bool:
-    return operator.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+    return operator.overloadpacket.__name__ in ("empty", "empty_like", "new_empty", "new_empty_strided")
 
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import pkgutil
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -22,6 +23,7 @@ def pose_as(monkeypatch, capability, processors, load):
         run = load(kernel, options, arguments)
         function = SimpleNamespace(
             launch=lambda programs, values, maps: run(programs, values),
+            bind=partial(_bound, run),
             pointers=driver.pointer_indices(launch.Signature(arguments).formats),
         )
         return launch._Instance(
@@ -32,6 +34,14 @@ def pose_as(monkeypatch, capability, processors, load):
     monkeypatch.setattr(launch.Kernel, "_load", load_instance)
     monkeypatch.setattr(launch, "destination", lambda device: ())
     monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))
+
+
+def _bound(run, programs, values, maps, pointers):
+    def bound(addresses):
+        addressed = {at: addresses[source] + offset for at, source, offset in pointers}
+        run(programs, [addressed.get(at, value) for at, value in enumerate(values)])
+
+    return bound
 
 
 class IdleDriver:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ottava import _torch_internals
 from ottava._autograd import steps
 from ottava._ops.attention import select, twin
-from ottava._ops.pattern import Pattern, Side
+from ottava._ops.pattern import Pattern
 from ottava._records import Rotary
 
 
@@ -19,17 +19,17 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, offsets: Any, pattern: Pattern, rate: float
     ) -> Tensor:
-        ctx.ops, ctx.rate, ctx.numbers = select(query, key, value), rate, pattern[6:]
+        ctx.ops, ctx.rate, ctx.numbers = select(query, key, value), rate, pattern.numbers
         seed = steps.new_seed(rate, query.device)
         with _torch_internals.no_autocast():
             made = ctx.ops.forward(query, key, value, pattern, steps.dropout_of(seed, rate))
-        ctx.save_for_backward(query, key, value, seed, *pattern.queries, *pattern.keys, *pattern[2:6], *made)
+        ctx.save_for_backward(query, key, value, seed, *pattern.tensors, *made)
         return made[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, seed, *saved = steps.begin_backward(ctx)
-        pattern = Pattern._make((Side(*saved[:3]), Side(*saved[3:6]), *saved[6:10], *ctx.numbers))
+        pattern = Pattern.of(saved[:10], ctx.numbers)
         dropout, made = steps.dropout_of(seed, ctx.rate), tuple(saved[10:])
         with _torch_internals.no_autocast():
             grads = ctx.ops.backward(grad, query, key, value, pattern, dropout, made, ctx.needs_input_grad[3])

@@ -15,7 +15,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: NormOptions, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.options, ctx.ops, source = options, _ops.select(x), steps.as_matrix(x)
-        ctx.dtypes = steps.gradient_dtypes(True, weight, bias)
+        ctx.dtypes = steps.gradient_dtypes(weight, bias, differentiable=True)
         forms, stats = ctx.ops.normalize(source, steps.norm_of(options, weight, bias), Want())
         ctx.save_for_backward(source, weight, bias, stats)
         return steps.as_output(forms.rows.data, x.shape)

@@ -1,5 +1,6 @@
 """FP8 GEMMs need widths that are multiples of 16. Other widths are padded with zeros, outside the fused blocks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,8 +13,12 @@ from ottava._scaling.plan import Plan
 from ottava._torch_internals import no_autocast
 
 
+def suits_fp8(*widths: int) -> bool:
+    return not math.gcd(*widths) % ALIGNMENT
+
+
 def needs_padding(plan: Plan, x: Tensor, *widths: int) -> bool:
-    if plan.gemms[0].input is None or not any(width % ALIGNMENT for width in widths):
+    if plan.gemms[0].input is None or suits_fp8(*widths):
         return False
     if x.is_cuda:
         sizes = " x ".join(map(str, widths))

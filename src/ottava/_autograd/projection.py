@@ -12,7 +12,7 @@ from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
 from ottava._autograd.padding import joined, needs_padding, padded
-from ottava._autograd.running import for_backward, is_small, run
+from ottava._autograd.running import is_small, run_backward, run_forward
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._autograd.weights import Weight
 from ottava._ops import Ops, twins
@@ -34,7 +34,7 @@ class _Gradients(NamedTuple):
         return any(self[:3])
 
 
-class _Spec(NamedTuple):
+class Spec(NamedTuple):
     ops: Ops
     small: bool
     lean: bool
@@ -47,12 +47,17 @@ class _Spec(NamedTuple):
     heads: Heads | None
     rotates_pairs: bool
 
+    @property
+    def casts_gradients(self) -> tuple[bool]:
+        """For each GEMM."""
+        return (any(self.needs[:4]),)
+
     def rotary(self, query: Tensor | None, key: Tensor | None) -> Rotary | None:
         return None if query is None or key is None else Rotary(query, key, self.rotates_pairs)
 
 
-def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    """What to keep for backward, which is seven tensors, and then the results."""
+def forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    """The results are a matrix, or the queries, keys and values. It keeps twelve tensors and the weight's `rest`."""
     x, gamma, beta, data, bias, residual, seed, query_angles, key_angles, scales, *rest = tensors
     ops, (plan,), needs, weight = spec.ops, gemms, spec.needs, Weight(data, scales, rest)
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
@@ -63,13 +68,14 @@ def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tu
     residual = None if residual is None else steps.as_matrix(residual)
     bias = None if bias is None else bias.contiguous()
     y = ops.gemm(a, b, x.dtype, plan.accumulation.fprop, bias, steps.dropout_of(seed, spec.dropout), residual)
+    kept = gamma, beta, seed, query_angles, key_angles, stats, *kept_input, *kept_weight, *rest
     if spec.heads is None:
-        return stats, *kept_input, *kept_weight, y
+        return y, *kept
     packed = y.view(*x.shape[:-1], spec.heads.width)
-    return stats, *kept_input, *kept_weight, *ops.split_heads(packed, spec.heads, spec.rotary(query_angles, key_angles))
+    return *ops.split_heads(packed, spec.heads, spec.rotary(query_angles, key_angles)), *kept
 
 
-def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+def backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     count = 1 if spec.heads is None else 4
     grads, (gamma, beta, seed, query_angles, key_angles, stats, *kept) = tensors[:count], tensors[count:]
     kept_input, kept_weight, rest = Kept(*kept[:3]), Kept(*kept[3:6]), kept[6:]
@@ -92,23 +98,45 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
 
 class _Projection(_torch_internals.Function):
     @staticmethod
-    def forward(ctx: Any, spec: _Spec, gemm: GemmPlan, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
+    def forward(ctx: Any, spec: Spec, gemm: GemmPlan, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
         (x, gamma, beta, weight), rest = tensors[:4], tensors[9:]
         data, scales = weights.unpacked(weight)
-        made = run(_forward, spec, (gemm,), [x, gamma, beta, data, *tensors[4:9], scales, *rest])
-        ctx.spec, ctx.gemm, ctx.shape = spec, gemm, x.shape
-        ctx.save_for_backward(gamma, beta, *tensors[6:9], *made[:7], *rest)
-        return steps.as_output(made[7], (*x.shape[:-1], made[7].shape[1])) if spec.heads is None else (*made[7:], x)
+        inputs = [x, gamma, beta, data, *tensors[4:9], scales, *rest]
+        made = run_forward(ctx, forward, spec, (gemm,), inputs, 1 if spec.heads is None else 3)
+        ctx.shape, ctx.heights = x.shape, weights.heights(rest)
+        return steps.as_output(made[0], (*x.shape[:-1], made[0].shape[1])) if spec.heads is None else (*made, x)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, gemm = [*grads, *steps.begin_backward(ctx)], for_backward(ctx.gemm, any(ctx.spec.needs[:4]))
-        dx, *parameter_grads = run(_backward, ctx.spec, (gemm,), tensors)
-        if ctx.gemm.main_grad is not None:
-            parameter_grads[2] = ctx.gemm.main_grad.take(parameter_grads[2])
-        parameter_grads[2], *rest_grads = weights.split_gradient(parameter_grads[2], tensors[len(grads) + 12 :])
+        (dx, *parameter_grads), (gemm,) = run_backward(ctx, backward, grads), ctx.gemms
+        if gemm.main_grad is not None:
+            parameter_grads[2] = gemm.main_grad.take(parameter_grads[2])
+        parameter_grads[2], *rest_grads = weights.split_gradient(parameter_grads[2], ctx.heights)
         dx, residual_grad = None if dx is None else dx.view(*ctx.shape), grads[0] if ctx.needs_input_grad[7] else None
         return None, None, dx, *parameter_grads, residual_grad, None, None, None, *rest_grads
+
+
+def spec_of(
+    plan: Plan,
+    x: Tensor,
+    x_grad: torch.dtype | None,
+    norm: Norm | None,
+    parts: Sequence[Tensor],
+    bias: Tensor | None,
+    dropout: float = 0.0,
+    heads: Heads | None = None,
+    rotates_pairs: bool = False,
+    temporary: bool = False,
+) -> Spec:
+    """`x` need only have the input's device and tokens. `x_grad` is the dtype of its gradient, if it needs one."""
+    (options, gamma, beta), size = split_norm(norm), sum(map(Tensor.numel, parts))
+    ops, small = _ops.select(x, plan.emulate or size == 0), is_small(x.shape[:-1].numel(), size)
+    gamma_grad, beta_grad, bias_grad = steps.gradient_dtypes(gamma, beta, bias)
+    needs = _Gradients(x_grad, gamma_grad, beta_grad, weights.gradient_dtype(plan.gemms[0], *parts), bias_grad)
+    lean_weight, transposed = plan.lean or plan.sharded, len(parts) == 1 and weights.is_transposed(parts[0])
+    return Spec(
+        ops, small, plan.lean, lean_weight, needs, options, temporary, transposed, dropout, heads, rotates_pairs
+    )
 
 
 def _apply(
@@ -123,15 +151,10 @@ def _apply(
     rotary: Rotary | None = None,
     temporary: bool = False,
 ) -> Any:
-    (gemm,), (options, gamma, beta), size = plan.gemms, split_norm(norm), sum(map(Tensor.numel, parts))
-    ops, small = _ops.select(x, plan.emulate or size == 0), is_small(x.shape[:-1].numel(), size)
-    vectors = steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, bias)
-    needs = _Gradients(vectors[0], vectors[1], vectors[2], weights.gradient_dtype(gemm, *parts), vectors[3])
+    (gemm,), (gamma, beta), (x_grad,) = plan.gemms, norm[:2] if norm else (None, None), steps.gradient_dtypes(x)
     *angles, pairs = rotary or (None, None, False)
-    weight, transposed = weights.usable(gemm, parts[0]), len(parts) == 1 and weights.is_transposed(parts[0])
-    lean_weight = plan.lean or plan.sharded
-    spec = _Spec(ops, small, plan.lean, lean_weight, needs, options, temporary, transposed, dropout, heads, pairs)
-    seed = steps.new_seed(dropout, x.device)
+    spec = spec_of(plan, x, x_grad, norm, parts, bias, dropout, heads, pairs, temporary)
+    weight, seed = weights.usable(gemm, parts[0]), steps.new_seed(dropout, x.device)
     return _Projection.apply(spec, gemm, x, gamma, beta, weight, bias, residual, seed, *angles, *parts[1:])
 
 

@@ -124,6 +124,7 @@ def spread(totals: Sequence[Tensor], partials: Sequence[Tensor | None], dtypes: 
     return [next(left) if part is not None and dtype else None for part, dtype in zip(partials, dtypes, strict=True)]
 
 
-def gradient_dtypes(differentiable: bool, *tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
+def gradient_dtypes(*tensors: Tensor | None, differentiable: bool = False) -> tuple[torch.dtype | None, ...]:
     """For each tensor, the dtype of its gradient, or None if it needs none."""
+    differentiable = differentiable or torch.is_grad_enabled()
     return tuple([t.dtype if differentiable and t is not None and t.requires_grad else None for t in tensors])

@@ -86,12 +86,15 @@ def wgrad(
     return ops.gemm(grad, source, dtype, plan.accumulation.wgrad)
 
 
-def split_gradient(grad: Tensor | None, rest: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    """That of each part of a weight."""
+def heights(parts: Sequence[Tensor]) -> list[int]:
+    return [part.shape[0] for part in parts]
+
+
+def split_gradient(grad: Tensor | None, rest: Sequence[int]) -> Sequence[Tensor | None]:
+    """That of each part of a weight. `rest` has the heights of all but the first."""
     if grad is None or not rest:
         return [grad] * (1 + len(rest))
-    heights = [len(part) for part in rest]
-    return grad.split([len(grad) - sum(heights), *heights])
+    return grad.split_with_sizes([grad.shape[0] - sum(rest), *rest])
 
 
 def gradient_dtype(plan: GemmPlan, *parts: Tensor) -> torch.dtype | None:

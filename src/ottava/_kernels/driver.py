@@ -5,7 +5,7 @@ import functools
 import struct
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -14,6 +14,7 @@ _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
 _LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes.
+_STREAM_WORD = 4  # Where that has the stream, in units of 8 bytes.
 _TENSOR_MAP_BYTES = 128
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
 
@@ -63,14 +64,12 @@ class Function:
         self._device, self._doing, self._threads, self._shared = device, f"launching {name}", threads, shared
 
         # One buffer holds the launch configuration and every argument, so that a launch fills it with one call.
-        layout, offsets = _LAUNCH_CONFIG, []
+        layout, self._offsets = _LAUNCH_CONFIG, []
         for code in formats:
             layout += code
-            offsets.append(struct.calcsize(layout) - struct.calcsize(code))
-        self._pack = struct.Struct(layout).pack_into
-        self._buffer = ctypes.create_string_buffer(struct.calcsize(layout))
-        pointers = (c_void_p * len(offsets))(*(ctypes.addressof(self._buffer) + offset for offset in offsets))
-        self._launch = functools.partial(cuda.cuLaunchKernelEx, self._buffer, handle, pointers, None)
+            self._offsets.append(struct.calcsize(layout) - struct.calcsize(code))
+        self._struct, self._handle = struct.Struct(f"{layout}0Q"), handle
+        self._buffer, self._launch = self._new_buffer()
         self._lock = threading.Lock()
         self.pointers = pointer_indices(formats)
 
@@ -79,12 +78,53 @@ class Function:
         for at, description in maps:
             arguments[at] = tensor_map(self._device, arguments[at], *description)
         with self._lock:
-            self._pack(self._buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *arguments)
-            status = self._launch() if is_current else _INVALID_CONTEXT
-            if status == _INVALID_CONTEXT:
-                _call_on(self._device, self._doing, self._launch)
-            elif status:
-                _check(status, self._doing)
+            self._fill(self._buffer, programs, stream, arguments)
+            if status := self._launch() if is_current else _INVALID_CONTEXT:
+                self._recover(status, self._launch)
+
+    def bind(
+        self, programs: int, arguments: list[Any], maps: Sequence[Any], pointers: Sequence[tuple[int, int, int]]
+    ) -> Callable[[list[int], int, bool], None]:
+        """A launch of which only the pointers and the stream are left to fill in, by one thread at a time.
+
+        Each of `pointers` is an index in `arguments`, an index in the addresses that will be given, and an offset.
+        """
+        (buffer, launch), descriptions, device = self._new_buffer(), dict(maps), self._device
+        self._fill(buffer, programs, 0, [b"" if at in descriptions else x for at, x in enumerate(arguments)])
+        raw, places = memoryview(buffer).cast("B"), [(self._offsets[at], *rest, at) for at, *rest in pointers]
+        words = raw.cast("Q")
+        plain = [(start // 8, source, offset) for start, source, offset, at in places if at not in descriptions]
+        mapped = [
+            (raw[start : start + _TENSOR_MAP_BYTES], source, offset, descriptions[at])
+            for start, source, offset, at in places
+            if at in descriptions
+        ]
+
+        def bound(addresses: list[int], stream: int, is_current: bool) -> None:
+            words[_STREAM_WORD] = stream
+            for word, source, offset in plain:
+                words[word] = addresses[source] + offset
+            for room, source, offset, description in mapped:
+                room[:] = tensor_map(device, addresses[source] + offset, *description)
+            if status := launch() if is_current else _INVALID_CONTEXT:
+                self._recover(status, launch)
+
+        return bound
+
+    def _new_buffer(self) -> tuple[Any, Callable[[], int]]:
+        """And the call that launches from it."""
+        buffer = ctypes.create_string_buffer(self._struct.size)
+        pointers = (c_void_p * len(self._offsets))(*[ctypes.addressof(buffer) + offset for offset in self._offsets])
+        return buffer, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, pointers, None)
+
+    def _fill(self, buffer: Any, programs: int, stream: int, arguments: list[Any]) -> None:
+        self._struct.pack_into(buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *arguments)
+
+    def _recover(self, status: int, launch: Callable[[], int]) -> None:
+        if status == _INVALID_CONTEXT:
+            _call_on(self._device, self._doing, launch)
+        else:
+            _check(status, self._doing)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -12,7 +12,7 @@ from ottava._nn.base import Device, Module
 from ottava._nn.compiled import one_operator
 from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
-from ottava._nn.masks import CAUSAL, UNMASKED, Options, Sizes, Window
+from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, Window
 from ottava._ops.attention import attend_densely
 from ottava._ops.pattern import Pattern
 from ottava._records import Rotary
@@ -148,11 +148,8 @@ class DotProductAttention(Module):
                 raise ValueError("With inference_params, pass only the new tokens' keys and values, one for each query")
             self._admit(checked_cache(inference_params), sizes, qkv_format, dtype, device)
         self._check_slopes(core_attention_bias_type, alibi_slopes)
-        options = Options(
-            attn_mask_type or self.attn_mask_type,
-            self.window_size if window_size is None else window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-            self.softcap if softcap is None else softcap,
+        options = masks.options_of(
+            *(self, attn_mask_type, window_size, bottom_right_diagonal, softcap),
             *(core_attention_bias_type, core_attention_bias, alibi_slopes, attention_mask),
             *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, inference_params),
         )

@@ -12,6 +12,7 @@ from ottava._fp8_weight import Fp8Weight
 from ottava._main_grad import MainGrad
 from ottava._nn import checks
 from ottava._nn.compiled import Compilable
+from ottava._nn.edition import Editioned
 from ottava._nn.parallel import Parallel
 from ottava._nn.scaled import Scaled
 from ottava._records import Norm
@@ -27,7 +28,7 @@ def normal(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
-class Module(Parallel, Compilable):
+class Module(Parallel, Editioned, Compilable):
     """A module whose state dict has an `_extra_state`, as each of Transformer Engine's does. Loading can do without."""
 
     def __init__(self) -> None:

@@ -47,6 +47,18 @@ class Options(NamedTuple):
     inference_params: Any
 
 
+def options_of(
+    module: Any, mask_type: str | None, window: Window, bottom_right: bool | None, softcap: float | None, *others: Any
+) -> Options:
+    return Options(
+        mask_type or module.attn_mask_type,
+        module.window_size if window is None else window,
+        module.bottom_right_diagonal if bottom_right is None else bottom_right,
+        module.softcap if softcap is None else softcap,
+        *others,
+    )
+
+
 class Sizes(NamedTuple):
     batch: int
     heads: int

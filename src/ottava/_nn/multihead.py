@@ -12,10 +12,11 @@ from ottava._nn import checks
 from ottava._nn.attention import DotProductAttention
 from ottava._nn.base import Device, Initializer, Module
 from ottava._nn.compiled import one_operator
+from ottava._nn.edition import Editioned
 from ottava._nn.formats import batch_and_tokens, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.linear import LayerNormLinear, Linear, Projection
-from ottava._nn.masks import Options, Sizes, Window, checked_pattern
+from ottava._nn.masks import Sizes, Window, checked_pattern, options_of
 from ottava._nn.norm import LayerNorm, RMSNorm
 from ottava._nn.parallel import Parallel
 from ottava._nn.rotary import Angles, checked_rotary, token_angles
@@ -39,7 +40,7 @@ class L2Normalization(Module):
         return _autograd.normalize(x, Norm(gain, None, self.eps / width, False, False))
 
 
-class MultiheadAttention(Parallel, Composite):
+class MultiheadAttention(Parallel, Editioned, Composite):
     """[norm], the QKV projection, [rotary embedding], [QK norm], attention, and the output projection."""
 
     def __init__(
@@ -189,11 +190,8 @@ class MultiheadAttention(Parallel, Composite):
         qkv_format, cross, cache = self.qkv_format, self.attention_type == "cross", inference_params
         packed, device = qkv_format == "thd", hidden_states.device
         sizes = self._sizes(hidden_states, encoder_output, cache)
-        options = Options(
-            attn_mask_type or self.attn_mask_type,
-            self.window_size if window_size is None else window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-            self.softcap if softcap is None else softcap,
+        options = options_of(
+            *(self, attn_mask_type, window_size, bottom_right_diagonal, softcap),
             *(core_attention_bias_type, core_attention_bias, alibi_slopes, attention_mask),
             *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, cache),
         )
@@ -204,7 +202,7 @@ class MultiheadAttention(Parallel, Composite):
         rotary = None
         if rotary_pos_emb is not None:
             rotary = self._rotary(rotary_pos_emb, sizes, cache, device)
-            rotary = rotary if rotates_in_cache else _by_token(rotary, pattern, sizes, cache)
+            rotary = rotary if rotates_in_cache else by_token(rotary, pattern, sizes, cache)
 
         if fused:  # Before the first projection launches anything.
             self.proj._checked(hidden_states.new_empty((0, self.proj.in_features)))
@@ -318,7 +316,7 @@ def _qk_norm(kind: str | None, dim: int, eps: float, dtype: torch.dtype | None, 
     return (RMSNorm if kind == "RMSNorm" else LayerNorm)(dim, eps, dtype=dtype, device=device)
 
 
-def _by_token(tables: Rotary, pattern: Pattern, sizes: Sizes, cache: InferenceParams | None) -> Rotary:
+def by_token(tables: Rotary, pattern: Pattern, sizes: Sizes, cache: InferenceParams | None) -> Rotary:
     """From angles for each position to angles for each token."""
     past, key_side = (None, pattern.keys) if cache is None else (cache.get_seqlens_pre_step(), pattern.queries)
     query = key = token_angles("rotary_pos_emb", tables.query, pattern.queries, sizes.batch, sizes.queries, past)

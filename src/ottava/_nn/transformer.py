@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _autograd
-from ottava._nn import checks
+from ottava._nn import checks, whole
 from ottava._nn.base import Device, Initializer
 from ottava._nn.compiled import one_operator
 from ottava._nn.masks import Window
@@ -205,6 +205,20 @@ class TransformerLayer(Parallel, Composite):
         if (dtype := checks.autocast_dtype(x)) is not None:
             x = x.to(dtype)
         rate, drops_path = (self.hidden_dropout, self.drop_path_rate > 0) if self.training else (0.0, False)
+        is_plain = not (is_decoder or drops_path or self.parallel_attention_mlp or self.output_layernorm)
+        if is_plain and inference_params is None and core_attention_bias is None and thd_attention_policies is None:
+            given: tuple[Any, ...] = (
+                self_attn_mask_type,
+                window_size,
+                bottom_right_diagonal,
+                softcap,
+                core_attention_bias_type,
+                None,
+            )
+            given += alibi_slopes, attention_mask, cu_seqlens_q, None, cu_seqlens_q_padded, None, None
+            if call := whole.prepare(self, x, given, rotary_pos_emb, rate, is_first_microbatch):
+                return call.apply()
+
         drop_path = partial(self._drop_path, cu_seqlens_q, cu_seqlens_q_padded) if drops_path else None
         shared = {
             "is_first_microbatch": is_first_microbatch,

@@ -1,6 +1,7 @@
 """Plain data that describes one call of attention over tensors `[batch, heads, tokens, dim]`."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,6 +37,18 @@ class Pattern(NamedTuple):
     softcap: float = 0.0
     scale: float = 1.0
     batch_first: bool = True  # How results lie in memory: `[batch, tokens, heads, dim]`, or tokens first.
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return *self.queries, *self.keys, *self[2:6]
+
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return self[6:]
+
+    @staticmethod
+    def of(tensors: Sequence[Any], numbers: Sequence[Any]) -> "Pattern":
+        return Pattern._make((Side(*tensors[:3]), Side(*tensors[3:6]), *tensors[6:], *numbers))
 
 
 class Gradients(NamedTuple):

@@ -13,7 +13,7 @@ from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
 from ottava._autograd.padding import needs_padding, padded
-from ottava._autograd.running import for_backward, is_small, run
+from ottava._autograd.running import is_small, run_backward, run_forward
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._autograd.weights import Weight
 from ottava._ops import Ops
@@ -41,7 +41,7 @@ class _Gradients(NamedTuple):
         return any(self[:5])
 
 
-class _Spec(NamedTuple):
+class Spec(NamedTuple):
     ops: Ops
     small: bool
     lean: bool
@@ -52,9 +52,14 @@ class _Spec(NamedTuple):
     dropout: float
     residual: bool
 
+    @property
+    def casts_gradients(self) -> tuple[bool, bool]:
+        """For each GEMM."""
+        return any(self.needs[:4]), any(self.needs[:6])
 
-def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    """The result, and then what to keep for backward."""
+
+def forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    """It keeps eighteen tensors and the `rest` of the first weight."""
     x, gamma, beta, data1, bias1, data2, bias2, seed, scales1, scales2, *rest = tensors
     weight1, weight2 = Weight(data1, scales1, rest), Weight(data2, scales2)
     ops, (fc1, fc2), needs, lean = spec.ops, gemms, spec.needs, spec.lean
@@ -73,14 +78,15 @@ def _forward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tu
     b, kept_weight2 = weights.weight_rows(ops, fc2, weight2, source, needs.before_fc2, spec.lean_weights)
     dropout, residual = steps.dropout_of(seed, spec.dropout), source if spec.residual else None
     y = ops.gemm(hidden.rows, b, x.dtype, fc2.accumulation.fprop, bias2, dropout, residual)
-    return y, stats, *(stash or (None, None)), *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
+    kept = *(stash or (None, None)), *kept_input, *kept_weight1, *steps.keep(hidden, None), *kept_weight2
+    return y, gamma, beta, seed, stats, *kept, *rest
 
 
 def _activated(ops: Ops, operands: tuple[Any, ...]) -> Forms:
     return ops.gemm_activate(*operands, Want(), "nothing")[0]
 
 
-def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
+def backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     output_grad, gamma, beta, seed, stats = tensors[:5]
     stash, rest = Stash(*tensors[5:7]), tensors[19:]
     kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(7, 19, 3)]
@@ -119,25 +125,41 @@ def _backward(spec: _Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> t
 
 class _MLP(_torch_internals.Function):
     @staticmethod
-    def forward(ctx: Any, spec: _Spec, gemms: tuple[GemmPlan, ...], *tensors: Any) -> Tensor:
+    def forward(ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], *tensors: Any) -> Tensor:
         x, gamma, beta, weight1, bias1, weight2, bias2, seed, *rest = tensors
         (data1, scales1), (data2, scales2) = weights.unpacked(weight1), weights.unpacked(weight2)
         inputs = [x, gamma, beta, data1, bias1, data2, bias2, seed, scales1, scales2, *rest]
-        y, *kept = run(_forward, spec, gemms, inputs)
-        ctx.spec, ctx.gemms = spec, gemms
-        ctx.save_for_backward(gamma, beta, seed, *kept, *rest)
+        (y,), ctx.heights = run_forward(ctx, forward, spec, gemms, inputs), weights.heights(rest)
         return steps.as_output(y, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, needs, (fc1, fc2) = [grad, *steps.begin_backward(ctx)], ctx.spec.needs, ctx.gemms
-        rest = tensors[19:]
-        gemms = for_backward(fc1, any(needs[:4])), for_backward(fc2, any(needs[:6]))
-        dx, *grads = run(_backward, ctx.spec, gemms, tensors)
+        (dx, *grads), (fc1, fc2) = run_backward(ctx, backward, [grad]), ctx.gemms
         if fc1.main_grad is not None:
             grads[2], grads[4] = fc1.main_grad.take(grads[2]), fc2.main_grad.take(grads[4])
-        grads[2], *rest_grads = weights.split_gradient(grads[2], rest)
+        grads[2], *rest_grads = weights.split_gradient(grads[2], ctx.heights)
         return None, None, None if dx is None else dx.view(*grad.shape), *grads, None, *rest_grads
+
+
+def spec_of(
+    plan: Plan,
+    x: Tensor,
+    x_grad: torch.dtype | None,
+    norm: Norm | None,
+    fc1: tuple[Tensor, Tensor | None],
+    activation: Activation,
+    fc2: tuple[Tensor, Tensor | None],
+    dropout: float,
+    residual: bool,
+    rest: Sequence[Tensor] = (),
+) -> Spec:
+    """`x` need only have the input's device and tokens. `x_grad` is the dtype of its gradient, if it needs one."""
+    (options, gamma, beta), (first, second) = split_norm(norm), plan.gemms
+    ops, small = _ops.select(x, plan.emulate or fc2[0].numel() == 0), is_small(x.shape[:-1].numel(), fc1[0].numel())
+    gamma_grad, beta_grad, bias1, bias2 = steps.gradient_dtypes(gamma, beta, fc1[1], fc2[1])
+    weight1, weight2 = weights.gradient_dtype(first, fc1[0], *rest), weights.gradient_dtype(second, fc2[0])
+    needs = _Gradients(x_grad, gamma_grad, beta_grad, weight1, bias1, weight2, bias2)
+    return Spec(ops, small, plan.lean, plan.lean or plan.sharded, needs, options, activation, dropout, residual)
 
 
 def mlp(
@@ -163,14 +185,7 @@ def mlp(
         y = mlp(plan, padded(normalize(x, norm)), None, (weight1, bias1), activation, fc2)
         y = F.dropout(y[..., : x.shape[-1]], dropout)
         return x + y if residual else y.contiguous()
-    options, gamma, beta = split_norm(norm)
-    ops, small = _ops.select(x, plan.emulate or fc2[0].numel() == 0), is_small(x.shape[:-1].numel(), fc1[0].numel())
-    (first, second), vectors = (
-        plan.gemms,
-        steps.gradient_dtypes(torch.is_grad_enabled(), x, gamma, beta, fc1[1], fc2[1]),
-    )
-    dtype1, dtype2 = weights.gradient_dtype(first, fc1[0], *rest), weights.gradient_dtype(second, fc2[0])
-    needs = _Gradients(vectors[0], vectors[1], vectors[2], dtype1, vectors[3], dtype2, vectors[4])
-    spec = _Spec(ops, small, plan.lean, plan.lean or plan.sharded, needs, options, activation, dropout, residual)
+    (first, second), (gamma, beta), (x_grad,) = plan.gemms, norm[:2] if norm else (None, None), steps.gradient_dtypes(x)
+    spec = spec_of(plan, x, x_grad, norm, fc1, activation, fc2, dropout, residual, rest)
     parameters = gamma, beta, weights.usable(first, fc1[0]), fc1[1], weights.usable(second, fc2[0]), fc2[1]
     return _MLP.apply(spec, plan.gemms, x, *parameters, steps.new_seed(dropout, x.device), *rest)

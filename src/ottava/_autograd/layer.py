@@ -1,0 +1,179 @@
+"""A whole pre-norm layer as one block: the QKV projection, attention, the output projection and the MLP.
+
+It runs the passes of those blocks in a row. A small layer then costs the host one node and one tape each way.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ottava import _torch_internals
+from ottava._autograd import feedforward, projection, steps, weights
+from ottava._autograd.padding import suits_fp8
+from ottava._autograd.running import run_backward, run_forward
+from ottava._fp8_weight import Fp8Weight
+from ottava._ops import Ops
+from ottava._ops.pattern import Pattern
+from ottava._records import Activation, Heads, Norm
+from ottava._scaling.plan import GemmPlan, Plan
+
+
+class Parameters(NamedTuple):
+    """A bias may be None."""
+
+    gamma1: Tensor
+    beta1: Any
+    qkv_weight: Tensor  # Its first rows, if the rest are parameters of their own.
+    qkv_bias: Any
+    proj_weight: Tensor
+    proj_bias: Any
+    gamma2: Tensor
+    beta2: Any
+    fc1_weight: Tensor
+    fc1_bias: Any
+    fc2_weight: Tensor
+    fc2_bias: Any
+
+
+class Options(NamedTuple):
+    first_norm: tuple[Any, ...]  # The fields of a `Norm` that are not tensors.
+    second_norm: tuple[Any, ...]
+    heads: Heads
+    rotates_pairs: bool
+    activation: Activation
+
+
+class Attention(NamedTuple):
+    ops: Ops
+    dropout: float
+    numbers: tuple[Any, ...]  # Those of its `Pattern`.
+
+
+@dataclass(eq=False)
+class Spec:
+    """Equal specs are one object, so that finding a tape does not have to compare them."""
+
+    qkv: projection.Spec
+    attention: Attention
+    proj: projection.Spec
+    mlp: feedforward.Spec
+    small = True
+
+    def __post_init__(self) -> None:
+        self.ops = self.qkv.ops
+        self.casts_gradients = self.qkv.casts_gradients + self.proj.casts_gradients + self.mlp.casts_gradients
+
+
+_one_spec = functools.lru_cache(maxsize=256)(Spec)
+
+
+def serves(*matrices: Tensor) -> bool:
+    """Whether a layer with these weights can be one block."""
+    return all(type(weight) is not Fp8Weight and weight.numel() and suits_fp8(*weight.shape) for weight in matrices)
+
+
+def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
+    """The result, and then what backward needs of each block, from the last to the first."""
+    x, gamma1, beta1, qkv_weight, qkv_bias, proj_weight, proj_bias, gamma2, beta2, *others = tensors
+    fc, angles, masks, rest = others[:4], others[4:6], others[6:16], others[16:]
+    attention, device = spec.attention, x.device
+
+    inputs = [x if x.ndim == 3 else x[None], gamma1, beta1, qkv_weight, qkv_bias, None, None, *angles, None, *rest]
+    query, key, value, *for_qkv = projection.forward(spec.qkv, gemms[:1], inputs)
+
+    seed, pattern = steps.new_seed(attention.dropout, device), Pattern.of(masks, attention.numbers)
+    with _torch_internals.no_autocast():
+        context, *made = attention.ops.forward(query, key, value, pattern, steps.dropout_of(seed, attention.dropout))
+    for_attention = [query, key, value, seed, *masks, context, *made, *[None] * (3 - len(made))]
+    del query, key, value
+
+    seed = steps.new_seed(spec.proj.dropout, device)
+    context = context.permute(_tokens_first(pattern)).flatten(2)
+    inputs = [context, None, None, proj_weight, proj_bias, x, seed, None, None, None]
+    middle, *for_proj = projection.forward(spec.proj, gemms[1:2], inputs)
+
+    seed = steps.new_seed(spec.mlp.dropout, device)
+    y, *for_mlp = feedforward.forward(spec.mlp, gemms[2:], [middle, gamma2, beta2, *fc, seed, None, None])
+    kept = (for_mlp if any(spec.mlp.needs) else []) + (for_proj if spec.mlp.needs.x else [])
+    return y, *kept, *(for_attention + for_qkv if spec.proj.needs.x else [])
+
+
+def _backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
+    """The gradients in the order of the inputs. Each block's tensors are freed as soon as it is done."""
+    attention, shape = spec.attention, tensors[0].shape
+    middle_grad, *mlp_grads = feedforward.backward(spec.mlp, gemms[2:], _take(tensors, 19))
+    if not spec.mlp.needs.x:
+        return *[None] * 7, *mlp_grads
+    grad, _, _, *proj_grads = projection.backward(spec.proj, gemms[1:2], [middle_grad, *_take(tensors, 12)])
+    if not spec.proj.needs.x:
+        return *[None] * 5, *proj_grads, *mlp_grads
+
+    query, key, value, seed = _take(tensors, 4)
+    pattern, made = Pattern.of(_take(tensors, 10), attention.numbers), _take(tensors, 4)
+    order = _tokens_first(pattern)
+    grad = grad.view([query.shape[dim] for dim in order]).movedim((0, 1, 2, 3), order)
+    dropout, made = steps.dropout_of(seed, attention.dropout), [x for x in made if x is not None]
+    with _torch_internals.no_autocast():
+        grads = attention.ops.backward(grad, query, key, value, pattern, dropout, tuple(made), False)[:3]
+    del grad, query, key, value, made
+
+    dx, *qkv_grads = projection.backward(spec.qkv, gemms[:1], [*grads, middle_grad, *tensors])
+    return None if dx is None else dx.view(shape), *qkv_grads, *proj_grads, *mlp_grads
+
+
+def _tokens_first(pattern: Pattern) -> tuple[int, int, int, int]:
+    return (0, 2, 1, 3) if pattern.batch_first else (2, 0, 1, 3)
+
+
+def _take(tensors: list[Any], count: int) -> list[Any]:
+    taken = tensors[:count]
+    del tensors[:count]
+    return taken
+
+
+class _Layer(_torch_internals.Function):
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], constants: list[Any], *tensors: Any) -> Tensor:
+        (y,) = run_forward(ctx, _forward, spec, gemms, [*tensors[:13], *constants, *tensors[13:]])
+        ctx.heights = weights.heights(tensors[13:])
+        return steps.as_output(y, tensors[0].shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = list(run_backward(ctx, _backward, [grad]))
+        grads[3], *rest_grads = weights.split_gradient(grads[3], ctx.heights)
+        return None, None, None, *grads, *rest_grads
+
+
+def spec_of(
+    plans: Sequence[Plan],
+    x: Tensor,
+    p: Parameters,
+    rest: Sequence[Tensor],
+    options: Options,
+    attention: Attention,
+    dropout: float,
+) -> Spec:
+    """That of `x += dropout(attention(norm(x)))`, and then the same with the MLP."""
+    (grad,), norm = steps.gradient_dtypes(x), Norm(p.gamma1, p.beta1, *options.first_norm)
+    parts, heads = [p.qkv_weight, *rest], options.heads
+    qkv = projection.spec_of(plans[0], x, grad, norm, parts, p.qkv_bias, 0.0, heads, options.rotates_pairs)
+    grad = x.dtype if any(qkv.needs) else None
+    proj = projection.spec_of(plans[1], x, grad, None, [p.proj_weight], p.proj_bias, dropout)
+    grad, norm = x.dtype if any(proj.needs) else None, Norm(p.gamma2, p.beta2, *options.second_norm)
+    fc1, fc2 = (p.fc1_weight, p.fc1_bias), (p.fc2_weight, p.fc2_bias)
+    mlp = feedforward.spec_of(plans[2], x, grad, norm, fc1, options.activation, fc2, dropout, residual=True)
+    return _one_spec(qkv, attention, proj, mlp)
+
+
+class Call(NamedTuple):
+    spec: Spec
+    gemms: tuple[GemmPlan, ...]
+    constants: list[Any]  # The angles for queries and for keys, and the tensors of attention's pattern.
+    tensors: list[Any]  # The input, the `Parameters`, and the rest of the QKV weight.
+
+    def apply(self) -> Tensor:
+        return _Layer.apply(*self[:3], *self.tensors)

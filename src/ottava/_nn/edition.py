@@ -1,0 +1,24 @@
+"""Tell cheaply whether a module's attributes are as they were."""
+
+from typing import Any
+
+from torch import nn
+
+
+class Editioned(nn.Module):
+    """`_edition` is a new object after each change of an attribute, other than from one parameter to another."""
+
+    _edition: object
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (isinstance(value, nn.Parameter) and self.__dict__.get("_parameters", {}).get(name) is not None):
+            self.__dict__["_edition"] = object()
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self.__dict__["_edition"] = object()
+        super().__delattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._edition = object()

@@ -1,0 +1,104 @@
+"""Watch a function run, and note its launches, operators and allocations with no address in them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava import _torch_internals
+from ottava._kernels import driver
+from ottava._ops.fused.slots import Slot, overlap
+
+
+class Launch(NamedTuple):
+    function: driver.Function
+    programs: int
+    values: list[Any]
+    maps: list[tuple[int, tuple[Any, ...]]]  # The pointers to turn into TMA descriptors, and how.
+    pointers: list[tuple[int, int, int]]  # The index in `values`, the slot, and the bytes into it.
+
+
+class Call(NamedTuple):
+    """A PyTorch operator, such as a cuBLAS GEMM."""
+
+    operator: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    tensors: list[tuple[int, int]]  # The index in `args`, and the slot.
+    results: list[tuple[int, int]]  # The index among its results, and the slot.
+
+
+class Recorder:
+    """It keeps no tensor alive. A `problem` says why the run cannot be repeated."""
+
+    def __init__(self, inputs: Sequence[Tensor | None]) -> None:
+        self.slots: list[Any] = []
+        self.steps: list[Launch | Call] = []
+        self.allocated: list[int] = []
+        self.problem = ""
+        self._live: dict[int, range] = {}  # The addresses of each slot that has memory of its own.
+        self._views: dict[Slot, int] = {}
+        for tensor in inputs:
+            self._add(tensor)
+
+    def on_launch(self, function: driver.Function, programs: int, values: list[Any], maps: list[Any]) -> None:
+        pointers = [(index, *self._place(values[index])) for index in function.pointers if values[index]]
+        self.steps.append(Launch(function, programs, list(values), maps, pointers))
+
+    def on_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        results = result if isinstance(result, tuple | list) else [result]
+        if _torch_internals.only_changes_geometry(operator, args, results[0]):
+            return
+        if _torch_internals.only_allocates(operator):
+            self.allocated.append(self._add(result, new=True))
+            return
+        others = _torch_internals.flatten(([x for x in args if not isinstance(x, Tensor)], kwargs))[0]
+        if not isinstance(results[0], Tensor) or any(isinstance(x, Tensor) for x in others):
+            self.problem = f"it calls {operator}"
+            return
+        tensors = [(index, self.slot_of(x)) for index, x in enumerate(args) if isinstance(x, Tensor)]
+        made = [(i, y) for i, y in enumerate(results) if isinstance(y, Tensor) and all(y is not x for x in args)]
+        plain = [None if isinstance(x, Tensor) else x for x in args]
+        self.steps.append(Call(operator, plain, kwargs, tensors, [(i, self._add(y, new=True)) for i, y in made]))
+
+    def slot_of(self, tensor: Tensor) -> int:
+        base, offset = self._place(tensor.data_ptr())
+        slot, whole = Slot.like(tensor), self.slots[base]
+        if slot.dtype != whole.dtype and (whole.dtype != torch.uint8 or whole.strides != (1,)):
+            self.problem = "it reinterprets a tensor"
+        if slot == whole and not offset:
+            return base
+        slot = slot._replace(base=base, offset=offset)
+        if slot not in self._views:
+            self._views[slot] = len(self.slots)
+            self.slots.append(slot)
+        return self._views[slot]
+
+    def uses(self) -> dict[int, range]:
+        """For each slot with memory of its own, the steps from the first that touches it to the last."""
+        uses: dict[int, range] = {}
+        for number, step in enumerate(self.steps):
+            for _, slot, *_ in step.pointers if isinstance(step, Launch) else step.tensors:
+                home = self.slots[slot].place(slot)[0]
+                uses[home] = range(uses[home].start if home in uses else number, number + 1)
+        return uses
+
+    def _add(self, tensor: Tensor | None, new: bool = False) -> int:
+        index = len(self.slots)
+        self.slots.append(None if tensor is None else Slot.like(tensor))
+        if tensor is not None and tensor.numel():
+            memory = range(tensor.data_ptr(), tensor.data_ptr() + self.slots[index].nbytes)
+            if new:  # Whatever lay here has been freed.
+                self._live = {i: old for i, old in self._live.items() if not overlap(old, memory)}
+            self._live[index] = memory
+        return index
+
+    def _place(self, address: int) -> tuple[int, int]:
+        holders = [(index, memory.start) for index, memory in self._live.items() if address in memory]
+        exact = [(index, start) for index, start in holders if start == address]
+        if not exact and len({start for _, start in holders}) != 1:
+            self.problem = "it uses memory that is not in exactly one of its inputs"
+            return 0, 0
+        index, start = (exact or holders)[0]
+        return index, address - start

@@ -1,0 +1,107 @@
+"""Where the tensors of a tape lie. To the host an allocation costs as much as a launch, so most of them share one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava._records import ceil_div, span
+
+_ALIGNMENT = 512  # As PyTorch's allocator gives.
+
+
+class Slot(NamedTuple):
+    """A tensor that a run was given, made or viewed. Slots are numbered as they are met, the inputs first."""
+
+    shape: tuple[int, ...]  # Not a `torch.Size`, which PyTorch takes longer to parse.
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int  # From its first element to its last.
+    base: int | None = None  # A view lies in this other slot, so many bytes in.
+    offset: int = 0
+
+    @staticmethod
+    def like(tensor: Tensor) -> "Slot":
+        return Slot(tuple(tensor.shape), tensor.stride(), tensor.dtype, span(tensor) * tensor.itemsize)
+
+    def place(self, number: int, offset: int = 0) -> tuple[int, int]:
+        """The slot that has the memory, and the bytes into it, of what lies at `offset` in this one."""
+        return number if self.base is None else self.base, self.offset + offset
+
+
+def homes(slots: Sequence[Slot], wanted: Sequence[int | None]) -> set[int]:
+    """The slots that have the memory of these."""
+    return {slots[number].place(number)[0] for number in wanted if number is not None}
+
+
+class Views:
+    """Makes the `wanted` tensors from those of their homes, which `find` places in a list. Its hash is its identity."""
+
+    def __init__(self, slots: Sequence[Slot], wanted: Sequence[int | None], find: Callable[[int], int] = int) -> None:
+        self._wanted: list[Any] = []
+        for number in wanted:
+            if number is not None and (base := slots[number].base) is not None:
+                self._wanted.append(slots[number]._replace(base=find(base)))
+            else:
+                self._wanted.append(None if number is None else find(number))
+
+    def of(self, tensors: Any, typed: dict[Any, Tensor]) -> list[Any]:
+        """`typed` keeps the bytes that have been viewed as another dtype, for the next call on the same tensors."""
+        found: list[Any] = []
+        for item in self._wanted:
+            if type(item) is not Slot:
+                found.append(None if item is None else tensors[item])
+                continue
+            shape, strides, dtype, _, base, offset = item
+            whole = tensors[base]
+            if whole.dtype is not dtype:
+                if (base, dtype) not in typed:
+                    typed[base, dtype] = whole.view(dtype)
+                whole = typed[base, dtype]
+            found.append(whole.as_strided(shape, strides, whole.storage_offset() + offset // dtype.itemsize))
+        return found
+
+
+def rehoused(
+    slots: Sequence[Any],
+    allocated: Sequence[int],
+    uses: Mapping[int, range],
+    handed: Sequence[int | None],
+    bundled: Sequence[int | None],
+) -> tuple[list[Any], list[int]]:
+    """The slots, with most allocations turned into views of two new ones, and the slots that are then allocated.
+
+    What is `handed` over keeps its own memory. One new slot has what is `bundled`. The other has the rest, where two
+    tensors may overlap if the steps that use them do not.
+    """
+    alone, kept = homes(slots, handed), homes(slots, bundled)
+    slots, remaining = list(slots), [n for n in allocated if n in alone]
+    bundle = {n: range(1) for n in allocated if n in kept - alone}
+    scratch = {n: uses[n] for n in allocated if n in uses and n not in kept | alone}
+    for lives in filter(None, (bundle, scratch)):
+        rooms = _packed({n: slots[n].nbytes for n in lives}, lives)
+        size, home = max(room.stop for room in rooms.values()), len(slots)
+        for number, slot in enumerate(slots):
+            if slot is not None and (room := rooms.get(slot.place(number)[0])) is not None:
+                slots[number] = slot._replace(base=home, offset=room.start + slot.offset)
+        slots.append(Slot((size,), (1,), torch.uint8, size))
+        remaining.append(home)
+    return slots, remaining
+
+
+def _packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> dict[int, range]:
+    """Largest first, each takes the lowest room that is free throughout its life."""
+    rooms: dict[int, range] = {}
+    for number in sorted(sizes, key=lambda number: -sizes[number]):
+        life, size, start = lives[number], ceil_div(sizes[number], _ALIGNMENT) * _ALIGNMENT, 0
+        taken = [room for other, room in rooms.items() if overlap(lives[other], life)]
+        for room in sorted(taken, key=lambda room: room.start):
+            if overlap(room, range(start, start + size)):
+                start = room.stop
+        rooms[number] = range(start, start + size)
+    return rooms
+
+
+def overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
