@@ -1,4 +1,4 @@
-"""Layers under `torch.compile(fullgraph=True)` with a dynamic length, beside eager: `compiled.py [--kernels] PRESET...`"""
+"""Layers under `torch.compile(fullgraph=True)` beside eager: `compiled.py [--kernels] PRESET...`"""
 
 import sys
 

@@ -4,15 +4,16 @@ It runs the passes of those blocks in a row. A small layer then costs the host o
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ottava import _torch_internals
 from ottava._autograd import feedforward, projection, steps, weights
-from ottava._autograd.padding import suits_fp8
+from ottava._autograd.padding import joined, suits_fp8
 from ottava._autograd.running import run_backward, run_forward
 from ottava._fp8_weight import Fp8Weight
 from ottava._ops import Ops
@@ -27,7 +28,7 @@ class Parameters(NamedTuple):
     gamma1: Tensor
     beta1: Any
     qkv_weight: Tensor  # Its first rows, if the rest are parameters of their own.
-    qkv_bias: Any
+    qkv_bias: Any  # The same.
     proj_weight: Tensor
     proj_bias: Any
     gamma2: Tensor
@@ -60,6 +61,7 @@ class Spec:
     attention: Attention
     proj: projection.Spec
     mlp: feedforward.Spec
+    rest: tuple[int, ...]  # The heights of the QKV projection's parts after the first.
     small = True
 
     def __post_init__(self) -> None:
@@ -78,8 +80,9 @@ def serves(*matrices: Tensor) -> bool:
 def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
     """The result, and then what backward needs of each block, from the last to the first."""
     x, gamma1, beta1, qkv_weight, qkv_bias, proj_weight, proj_bias, gamma2, beta2, *others = tensors
-    fc, angles, masks, rest = others[:4], others[4:6], others[6:16], others[16:]
-    attention, device = spec.attention, x.device
+    fc, angles, masks = others[:4], others[4:6], others[6:16]
+    rest, biases = others[16 : 16 + len(spec.rest)], others[16 + len(spec.rest) :]
+    attention, device, qkv_bias = spec.attention, x.device, joined([qkv_bias, *biases])
 
     inputs = [x if x.ndim == 3 else x[None], gamma1, beta1, qkv_weight, qkv_bias, None, None, *angles, None, *rest]
     query, key, value, *for_qkv = projection.forward(spec.qkv, gemms[:1], inputs)
@@ -138,14 +141,15 @@ class _Layer(_torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], constants: list[Any], *tensors: Any) -> Tensor:
         (y,) = run_forward(ctx, _forward, spec, gemms, [*tensors[:13], *constants, *tensors[13:]])
-        ctx.heights = weights.heights(tensors[13:])
         return steps.as_output(y, tensors[0].shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = list(run_backward(ctx, _backward, [grad]))
-        grads[3], *rest_grads = weights.split_gradient(grads[3], ctx.heights)
-        return None, None, None, *grads, *rest_grads
+        if rest := ctx.spec.rest:
+            (grads[3], *weight_grads), (grads[4], *bias_grads) = (weights.split_gradient(g, rest) for g in grads[3:5])
+            grads += weight_grads + bias_grads  # Autograd ignores Nones past the last input.
+        return None, None, None, *grads
 
 
 def spec_of(
@@ -159,21 +163,31 @@ def spec_of(
 ) -> Spec:
     """That of `x += dropout(attention(norm(x)))`, and then the same with the MLP."""
     (grad,), norm = steps.gradient_dtypes(x), Norm(p.gamma1, p.beta1, *options.first_norm)
-    parts, heads = [p.qkv_weight, *rest], options.heads
-    qkv = projection.spec_of(plans[0], x, grad, norm, parts, p.qkv_bias, 0.0, heads, options.rotates_pairs)
+    parts, biases = [p.qkv_weight, *[t for t in rest if t.ndim == 2]], [t for t in rest if t.ndim == 1]
+    bias = next((t for t in biases if t.requires_grad), p.qkv_bias)
+    qkv = projection.spec_of(plans[0], x, grad, norm, parts, bias, 0.0, options.heads, options.rotates_pairs)
     grad = x.dtype if any(qkv.needs) else None
     proj = projection.spec_of(plans[1], x, grad, None, [p.proj_weight], p.proj_bias, dropout)
     grad, norm = x.dtype if any(proj.needs) else None, Norm(p.gamma2, p.beta2, *options.second_norm)
     fc1, fc2 = (p.fc1_weight, p.fc1_bias), (p.fc2_weight, p.fc2_bias)
     mlp = feedforward.spec_of(plans[2], x, grad, norm, fc1, options.activation, fc2, dropout, residual=True)
-    return _one_spec(qkv, attention, proj, mlp)
+    return _one_spec(qkv, attention, proj, mlp, tuple(weights.heights(parts[1:])))
 
 
 class Call(NamedTuple):
     spec: Spec
     gemms: tuple[GemmPlan, ...]
     constants: list[Any]  # The angles for queries and for keys, and the tensors of attention's pattern.
-    tensors: list[Any]  # The input, the `Parameters`, and the rest of the QKV weight.
+    tensors: list[Any]  # The input, the `Parameters`, and the rest of the QKV weight and bias.
 
     def apply(self) -> Tensor:
         return _Layer.apply(*self[:3], *self.tensors)
+
+    def forward(self, ctx: Any) -> tuple[Tensor, Callable[[Any, Tensor], Sequence[Tensor | None]]]:
+        """With no node. Given `ctx` again, the function that comes with the result finds the gradients of `tensors`."""
+        with torch.no_grad():
+            return _Layer.forward(ctx, *self[:3], *self.tensors), _gradients
+
+
+def _gradients(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    return _Layer.backward(ctx, grad)[3:]

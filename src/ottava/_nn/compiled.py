@@ -34,6 +34,9 @@ class Compilable(nn.Module):
         """Pruning, for one, puts a tensor that it computes in a parameter's place."""
         return True
 
+    def _one_block(self, arguments: dict[str, Any]) -> Any:
+        """The call that these arguments of `forward` ask for, ready to run, if it is one block. Otherwise None."""
+
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         """`x` is the first tensor among the arguments."""
         return [x.shape]

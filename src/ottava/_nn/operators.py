@@ -1,12 +1,13 @@
 """The operators that stand for a module's call, and its backward, in a compiled graph.
 
-What backward needs depends on the recipe, so the compiler cannot be told of it. The call's own autograd graph holds it,
+What backward needs depends on the recipe, so the compiler cannot be told of it. A `Pending` holds it,
 and lives as long as a ticket that the compiler saves in its place.
 """
 
 import ast
 import functools
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ottava import _torch_internals
-from ottava._records import span
-from ottava._scaling.backward import enclosing_pass
+from ottava._nn.pending import Block, Graph, Pending
 from ottava._torch_internals import storage_of
 
 FORWARDS: dict[str, Callable[..., Any]] = {}
@@ -62,6 +61,10 @@ class _Call(NamedTuple):
     ranks: list[int]
     learned: list[bool]  # For each tensor, whether it needs a gradient.
 
+    def arguments(self, tensors: list[Tensor], integers: list[int]) -> dict[str, Any]:
+        streams = iter(tensors), iter(integers)
+        return {key: _decode(form, *streams) for key, form in self.layout}
+
     def shapes(self, sizes: list[int]) -> list[list[int]]:
         return [sizes[start:end] for start, end in itertools.pairwise(itertools.accumulate(self.ranks, initial=0))]
 
@@ -77,57 +80,18 @@ def _decode(form: Any, tensors: Iterator[Tensor], integers: Iterator[int]) -> An
     return next(tensors) if form == "tensor" else next(integers) if form == "integer" else form[0]
 
 
-class _Pending:
-    """The autograd graph of one call.
-
-    The compiler may reuse the memory of an input, and make its values again elsewhere for backward. So the graph keeps
-    no input, only its index, and reads it from those that the backward operator is given.
-    """
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.inputs = inputs
-        self.sources: list[Any] = []
-        self.results: list[Any] = []
-        self.storages: dict[int, int | None] = {storage_of(x): index for index, x in enumerate(inputs)}
-
-    def pack(self, saved: Tensor) -> Any:
-        index = self.storages.setdefault(storage_of(saved), None)
-        if index is None:
-            return saved.detach()
-        whole = self.inputs[index]
-        offset = saved.storage_offset() - whole.storage_offset()
-        if not (whole.is_contiguous() and saved.dtype == whole.dtype and 0 <= offset <= whole.numel() - span(saved)):
-            return saved.detach().clone()
-        return index, saved.shape, saved.stride(), offset
-
-    def unpack(self, packed: Any) -> Tensor:
-        if type(packed) is not tuple:
-            return packed
-        index, shape, strides, offset = packed
-        source = self.inputs[index].contiguous()
-        return source.as_strided(shape, strides, source.storage_offset() + offset)
-
-
 def _handed_over(results: Sequence[Tensor], storages: Any) -> list[Tensor]:
     """The compiler takes each for dense, aligned memory that it alone reads, and may overwrite it."""
     handed, starts = [], set()
     for y in results:
         start = y.data_ptr()
         shared = storage_of(y) in storages or start in starts or start % 16 or not y.is_contiguous()
-        handed.append(y.detach().clone(memory_format=torch.contiguous_format) if shared else y.detach())
+        handed.append(y.clone(memory_format=torch.contiguous_format) if shared else y)
         starts.add(start)
     return handed
 
 
-_pending: dict[int, _Pending] = {}
-
-
-class _Sources(torch.autograd.Function):
-    """Makes tensors differentiable with no leaf of their own, which would keep their memory alive."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple([tensor.detach() for tensor in tensors])
+_pending: dict[int, Pending] = {}
 
 
 @contextmanager
@@ -154,6 +118,37 @@ def _autocast(kind: str, dtype: torch.dtype | None) -> AbstractContextManager[An
     return torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
+def _as_block(module: Any, call: _Call, tensors: list[Tensor], integers: list[int]) -> tuple[Pending, Any] | None:
+    """This needs the graph's tensors to be the module's own parameters, as they are unless they are tied or swapped."""
+    first, *parameters = tensors[0], *tensors[len(tensors) - len(call.parameters) :]
+    if not all(map(operator.is_, parameters, _own_parameters(module))) or len(set(map(id, tensors))) < len(tensors):
+        return None
+    tensors = [first.detach().requires_grad_(call.learned[0]), *tensors[1:]]
+    if any(call.learned) and [tensor.requires_grad for tensor in tensors] != call.learned:
+        return None
+    if (block := module._one_block(call.arguments(tensors, integers))) is None:
+        return None
+    pending = Block(tensors)
+    return pending, pending.run(block, list(itertools.compress(tensors, call.learned)))
+
+
+def _own_parameters(module: nn.Module) -> list[Any]:
+    """As `parameters` orders them, in a fraction of its time."""
+    found = [parameter for parameter in module._parameters.values() if parameter is not None]
+    for child in filter(None, module._modules.values()):
+        found += _own_parameters(child)
+    return found
+
+
+def _as_graph(module: Any, call: _Call, tensors: list[Tensor], integers: list[int]) -> tuple[Pending, Any]:
+    def forward(given: list[Tensor]) -> Any:
+        with _using(module, call.parameters, given[len(given) - len(call.parameters) :]):
+            return FORWARDS[call.forward](module, **call.arguments(given, integers))
+
+    pending = Graph(tensors)
+    return pending, pending.run(forward, [index for index, flag in enumerate(call.learned) if flag])
+
+
 def _forward(
     handle: Tensor,
     call: str,
@@ -168,28 +163,13 @@ def _forward(
 
     `x` is empty. It tells a recompute whose random numbers to replay, and keeps two equal calls from being merged.
     """
-    module, parsed, pending = _modules[int(handle)], _parsed(call), _Pending(tensors)
-    learned, count = [index for index, flag in enumerate(parsed.learned) if flag], len(tensors) - len(parsed.parameters)
+    module, parsed = _modules[int(handle)], _parsed(call)
     if has_hooks_inside(module):
         raise RuntimeError("A hook was added inside a compiled module. Call torch.compiler.reset() after adding it")
-    weakly: Any = weakref.proxy(pending)  # Its graph holds the hooks, and the collector cannot see through a graph.
-    with (
-        _torch_internals.eager_inside_operator(differentiable=bool(learned)),
-        _autocast(x.device.type, mixed),
-        saved_tensors_hooks(functools.partial(_Pending.pack, weakly), functools.partial(_Pending.unpack, weakly)),
-    ):
-        given = [tensor.detach() for tensor in tensors]
-        if learned:
-            sources = _Sources.apply(torch.empty(0, requires_grad=True, device="cpu"), *[given[i] for i in learned])
-            edge = get_gradient_edge(sources[0])
-            pending.sources = [edge._replace(output_nr=number) for number in range(len(learned))]
-            for index, source in zip(learned, sources, strict=True):
-                given[index] = source
-        streams = iter(given), iter(integers)
-        with _using(module, parsed.parameters, given[count:]):
-            results = FORWARDS[parsed.forward](module, **{key: _decode(form, *streams) for key, form in parsed.layout})
-        results = results if isinstance(results, tuple) else (results,)
-        pending.results = [get_gradient_edge(y) if y.requires_grad else None for y in results]
+    learned = any(parsed.learned)
+    with _torch_internals.eager_inside_operator(differentiable=learned), _autocast(x.device.type, mixed):
+        ran = _as_block(module, parsed, tensors, integers) if mixed in (None, tensors[0].dtype) else None
+        pending, results = ran or _as_graph(module, parsed, tensors, integers)
     found, expected = [(list(y.shape), y.dtype) for y in results], [(shape, dtype) for shape in parsed.shapes(sizes)]
     if found != expected:
         raise RuntimeError(f"Under torch.compile, {type(module).__name__} must return {expected}, not {found}")
@@ -205,11 +185,10 @@ def _backward(ticket: Tensor, call: str, tensors: list[Tensor], grads: list[Tens
     pending = _pending.get(int(ticket))
     if pending is None:
         raise RuntimeError("A compiled Ottava module cannot have its saved tensors moved, as by save_on_cpu")
-    edges, given = zip(*[pair for pair in zip(pending.results, grads, strict=True) if pair[0] is not None], strict=True)
-    pending.inputs, retain = tensors, _torch_internals.graph_is_retained()
+    pending.inputs = tensors
     try:
-        with _torch_internals.eager_inside_operator(differentiable=False), enclosing_pass():
-            found = _torch_internals.gradients(edges, pending.sources, given, retain)
+        with _torch_internals.eager_inside_operator(differentiable=False):
+            found = pending.gradients(grads)
     finally:
         pending.inputs = ()
     sources = itertools.compress(tensors, _parsed(call).learned)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _autograd
+from ottava._autograd.layer import Call
 from ottava._nn import checks, whole
 from ottava._nn.base import Device, Initializer
 from ottava._nn.compiled import one_operator
@@ -196,6 +197,8 @@ class TransformerLayer(Parallel, Composite):
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
     ) -> Tensor:
+        if (call := self._one_block(locals())) is not None:
+            return call.apply()
         is_decoder = self.layer_type == "decoder"
         if (encoder_output is None) == is_decoder or (enc_dec_attn_mask is not None and not is_decoder):
             raise ValueError("layer_type='decoder' needs encoder_output. No other takes that or enc_dec_attn_mask")
@@ -205,20 +208,6 @@ class TransformerLayer(Parallel, Composite):
         if (dtype := checks.autocast_dtype(x)) is not None:
             x = x.to(dtype)
         rate, drops_path = (self.hidden_dropout, self.drop_path_rate > 0) if self.training else (0.0, False)
-        is_plain = not (is_decoder or drops_path or self.parallel_attention_mlp or self.output_layernorm)
-        if is_plain and inference_params is None and core_attention_bias is None and thd_attention_policies is None:
-            given: tuple[Any, ...] = (
-                self_attn_mask_type,
-                window_size,
-                bottom_right_diagonal,
-                softcap,
-                core_attention_bias_type,
-                None,
-            )
-            given += alibi_slopes, attention_mask, cu_seqlens_q, None, cu_seqlens_q_padded, None, None
-            if call := whole.prepare(self, x, given, rotary_pos_emb, rate, is_first_microbatch):
-                return call.apply()
-
         drop_path = partial(self._drop_path, cu_seqlens_q, cu_seqlens_q_padded) if drops_path else None
         shared = {
             "is_first_microbatch": is_first_microbatch,
@@ -263,6 +252,13 @@ class TransformerLayer(Parallel, Composite):
         else:
             x = _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate, drop_path)
         return self.layernorm(x) if self.output_layernorm else x
+
+    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
+        if self.layer_type == "decoder" or self.parallel_attention_mlp or self.output_layernorm:
+            return None
+        if self.training and self.drop_path_rate > 0:
+            return None
+        return whole.prepare(self, arguments, self.hidden_dropout if self.training else 0.0)
 
     def _drop_path(self, totals: Tensor | None, starts: Tensor | None, branch: Tensor) -> Tensor:
         """Dropout of whole sequences."""

@@ -12,16 +12,21 @@ from torch import Tensor, nn
 
 from ottava import _torch_internals
 from ottava._autograd import layer as block
-from ottava._autograd.padding import joined
 from ottava._autograd.running import is_small_layer
 from ottava._nn import checks
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, checked_pattern, options_of
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention, by_token
-from ottava._nn.rotary import Angles
 from ottava._ops.attention import select, select_dense
 
 _MOST_KNOWN, _MOST_SPECS = 4096, 8
+_FOR_SEPARATE_BLOCKS = (
+    "encoder_output",
+    "enc_dec_attn_mask",
+    "inference_params",
+    "core_attention_bias",
+    "thd_attention_policies",
+)
 
 
 class _Fit(NamedTuple):
@@ -32,24 +37,25 @@ class _Fit(NamedTuple):
     pick: Callable[
         [list[Any]], tuple[Any, ...]
     ]  # From the children's tensors: `Parameters`, then the QKV's other parts.
-    parts: int
     specs: dict[Hashable, block.Spec]
 
 
 _known: dict[Hashable, _Fit | None] = {}
 
 
-def prepare(
-    layer: Any, x: Tensor, given: tuple[Any, ...], angles: Angles, rate: float, is_first_microbatch: bool | None
-) -> block.Call | None:
-    """None means that nothing was done. `given` has attention's `Options`, as the caller gave them."""
+def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> block.Call | None:
+    """`arguments` are those of the layer's `forward`. None means that nothing was done."""
+    x, get = arguments["hidden_states"], arguments.get
+    if any(get(name) is not None for name in _FOR_SEPARATE_BLOCKS):
+        return None
     attention, mlp = layer._modules["self_attention"], layer._modules["layernorm_mlp"]
     members = [attention, mlp, *attention._modules.values()]
     if any(map(_torch_internals.has_hooks, members)):
         return None
     tensors = [tensor for member in members for tensor in member._parameters.values()]
     kinds = [t is not None and (type(t), t.shape, t.dtype, t.device, t.requires_grad) for t in (x, *tensors)]
-    key: Any = *[vars(member).get("_edition") for member in members], *kinds, checks.autocast_dtype(x)
+    mixed = checks.autocast_dtype(x)
+    key: Any = *[vars(member).get("_edition") for member in members], *kinds, mixed
     fit = _known.get(key, False)
     if fit is False:
         if len(_known) == _MOST_KNOWN:
@@ -59,7 +65,16 @@ def prepare(
         return None
 
     (qkv, core, proj), sizes, heads = members[2:], fit.sizes, attention._heads
-    pattern = checked_pattern(options_of(attention, *given), sizes, attention.qkv_format == "thd", False, x.device)
+    options = options_of(
+        *(attention, get("self_attn_mask_type"), get("window_size"), get("bottom_right_diagonal"), get("softcap")),
+        *(get("core_attention_bias_type", "no_bias"), None, get("alibi_slopes"), get("attention_mask")),
+        *(get("cu_seqlens_q"), None, get("cu_seqlens_q_padded"), None, None),
+    )
+    pattern, angles = (
+        checked_pattern(options, sizes, attention.qkv_format == "thd", False, x.device),
+        get("rotary_pos_emb"),
+    )
+    x = x if mixed is None else x.to(mixed)
     dropout = core.attention_dropout if core.training else 0.0
     if pattern is CAUSAL or pattern is UNMASKED:
         queries, keys = ((sizes.batch, count, sizes.queries, heads.dim) for count in heads[:2])
@@ -72,10 +87,9 @@ def prepare(
     tables = (None, None) if rotary is None else by_token(rotary, pattern, sizes, None)[:2]
 
     picked = fit.pick([*tensors, None])
-    parameters, rest = block.Parameters._make(picked[:12]), picked[12 : 11 + fit.parts]
-    if biases := picked[11 + fit.parts :]:
-        parameters = parameters._replace(qkv_bias=joined([parameters.qkv_bias, *biases]))
-    plans = [module._plan(x, parameters.qkv_weight, is_first_microbatch) for module in (qkv, proj, mlp)]
+    parameters, rest = block.Parameters._make(picked[:12]), picked[12:]
+    first_microbatch = get("is_first_microbatch")
+    plans = [module._plan(x, parameters.qkv_weight, first_microbatch) for module in (qkv, proj, mlp)]
     attending = ops, dropout, (*pattern.numbers[:-2], float(core.softmax_scale), heads.batch_first)
     choices = attending, rate, torch.is_grad_enabled(), parameters.qkv_weight.stride(), parameters.proj_weight.stride()
     choices += plans[0][1:] + plans[1][1:] + plans[2][1:]
@@ -114,9 +128,7 @@ def _checked(members: list[Any], x: Tensor) -> _Fit | None:
     used = _roles(qkv, proj, mlp)
     if not all(role is None or role in held for role in used):  # Pruning, for one, puts a plain tensor in its place.
         return None
-    return _Fit(
-        sizes, options, itemgetter(*[-1 if role is None else held.index(role) for role in used]), len(parts), {}
-    )
+    return _Fit(sizes, options, itemgetter(*[-1 if role is None else held.index(role) for role in used]), {})
 
 
 def _roles(qkv: Any, proj: Any, mlp: Any) -> list[tuple[nn.Module, str] | None]:

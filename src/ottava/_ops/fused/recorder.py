@@ -1,6 +1,7 @@
 """Watch a function run, and note its launches, operators and allocations with no address in them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,8 @@ class Recorder:
         if _torch_internals.only_allocates(operator):
             self.allocated.append(self._add(result, new=True))
             return
+        if operator is torch.ops.aten.cat.default:
+            operator, args, kwargs = partial(_cat, *args[1:] or [0]), tuple(args[0]), {}
         others = _torch_internals.flatten(([x for x in args if not isinstance(x, Tensor)], kwargs))[0]
         if not isinstance(results[0], Tensor) or any(isinstance(x, Tensor) for x in others):
             self.problem = f"it calls {operator}"
@@ -102,3 +105,7 @@ class Recorder:
             return 0, 0
         index, start = (exact or holders)[0]
         return index, address - start
+
+
+def _cat(dim: int, *tensors: Tensor) -> Tensor:
+    return torch.cat(tensors, dim)

@@ -16,6 +16,7 @@ from ottava._ops.fused.outputs import Result, produce, tile_for
 from ottava._ops.fused.tiles import cast, run_epilogue
 from ottava._ops.twins.weights import transposed_scales
 from ottava._records import Forms, Matrix, Stash, Want
+from ottava._torch_internals import no_autocast
 
 
 def reads_fp8(data: Tensor) -> bool:
@@ -46,10 +47,8 @@ def cast_stacked(parts: Sequence[Tensor], dtype: torch.dtype, want: Want) -> For
     width = first.shape[1]
     mixed = any(part.dtype != first.dtype for part in parts)
     if mixed or any(start % tile.rows for start in starts):
-        joined = torch.empty(height, width, dtype=torch.float32 if mixed else first.dtype, device=first.device)
-        for start, part in zip(starts, parts, strict=True):  # A tape can repeat this, and not `torch.cat`.
-            joined[start : start + len(part)] = part
-        return cast(joined, dtype, want)
+        with no_autocast():
+            return cast(torch.cat([part.float() for part in parts] if mixed else list(parts)), dtype, want)
 
     def launch(sink: Sink) -> None:
         arguments = tuple(parts), tuple(starts), sink, height, width, *tile.arguments
