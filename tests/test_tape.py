@@ -41,15 +41,15 @@ def train(layer, recipe, memory, device, rotate, steps):
 @pytest.mark.parametrize(
     ("style", "recipe", "memory", "blocks"),
     [
-        (GPT, None, "default", 3),
-        (GPT | {"attention_dropout": 0.1}, DelayedScaling(amax_history_len=2), "default", 1),
+        (GPT, None, "default", 4),
+        (GPT, DelayedScaling(amax_history_len=2), "default", 1),
         (LLAMA, Float8CurrentScaling(), "lean", 1),
-        (LLAMA, Float8BlockScaling(), "default", 3),
+        (LLAMA, Float8BlockScaling(), "default", 4),
     ],
 )
 def test_training_from_tapes(kernel_device, monkeypatch, plays, style, recipe, memory, blocks):
     """A forward is played from the third step, or the fourth if the first finds scales. Its backward, two later."""
-    if blocks == 3:
+    if blocks == 4:
         monkeypatch.setattr(whole, "prepare", lambda *_: None)
     layer = ottava.TransformerLayer(64, 64, 2, fuse_qkv_params=style is LLAMA, device=kernel_device, **style)
     run = recipe, memory, kernel_device, style is LLAMA, 5 + isinstance(recipe, DelayedScaling)

@@ -45,9 +45,21 @@ def inside_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or nn.modules.module._has_any_global_hook())
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether a call of any of these runs a hook."""
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+    return bool(modules and nn.modules.module._has_any_global_hook())
+
+
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """Those that `modules` gives after the first, and in that order, but faster and with any that come twice."""
+    found = []
+    for child in module._modules.values():
+        if child is not None:
+            found += [child, *descendants(child)] if child._modules else [child]
+    return found
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
@@ -61,39 +73,32 @@ def scaled_mm(
     return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)
 
 
-def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
-    """SDPA's cuDNN backend, without the cost of changing the global choice of backend around each call."""
-    differentiable = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-    return torch._scaled_dot_product_cudnn_attention(
-        query, key, value, None, differentiable, dropout, causal, scale=scale
-    )[0]
-
-
-def cudnn_attention_forward(
+def dense_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float
 ) -> tuple[Tensor, ...]:
-    """The result, the logarithms of the softmax's totals, and the seed and the offset of the dropout."""
+    """One backend of SDPA, whatever the global choice: its result, and then what else its backward needs."""
+    if query.is_cpu:
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, causal, scale=scale)
     made = torch._scaled_dot_product_cudnn_attention(query, key, value, None, True, dropout, causal, scale=scale)
     return *made[:2], *made[6:8]
 
 
-def cudnn_attention_backward(
+def dense_attention_backward(
     grad: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    made: Sequence[Tensor],
+    made: Sequence[Any],
     dropout: float,
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    options = None, None, None, query.shape[2], key.shape[2], dropout, causal
-    operator = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
-    return operator(grad, query, key, value, *made, *options, scale=scale)
-
-
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, scale: float) -> Tensor:
-    return torch._scaled_dot_product_flash_attention(query, key, value, dropout, causal, scale=scale)[0]
+    if query.is_cpu:
+        operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    else:
+        operator = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+        made = *made, None, None, None, query.shape[2], key.shape[2]
+    return operator(grad, query, key, value, *made, dropout, causal, scale=scale)
 
 
 class Function(torch.autograd.Function):

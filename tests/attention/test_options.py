@@ -11,6 +11,7 @@ from modules.running import assert_equal
 
 import ottava
 from ottava import DotProductAttention
+from ottava._torch_internals import WatchOperators
 
 RANDOM = torch.Generator().manual_seed(0)
 RIGHT, LEFT, HOLES = padding("xxxxxxx", "xxx...."), padding("..xxxxx", ".xxxx.."), padding(".xx.x.x", ".......")
@@ -170,12 +171,13 @@ def test_empty_inputs_give_zeros(queries, keys, batch, either_device):
 
 
 @pytest.mark.parametrize("options", [{}, mask("no_mask"), mask("causal_bottom_right"), {"window_size": (-1, 0)}])
-def test_dense_attention_is_left_to_pytorch(options):
-    y = ottava.DotProductAttention(2, 8, **options)(*torch.randn(3, 5, 2, 2, 8, requires_grad=True))
-    nodes = [y.grad_fn]
-    for node in nodes:
-        nodes += [child for child, _ in node.next_functions if child is not None]
-    assert any("ScaledDotProduct" in node.name() for node in nodes)
+def test_large_dense_attention_is_left_to_pytorch(options, device, monkeypatch):
+    monkeypatch.setattr("ottava._ops.attention._LITTLE_WORK", 0)
+    monkeypatch.setattr("ottava._ops.attention._cudnn_shapes", set())
+    operators, inputs = [], torch.randn(3, 300, 2, 2, 64, device=device, dtype=torch.bfloat16)
+    with WatchOperators(lambda operator, *_: operators.append(operator.__name__)):
+        ottava.DotProductAttention(2, 64, **options)(*inputs)
+    assert any("scaled_dot_product" in name for name in operators)
 
 
 SHORT = torch.tensor([0, 3], dtype=torch.int32)

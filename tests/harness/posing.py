@@ -10,7 +10,7 @@ import torch
 
 from ottava import _device, _kernels
 from ottava._kernels import driver, launch
-from ottava._ops import twins
+from ottava._ops import dense, twins
 from ottava._ops.fused import cublas, tape
 from ottava._records import Chip
 from ottava._scaling import state
@@ -31,6 +31,8 @@ def pose_as(monkeypatch, capability, processors, load):
         )
 
     _pose_as_chip(monkeypatch, capability, processors)
+    for user in ("attention", "whole"):  # The attention kernels have tests of their own, and are slow to interpret.
+        monkeypatch.setattr(f"ottava._nn.{user}.select_dense", lambda *options: None if options[-1] else dense)
     monkeypatch.setattr(launch.Kernel, "_load", load_instance)
     monkeypatch.setattr(launch, "destination", lambda device: ())
     monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))

@@ -43,7 +43,10 @@ def assert_same(layer, x, is_whole=True, **call):
     node, found = outcome(layer, x, **call)
     assert (node == "_LayerBackward") == is_whole
     with block_by_block():
-        expected = outcome(layer, x, **call)[1]
+        assert_near(found, outcome(layer, x, **call)[1])
+
+
+def assert_near(found, expected):
     for a, b in zip(found, expected, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         assert (a - b).float().norm() <= TOLERANCE * (b.float().norm() + 1)  # A key's bias has only noise.
@@ -135,7 +138,7 @@ def test_a_parameter_that_stops_fitting_is_refused(device):
 
 
 def test_scales_are_those_of_separate_blocks(device):
-    layers, x = [new_layer(device, window_size=(3, 0))], noise(device, 16, 2)  # Both then run the same attention.
+    layers, x = [new_layer(device)], noise(device, 16, 2)
     layers.append(copy.deepcopy(layers[0]))
     for layer, context in zip(layers, (contextlib.nullcontext, block_by_block), strict=True):
         for step in range(1, 8):
@@ -150,11 +153,14 @@ def test_scales_are_those_of_separate_blocks(device):
 @pytest.mark.filterwarnings("error::ottava.FallbackWarning")
 @pytest.mark.parametrize("options", [{}, LLAMA | {"attn_input_format": "bshd"}, {"attention_dropout": 0.2}])
 def test_long_sequences_from_tapes(device, monkeypatch, options):
-    """Past a few hundred tokens, attention is cuDNN's."""
+    monkeypatch.setattr("ottava._ops.attention._LITTLE_WORK", 0)  # So attention is cuDNN's.
     monkeypatch.setattr("ottava._ops.attention._cudnn_shapes", set())
     layer = new_layer(device, kv_channels=64, **options)
     x = noise(device, *((3, 384) if "attn_input_format" in options else (384, 3)))
     first = outcome(layer, x)[1]
     for _ in range(5):
         torch.testing.assert_close(outcome(layer, x)[1], first, rtol=0.02, atol=0.05)
-    assert_same(layer.eval(), x)
+    assert_same(layer, x)
+    cudnn = outcome(layer.eval(), x)[1]
+    monkeypatch.undo()
+    assert_near(outcome(layer, x)[1], cudnn)

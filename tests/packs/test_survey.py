@@ -23,7 +23,7 @@ BOTH = torch.float32, torch.bfloat16
 SMALL = {"hidden": 256, "heads": 2, "ffn": 256, "layers": 2}
 # For the default model, with FP32 weights, BF16 weights, and both. Each instance costs every user a compilation on
 # first use, so raise a number here only for a kernel that is measurably faster.
-BUDGET = {80: (14, 14, 24), 89: (16, 14, 24), 90: (24, 22, 39)}
+BUDGET = {80: (14, 14, 24), 89: (16, 14, 24), 90: (27, 25, 42)}
 
 
 def surveyed(given, capability=90, weights=BOTH, cases=None):

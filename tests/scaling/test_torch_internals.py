@@ -142,11 +142,26 @@ def test_current_device_and_stream():
         assert internals.raw_stream(stream.device.index) == stream.cuda_stream
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cudnn_attention", "flash_attention"])
-def test_attention_backends(backend):
-    if torch.cuda.get_device_capability() < (9, 0):
+def test_dense_attention(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("is used from compute capability 9.0")
-    q, k, v = torch.randn(3, 2, 2, 256, 64, device="cuda", dtype=torch.bfloat16)
-    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True, scale=0.2)
-    assert (getattr(internals, backend)(q, k, v, 0.0, True, 0.2) - exact).norm() < 2**-7 * exact.norm()
+    grad, *inputs = (torch.randn(2, heads, 256, 64, device=device, dtype=torch.bfloat16) for heads in (4, 4, 2, 2))
+    wide = [x.double().requires_grad_() for x in inputs]
+    exact = F.scaled_dot_product_attention(*wide, is_causal=True, scale=0.2, enable_gqa=True)
+    made = internals.dense_attention(*inputs, 0.0, True, 0.2)
+    found = made[0], *internals.dense_attention_backward(grad, *inputs, made, 0.0, True, 0.2)
+    for ours, expected in zip(found, (exact, *torch.autograd.grad(exact, wide, grad.double())), strict=True):
+        assert (ours - expected).norm() < 2**-6 * expected.norm()
+
+
+def test_saved_tensors_are_hooked():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.saved_tensors_are_hooked()
+    assert not internals.saved_tensors_are_hooked()
+
+
+def test_descendants():
+    shared = torch.nn.ReLU()
+    model = torch.nn.Sequential(torch.nn.Sequential(shared, torch.nn.Tanh()), shared)
+    model.register_module("absent", None)
+    assert internals.descendants(model) == [module for _, module in model.named_modules(remove_duplicate=False)][1:]

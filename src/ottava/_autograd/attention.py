@@ -1,43 +1,61 @@
 """Attention that is not dense, attention to a cache, and the rotary embedding on its own."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ottava import _torch_internals
+from ottava import _ops, _torch_internals
 from ottava._autograd import steps
-from ottava._ops.attention import select, twin
-from ottava._ops.pattern import Pattern
+from ottava._autograd.running import run_backward, run_forward
+from ottava._ops import Ops
+from ottava._ops.attention import is_little, select, twin
+from ottava._ops.pattern import Gradients, Pattern
 from ottava._records import Rotary
 
 
-class _Attention(torch.autograd.Function):
+class Spec(NamedTuple):
+    ops: Ops
+    small: bool
+    backend: Ops
+    dropout: float
+    numbers: tuple[Any, ...]  # Those of the `Pattern`.
+    for_bias: bool = False
+    casts_gradients: tuple[bool, ...] = ()
+
+
+def forward(spec: Spec, gemms: tuple[Any, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    """From the queries, keys, values and the pattern's tensors. It keeps eighteen tensors."""
+    seed, pattern = steps.new_seed(spec.dropout, tensors[0].device), Pattern.of(tensors[3:], spec.numbers)
+    with _torch_internals.no_autocast():
+        made = spec.backend.forward(*tensors[:3], pattern, steps.dropout_of(seed, spec.dropout))
+    return made[0], *tensors, seed, *made, *[None] * (4 - len(made))
+
+
+def backward(spec: Spec, gemms: tuple[Any, ...], tensors: list[Any]) -> Gradients:
+    pattern, dropout = Pattern.of(tensors[4:14], spec.numbers), steps.dropout_of(tensors[14], spec.dropout)
+    made = tuple([tensor for tensor in tensors[15:] if tensor is not None])
+    with _torch_internals.no_autocast():
+        return spec.backend.backward(*tensors[:4], pattern, dropout, made, spec.for_bias)
+
+
+class _Attention(_torch_internals.Function):
     """The pattern's bias and offsets are arguments too, because autograd does not look inside a tuple."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, offsets: Any, pattern: Pattern, rate: float
-    ) -> Tensor:
-        ctx.ops, ctx.rate, ctx.numbers = select(query, key, value), rate, pattern.numbers
-        seed = steps.new_seed(rate, query.device)
-        with _torch_internals.no_autocast():
-            made = ctx.ops.forward(query, key, value, pattern, steps.dropout_of(seed, rate))
-        ctx.save_for_backward(query, key, value, seed, *pattern.tensors, *made)
-        return made[0]
+    def forward(ctx: Any, spec: Spec, pattern: Pattern, *tensors: Any) -> Tensor:
+        return run_forward(ctx, forward, spec, (), [*tensors[:3], *pattern.tensors])[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, seed, *saved = steps.begin_backward(ctx)
-        pattern = Pattern.of(saved[:10], ctx.numbers)
-        dropout, made = steps.dropout_of(seed, ctx.rate), tuple(saved[10:])
-        with _torch_internals.no_autocast():
-            grads = ctx.ops.backward(grad, query, key, value, pattern, dropout, made, ctx.needs_input_grad[3])
-        return *grads, None, None
+        return None, None, *run_backward(ctx, backward, [grad])
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    return _Attention.apply(query, key, value, pattern.bias, pattern.offsets, pattern, dropout)
+def attend(backend: Ops, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+    small = backend is not twin and is_little(query.shape, key.shape) and key.numel() > 0
+    for_bias = pattern.bias is not None and pattern.bias.requires_grad
+    spec = Spec(_ops.select(query), small, backend, dropout, pattern.numbers, for_bias)
+    return _Attention.apply(spec, pattern, query, key, value, pattern.bias, pattern.offsets)
 
 
 class _CachedAttention(torch.autograd.Function):

@@ -13,7 +13,7 @@ from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
 from ottava._autograd.padding import needs_padding, padded
-from ottava._autograd.running import is_small, run_backward, run_forward
+from ottava._autograd.running import Call, is_small, run_backward, run_forward
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._autograd.weights import Weight
 from ottava._ops import Ops
@@ -185,7 +185,22 @@ def mlp(
         y = mlp(plan, padded(normalize(x, norm)), None, (weight1, bias1), activation, fc2)
         y = F.dropout(y[..., : x.shape[-1]], dropout)
         return x + y if residual else y.contiguous()
+    return call(plan, x, norm, fc1, activation, fc2, dropout, residual, rest).apply()
+
+
+def call(
+    plan: Plan,
+    x: Tensor,
+    norm: Norm | None,
+    fc1: tuple[Tensor, Tensor | None],
+    activation: Activation,
+    fc2: tuple[Tensor, Tensor | None],
+    dropout: float = 0.0,
+    residual: bool = False,
+    rest: Sequence[Tensor] = (),
+) -> Call:
+    """`mlp`, for weights that need no padding."""
     (first, second), (gamma, beta), (x_grad,) = plan.gemms, norm[:2] if norm else (None, None), steps.gradient_dtypes(x)
     spec = spec_of(plan, x, x_grad, norm, fc1, activation, fc2, dropout, residual, rest)
     parameters = gamma, beta, weights.usable(first, fc1[0]), fc1[1], weights.usable(second, fc2[0]), fc2[1]
-    return _MLP.apply(spec, plan.gemms, x, *parameters, steps.new_seed(dropout, x.device), *rest)
+    return Call(_MLP, (spec, plan.gemms), (x, *parameters, steps.new_seed(dropout, x.device), *rest))

@@ -4,20 +4,17 @@ It runs the passes of those blocks in a row. A small layer then costs the host o
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ottava import _torch_internals
-from ottava._autograd import feedforward, projection, steps, weights
+from ottava._autograd import attention, feedforward, projection, steps, weights
 from ottava._autograd.padding import joined, suits_fp8
-from ottava._autograd.running import run_backward, run_forward
+from ottava._autograd.running import Call, run_backward, run_forward
 from ottava._fp8_weight import Fp8Weight
-from ottava._ops import Ops
-from ottava._ops.pattern import Pattern
 from ottava._records import Activation, Heads, Norm
 from ottava._scaling.plan import GemmPlan, Plan
 
@@ -47,18 +44,12 @@ class Options(NamedTuple):
     activation: Activation
 
 
-class Attention(NamedTuple):
-    ops: Ops
-    dropout: float
-    numbers: tuple[Any, ...]  # Those of its `Pattern`.
-
-
 @dataclass(eq=False)
 class Spec:
     """Equal specs are one object, so that finding a tape does not have to compare them."""
 
     qkv: projection.Spec
-    attention: Attention
+    attention: attention.Spec
     proj: projection.Spec
     mlp: feedforward.Spec
     rest: tuple[int, ...]  # The heights of the QKV projection's parts after the first.
@@ -82,19 +73,16 @@ def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Seq
     x, gamma1, beta1, qkv_weight, qkv_bias, proj_weight, proj_bias, gamma2, beta2, *others = tensors
     fc, angles, masks = others[:4], others[4:6], others[6:16]
     rest, biases = others[16 : 16 + len(spec.rest)], others[16 + len(spec.rest) :]
-    attention, device, qkv_bias = spec.attention, x.device, joined([qkv_bias, *biases])
+    device, qkv_bias = x.device, joined([qkv_bias, *biases])
 
     inputs = [x if x.ndim == 3 else x[None], gamma1, beta1, qkv_weight, qkv_bias, None, None, *angles, None, *rest]
     query, key, value, *for_qkv = projection.forward(spec.qkv, gemms[:1], inputs)
 
-    seed, pattern = steps.new_seed(attention.dropout, device), Pattern.of(masks, attention.numbers)
-    with _torch_internals.no_autocast():
-        context, *made = attention.ops.forward(query, key, value, pattern, steps.dropout_of(seed, attention.dropout))
-    for_attention = [query, key, value, seed, *masks, context, *made, *[None] * (3 - len(made))]
+    context, *for_attention = attention.forward(spec.attention, (), [query, key, value, *masks])
     del query, key, value
 
     seed = steps.new_seed(spec.proj.dropout, device)
-    context = context.permute(_tokens_first(pattern)).flatten(2)
+    context = context.permute(_tokens_first(spec)).flatten(2)
     inputs = [context, None, None, proj_weight, proj_bias, x, seed, None, None, None]
     middle, *for_proj = projection.forward(spec.proj, gemms[1:2], inputs)
 
@@ -106,7 +94,7 @@ def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Seq
 
 def _backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
     """The gradients in the order of the inputs. Each block's tensors are freed as soon as it is done."""
-    attention, shape = spec.attention, tensors[0].shape
+    shape = tensors[0].shape
     middle_grad, *mlp_grads = feedforward.backward(spec.mlp, gemms[2:], _take(tensors, 19))
     if not spec.mlp.needs.x:
         return *[None] * 7, *mlp_grads
@@ -114,21 +102,17 @@ def _backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Se
     if not spec.proj.needs.x:
         return *[None] * 5, *proj_grads, *mlp_grads
 
-    query, key, value, seed = _take(tensors, 4)
-    pattern, made = Pattern.of(_take(tensors, 10), attention.numbers), _take(tensors, 4)
-    order = _tokens_first(pattern)
-    grad = grad.view([query.shape[dim] for dim in order]).movedim((0, 1, 2, 3), order)
-    dropout, made = steps.dropout_of(seed, attention.dropout), [x for x in made if x is not None]
-    with _torch_internals.no_autocast():
-        grads = attention.ops.backward(grad, query, key, value, pattern, dropout, tuple(made), False)[:3]
-    del grad, query, key, value, made
+    order = _tokens_first(spec)
+    grad = grad.view([tensors[0].shape[dim] for dim in order]).movedim((0, 1, 2, 3), order)
+    grads = attention.backward(spec.attention, (), [grad, *_take(tensors, 18)])[:3]
+    del grad
 
     dx, *qkv_grads = projection.backward(spec.qkv, gemms[:1], [*grads, middle_grad, *tensors])
     return None if dx is None else dx.view(shape), *qkv_grads, *proj_grads, *mlp_grads
 
 
-def _tokens_first(pattern: Pattern) -> tuple[int, int, int, int]:
-    return (0, 2, 1, 3) if pattern.batch_first else (2, 0, 1, 3)
+def _tokens_first(spec: Spec) -> tuple[int, int, int, int]:
+    return (0, 2, 1, 3) if spec.qkv.heads and spec.qkv.heads.batch_first else (2, 0, 1, 3)
 
 
 def _take(tensors: list[Any], count: int) -> list[Any]:
@@ -139,7 +123,7 @@ def _take(tensors: list[Any], count: int) -> list[Any]:
 
 class _Layer(_torch_internals.Function):
     @staticmethod
-    def forward(ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], constants: list[Any], *tensors: Any) -> Tensor:
+    def forward(ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], constants: Any, *tensors: Any) -> Tensor:
         (y,) = run_forward(ctx, _forward, spec, gemms, [*tensors[:13], *constants, *tensors[13:]])
         return steps.as_output(y, tensors[0].shape)
 
@@ -158,7 +142,7 @@ def spec_of(
     p: Parameters,
     rest: Sequence[Tensor],
     options: Options,
-    attention: Attention,
+    attending: attention.Spec,
     dropout: float,
 ) -> Spec:
     """That of `x += dropout(attention(norm(x)))`, and then the same with the MLP."""
@@ -171,23 +155,14 @@ def spec_of(
     grad, norm = x.dtype if any(proj.needs) else None, Norm(p.gamma2, p.beta2, *options.second_norm)
     fc1, fc2 = (p.fc1_weight, p.fc1_bias), (p.fc2_weight, p.fc2_bias)
     mlp = feedforward.spec_of(plans[2], x, grad, norm, fc1, options.activation, fc2, dropout, residual=True)
-    return _one_spec(qkv, attention, proj, mlp, tuple(weights.heights(parts[1:])))
+    return _one_spec(qkv, attending, proj, mlp, tuple(weights.heights(parts[1:])))
 
 
-class Call(NamedTuple):
-    spec: Spec
-    gemms: tuple[GemmPlan, ...]
-    constants: list[Any]  # The angles for queries and for keys, and the tensors of attention's pattern.
-    tensors: list[Any]  # The input, the `Parameters`, and the rest of the QKV weight and bias.
+def call(
+    spec: Spec, plans: Sequence[Plan], x: Tensor, parameters: Sequence[Any], constants: Sequence[Tensor | None]
+) -> Call:
+    """After the `Parameters` come the rest of the QKV weight, and of its bias.
 
-    def apply(self) -> Tensor:
-        return _Layer.apply(*self[:3], *self.tensors)
-
-    def forward(self, ctx: Any) -> tuple[Tensor, Callable[[Any, Tensor], Sequence[Tensor | None]]]:
-        """With no node. Given `ctx` again, the function that comes with the result finds the gradients of `tensors`."""
-        with torch.no_grad():
-            return _Layer.forward(ctx, *self[:3], *self.tensors), _gradients
-
-
-def _gradients(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    return _Layer.backward(ctx, grad)[3:]
+    The `constants` are the angles for queries and for keys, and the tensors of attention's pattern.
+    """
+    return Call(_Layer, (spec, plans[0].gemms + plans[1].gemms + plans[2].gemms, constants), (x, *parameters))

@@ -12,7 +12,7 @@ from ottava._autograd import opening, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
 from ottava._autograd.padding import joined, needs_padding, padded
-from ottava._autograd.running import is_small, run_backward, run_forward
+from ottava._autograd.running import Call, is_small, run_backward, run_forward
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._autograd.weights import Weight
 from ottava._ops import Ops, twins
@@ -103,7 +103,7 @@ class _Projection(_torch_internals.Function):
         data, scales = weights.unpacked(weight)
         inputs = [x, gamma, beta, data, *tensors[4:9], scales, *rest]
         made = run_forward(ctx, forward, spec, (gemm,), inputs, 1 if spec.heads is None else 3)
-        ctx.shape, ctx.heights = x.shape, weights.heights(rest)
+        ctx.shape, ctx.heights, ctx.has_residual = x.shape, weights.heights(rest), tensors[5] is not None
         return steps.as_output(made[0], (*x.shape[:-1], made[0].shape[1])) if spec.heads is None else (*made, x)
 
     @staticmethod
@@ -112,7 +112,7 @@ class _Projection(_torch_internals.Function):
         if gemm.main_grad is not None:
             parameter_grads[2] = gemm.main_grad.take(parameter_grads[2])
         parameter_grads[2], *rest_grads = weights.split_gradient(parameter_grads[2], ctx.heights)
-        dx, residual_grad = None if dx is None else dx.view(*ctx.shape), grads[0] if ctx.needs_input_grad[7] else None
+        dx, residual_grad = None if dx is None else dx.view(*ctx.shape), grads[0] if ctx.has_residual else None
         return None, None, dx, *parameter_grads, residual_grad, None, None, None, *rest_grads
 
 
@@ -139,7 +139,7 @@ def spec_of(
     )
 
 
-def _apply(
+def call(
     plan: Plan,
     x: Tensor,
     norm: Norm | None,
@@ -150,12 +150,13 @@ def _apply(
     heads: Heads | None = None,
     rotary: Rotary | None = None,
     temporary: bool = False,
-) -> Any:
+) -> Call:
+    """The weight must need no padding."""
     (gemm,), (gamma, beta), (x_grad,) = plan.gemms, norm[:2] if norm else (None, None), steps.gradient_dtypes(x)
     *angles, pairs = rotary or (None, None, False)
     spec = spec_of(plan, x, x_grad, norm, parts, bias, dropout, heads, pairs, temporary)
     weight, seed = weights.usable(gemm, parts[0]), steps.new_seed(dropout, x.device)
-    return _Projection.apply(spec, gemm, x, gamma, beta, weight, bias, residual, seed, *angles, *parts[1:])
+    return Call(_Projection, (spec, gemm), (x, gamma, beta, weight, bias, residual, seed, *angles, *parts[1:]))
 
 
 def _sides(parts: Sequence[Tensor]) -> tuple[int, int]:
@@ -175,10 +176,10 @@ def project(
     height, width = _sides(parts)
     if needs_padding(plan, x, height, width):
         x, bias = padded(normalize(x, norm)), None if bias is None else padded(bias)
-        y = _apply(plan, x, None, [padded(joined(parts), 2)], bias, temporary=True)
+        y = call(plan, x, None, [padded(joined(parts), 2)], bias, temporary=True).apply()
         y = F.dropout(y[..., :height], dropout)
         return y.contiguous() if residual is None else residual + y
-    return _apply(plan, x, norm, parts, bias, dropout, residual)
+    return call(plan, x, norm, parts, bias, dropout, residual).apply()
 
 
 def project_heads(
@@ -197,4 +198,4 @@ def project_heads(
     learned_angles = rotary is not None and (rotary.query.requires_grad or rotary.key.requires_grad)
     if learned_angles or needs_padding(plan, x, *_sides(parts)):
         return *twins.split_heads(project(plan, x, norm, parts, bias), heads, rotary), x
-    return _apply(plan, x, norm, parts, bias, heads=heads, rotary=rotary)
+    return call(plan, x, norm, parts, bias, heads=heads, rotary=rotary).apply()

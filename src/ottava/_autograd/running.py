@@ -6,7 +6,7 @@ what it keeps. The backward pass is given the results' gradients and then what w
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,17 @@ from ottava._scaling.plan import GemmPlan
 _SMALL = 2e11
 
 Pass = Callable[[Any, tuple[GemmPlan, ...], list[Any]], Sequence[Any]]
+
+
+class Call(NamedTuple):
+    """A block that is ready to run: its autograd function, and that function's plain arguments and tensors."""
+
+    function: Any
+    options: tuple[Any, ...]
+    tensors: Sequence[Any]
+
+    def apply(self) -> Any:
+        return self.function.apply(*self.options, *self.tensors)
 
 
 def is_small(tokens: int, weights: int) -> bool:

@@ -2,14 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ottava import _autograd, _device, _torch_internals
+from ottava._autograd import feedforward, projection
+from ottava._autograd.padding import suits_fp8
+from ottava._autograd.running import Call
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import checks, operators
 from ottava._nn.compiled import Compilable, one_operator
@@ -19,8 +22,6 @@ from ottava._scaling.plan import SharedInput
 from ottava._scaling.region import Settings, autocast, current_region
 from ottava._scaling.state import ModuleScaling
 from ottava.recipe import DelayedScaling
-
-_NO_REGION = nullcontext()
 
 
 class Converted(Compilable):
@@ -72,10 +73,11 @@ def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
 
 class _WithGemms(Converted, Scaled):
     _own_region: autocast | None
+    _casts_input = True
 
     def _region(self) -> AbstractContextManager[None]:
         if self._own_region is None or current_region() is not None or self._scaling.recomputes_a_region():
-            return _NO_REGION
+            return super()._region()
         if operators.is_running() and _torch_internals.running_node_number() is not None:
             raise RuntimeError(
                 "A compiled model that was converted with DelayedScaling cannot find its scales when it is recomputed. "
@@ -93,12 +95,10 @@ class ConvertedLinear(_WithGemms):
 
     @one_operator
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, shared = self.weight.t() if self._transposed else self.weight, self.bias, self._shared
-        checks.shaped("bias", bias, len(weight))
-        x = checks.block_input(self, input, weight.shape[1], weight, bias)
+        (x, weight, bias), shared = self._checked(input), self._shared
         with self._region():
             plan = self._plan(x, weight)
-            if shared is None or plan.gemms[0].input is None:
+            if shared is None or plan.gemms[0].input is None or operators.is_running():  # A graph reuses its tensors.
                 return _autograd.project(plan, x, None, [weight], bias)
             shared.begin(id(self), input)
             y = _autograd.project(
@@ -108,6 +108,17 @@ class ConvertedLinear(_WithGemms):
             if shared.reused:
                 self._scaling.leave_unused("input")
             return y
+
+    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
+        if self._transposed or not suits_fp8(*self.weight.shape):
+            return None
+        x, weight, bias = self._checked(arguments["input"])
+        return projection.call(self._plan(x, weight), x, None, [weight], bias)
+
+    def _checked(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
+        checks.shaped("bias", bias, len(weight))
+        return checks.block_input(self, x, weight.shape[1], weight, bias), weight, bias
 
     def _reads_only_parameters(self) -> bool:
         return "weight" in self._parameters and "bias" in self._parameters
@@ -128,13 +139,22 @@ class ConvertedMLP(_WithGemms):
 
     @one_operator
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if not self._is_fusable():
             _device.warn_once(
                 "A converted MLP calls its layers one by one, which is slower than fused, because one of them has "
                 "an adapter or a hook, or has been changed."
             )
             return self._original.forward(self, x)
+        with self._region():
+            return self._fused(_autograd.mlp, x)
+
+    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
+        if self._is_fusable() and self.gate_proj.bias is None and suits_fp8(*self.down_proj.weight.shape):
+            return self._fused(feedforward.call, arguments["x"])
+        return None
+
+    def _fused(self, block: Callable[..., Any], x: Tensor) -> Any:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         ffn, hidden = gate.weight.shape
         bias = None if gate.bias is None else torch.cat((gate.bias, up.bias))
         checks.shaped("up_proj.weight", up.weight, ffn, hidden)
@@ -142,9 +162,8 @@ class ConvertedMLP(_WithGemms):
         checks.shaped("down_proj.weight", down.weight, hidden, ffn)
         checks.shaped("down_proj.bias", down.bias, hidden)
         x = checks.block_input(self, x, hidden, gate.weight, up.weight, bias, down.weight, down.bias)
-        with self._region():
-            fc1, fc2 = (gate.weight, bias), (down.weight, down.bias)
-            return _autograd.mlp(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, rest=[up.weight])
+        fc1, fc2 = (gate.weight, bias), (down.weight, down.bias)
+        return block(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, rest=[up.weight])
 
     def _is_fusable(self) -> bool:
         gate, up, act = self.gate_proj, self.up_proj, self.act_fn

@@ -13,8 +13,9 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
-_LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes.
+_LAUNCH_CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
 _STREAM_WORD = 4  # Where that has the stream, in units of 8 bytes.
+_MAY_START_EARLY = (c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization is allowed.
 _TENSOR_MAP_BYTES = 128
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
 
@@ -55,7 +56,16 @@ def pointer_indices(formats: Sequence[str]) -> list[int]:
 class Function:
     """A kernel loaded on one device. `formats` has the `struct` code of each of its parameters."""
 
-    def __init__(self, device: int, name: str, cubin: bytes, threads: int, shared: int, formats: Sequence[str]) -> None:
+    def __init__(
+        self,
+        device: int,
+        name: str,
+        cubin: bytes,
+        threads: int,
+        shared: int,
+        formats: Sequence[str],
+        early: bool = False,
+    ) -> None:
         cuda, doing = library(), f"loading {name}"
         module, handle = c_void_p(), c_void_p()
         _call_on(device, doing, cuda.cuModuleLoadData, byref(module), cubin)
@@ -69,6 +79,7 @@ class Function:
             layout += code
             self._offsets.append(struct.calcsize(layout) - struct.calcsize(code))
         self._struct, self._handle = struct.Struct(f"{layout}0Q"), handle
+        self._attributes = ctypes.addressof(_MAY_START_EARLY), int(early)
         self._buffer, self._launch = self._new_buffer()
         self._lock = threading.Lock()
         self.pointers = pointer_indices(formats)
@@ -118,7 +129,9 @@ class Function:
         return buffer, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, pointers, None)
 
     def _fill(self, buffer: Any, programs: int, stream: int, arguments: list[Any]) -> None:
-        self._struct.pack_into(buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *arguments)
+        self._struct.pack_into(
+            buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *self._attributes, *arguments
+        )
 
     def _recover(self, status: int, launch: Callable[[], int]) -> None:
         if status == _INVALID_CONTEXT:

@@ -13,7 +13,7 @@ from ottava._nn.compiled import one_operator
 from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, Window
-from ottava._ops.attention import attend_densely
+from ottava._ops.attention import attend_densely, select, select_dense
 from ottava._ops.pattern import Pattern
 from ottava._records import Rotary
 
@@ -191,11 +191,15 @@ class DotProductAttention(Module):
         """
         dropout, scale = self.attention_dropout if self.training else 0.0, float(self.softmax_scale)
         if (pattern is CAUSAL or pattern is UNMASKED) and self.softmax_type == "vanilla":
-            context = attend_densely(query, key, value, pattern is CAUSAL, dropout, scale)
-            return tokens_first(context, qkv_format).flatten(-2)
+            causal, alike = pattern is CAUSAL, key.shape == value.shape
+            backend = select_dense(query, query.shape, key.shape, causal, dropout) if alike else None
+            if backend is None:
+                return tokens_first(attend_densely(query, key, value, causal, dropout, scale), qkv_format).flatten(-2)
+        else:
+            backend = select(query, key, value)
         pattern = pattern._replace(offsets=self._offsets(query.device), scale=scale, batch_first=qkv_format != "sbhd")
         if cache is None:
-            context = attend(query, key, value, pattern, dropout)
+            context = attend(backend, query, key, value, pattern, dropout)
         else:
             query = query if query.ndim == 5 else query.unflatten(1, (self.num_gqa_groups, -1))
             caches = cache._caches(self._layer, len(query), qkv_format == "thd")

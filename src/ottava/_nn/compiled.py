@@ -7,20 +7,25 @@ inside, where everything is fused already. This file is the part that the compil
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from ottava._autograd.running import Call
 from ottava._fp8_weight import Fp8Weight
-from ottava._nn import operators
+from ottava._nn import checks, operators
 from ottava._version import __version__
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_NO_REGION = nullcontext()
 
 
 class Compilable(nn.Module):
     """A module with a `forward` that is `one_operator`. The graph knows it by a number in a CPU tensor."""
+
+    _casts_input = False  # Whether the first thing that it does under `torch.autocast` is to cast its input.
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,8 +39,13 @@ class Compilable(nn.Module):
         """Pruning, for one, puts a tensor that it computes in a parameter's place."""
         return True
 
-    def _one_block(self, arguments: dict[str, Any]) -> Any:
-        """The call that these arguments of `forward` ask for, ready to run, if it is one block. Otherwise None."""
+    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
+        """What these arguments of `forward` ask for, if that is one block of the input and the parameters."""
+        return None
+
+    def _region(self) -> AbstractContextManager[None]:
+        """A call is planned and run inside this."""
+        return _NO_REGION
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         """`x` is the first tensor among the arguments."""
@@ -62,8 +72,9 @@ def one_operator(forward: _F) -> _F:
         names = _parameter_names(self)
         if names is None or not tensors or "?" in [form for _, form in layout]:
             return torch.compiler.disable(forward)(self, *args, **kwargs)
-        x, kind = tensors[0], tensors[0].device.type
-        mixed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        x, mixed = tensors[0], checks.autocast_dtype(tensors[0])
+        if mixed is not None and self._casts_input and x.is_floating_point():
+            tensors[0] = x.to(mixed)  # Where the compiler can fuse it.
         shapes = self._result_shapes(x, arguments)
         tensors += [operators.follow(self, path) for path in names]
         learned = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]

@@ -93,12 +93,15 @@ class Projection(GemmModule):
     def _norm(self) -> Norm | None:
         return None
 
-    def _checked(self, x: Tensor) -> tuple[Tensor, Norm | None, list[Tensor], list[Tensor]]:
+    def _checked(self, x: Tensor, stand_in: bool = False) -> tuple[Tensor, Norm | None, list[Tensor], list[Tensor]]:
+        """A `stand_in` is like the input that is to come, but for its width."""
         parts, norm = [getattr(self, name) for name in self.weight_names], self._norm()
         biases = [getattr(self, name) for name in self.bias_names] if self.use_bias else []
         checks.stacked("weight", parts, self.out_features, self.in_features)
         checks.stacked("bias", biases, self.out_features)
-        x = checks.block_input(self, x, self.in_features, *parts, *biases, *(norm[:2] if norm else ()))
+        x = checks.block_input(
+            self, x, x.shape[-1] if stand_in else self.in_features, *parts, *biases, *(norm[:2] if norm else ())
+        )
         if self._parallel.size > 1:
             self._parallel.check(x, self._sums_over_ranks)
         return x, norm, parts, biases

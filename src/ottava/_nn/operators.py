@@ -33,7 +33,7 @@ def handle_for(module: nn.Module) -> Tensor:
 
 
 def has_hooks_inside(module: nn.Module) -> bool:
-    return any(_torch_internals.has_hooks(child) or has_hooks_inside(child) for child in module.children())
+    return _torch_internals.has_hooks(*_torch_internals.descendants(module))
 
 
 class _Thread(threading.local):
@@ -97,7 +97,7 @@ _pending: dict[int, Pending] = {}
 @contextmanager
 def _using(module: nn.Module, names: list[str], tensors: Sequence[Tensor]) -> Iterator[None]:
     """Put `tensors` in place of these parameters, with their attributes, such as `main_grad`."""
-    replaced, _thread.running = [], True
+    replaced = []
     try:
         for path, tensor in zip(names, tensors, strict=True):
             parent, _, name = path.rpartition(".")
@@ -106,7 +106,6 @@ def _using(module: nn.Module, names: list[str], tensors: Sequence[Tensor]) -> It
             tensor.__dict__, table[name] = table[name].__dict__, tensor
         yield
     finally:
-        _thread.running = False
         for table, name, parameter in reversed(replaced):
             table[name] = parameter
 
@@ -120,24 +119,19 @@ def _autocast(kind: str, dtype: torch.dtype | None) -> AbstractContextManager[An
 
 def _as_block(module: Any, call: _Call, tensors: list[Tensor], integers: list[int]) -> tuple[Pending, Any] | None:
     """This needs the graph's tensors to be the module's own parameters, as they are unless they are tied or swapped."""
-    first, *parameters = tensors[0], *tensors[len(tensors) - len(call.parameters) :]
-    if not all(map(operator.is_, parameters, _own_parameters(module))) or len(set(map(id, tensors))) < len(tensors):
+    members = module, *_torch_internals.descendants(module)
+    own = [parameter for member in members for parameter in member._parameters.values() if parameter is not None]
+    given = tensors[len(tensors) - len(call.parameters) :]
+    if len(own) != len(given) or not all(map(operator.is_, own, given)) or len(set(map(id, tensors))) < len(tensors):
         return None
-    tensors = [first.detach().requires_grad_(call.learned[0]), *tensors[1:]]
+    tensors = [tensors[0].detach().requires_grad_(call.learned[0]), *tensors[1:]]
     if any(call.learned) and [tensor.requires_grad for tensor in tensors] != call.learned:
         return None
-    if (block := module._one_block(call.arguments(tensors, integers))) is None:
-        return None
-    pending = Block(tensors)
-    return pending, pending.run(block, list(itertools.compress(tensors, call.learned)))
-
-
-def _own_parameters(module: nn.Module) -> list[Any]:
-    """As `parameters` orders them, in a fraction of its time."""
-    found = [parameter for parameter in module._parameters.values() if parameter is not None]
-    for child in filter(None, module._modules.values()):
-        found += _own_parameters(child)
-    return found
+    with module._region():
+        if (block := module._one_block(call.arguments(tensors, integers))) is None:
+            return None
+        pending = Block(tensors)
+        return pending, pending.run(block, list(itertools.compress(tensors, call.learned)))
 
 
 def _as_graph(module: Any, call: _Call, tensors: list[Tensor], integers: list[int]) -> tuple[Pending, Any]:
@@ -167,9 +161,13 @@ def _forward(
     if has_hooks_inside(module):
         raise RuntimeError("A hook was added inside a compiled module. Call torch.compiler.reset() after adding it")
     learned = any(parsed.learned)
-    with _torch_internals.eager_inside_operator(differentiable=learned), _autocast(x.device.type, mixed):
-        ran = _as_block(module, parsed, tensors, integers) if mixed in (None, tensors[0].dtype) else None
-        pending, results = ran or _as_graph(module, parsed, tensors, integers)
+    try:
+        _thread.running = True
+        with _torch_internals.eager_inside_operator(differentiable=learned), _autocast(x.device.type, mixed):
+            ran = _as_block(module, parsed, tensors, integers) if mixed in (None, tensors[0].dtype) else None
+            pending, results = ran or _as_graph(module, parsed, tensors, integers)
+    finally:
+        _thread.running = False
     found, expected = [(list(y.shape), y.dtype) for y in results], [(shape, dtype) for shape in parsed.shapes(sizes)]
     if found != expected:
         raise RuntimeError(f"Under torch.compile, {type(module).__name__} must return {expected}, not {found}")

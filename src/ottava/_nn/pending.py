@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ottava import _torch_internals
+from ottava._autograd.running import Call
 from ottava._records import span
 from ottava._scaling.backward import enclosing_pass
 from ottava._torch_internals import storage_of
@@ -87,14 +88,14 @@ class _Sources(torch.autograd.Function):
 class Block(Pending):
     """A call that is one block needs no graph, and costs the host much less. This stands in for its node."""
 
-    def run(self, call: Any, learned: list[Tensor]) -> Sequence[Tensor]:
-        places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
-        self._places = [places.get(id(tensor)) for tensor in learned]
-        y, self._backward = call.forward(self)
-        return [y]
+    def run(self, call: Call, learned: list[Tensor]) -> Sequence[Tensor]:
+        places = {id(tensor): place for place, tensor in enumerate(call.tensors, len(call.options))}
+        self._function, self._places = call.function, [places.get(id(tensor)) for tensor in learned]
+        with torch.no_grad():
+            return [call.function.forward(self, *call.options, *call.tensors)]
 
     def gradients(self, grads: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        found = self._backward(self, *grads)
+        found = self._function.backward(self, *grads)
         return [None if place is None else found[place] for place in self._places]
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _autograd
-from ottava._autograd.layer import Call
+from ottava._autograd.running import Call
 from ottava._nn import checks, whole
 from ottava._nn.base import Device, Initializer
 from ottava._nn.compiled import one_operator
@@ -29,6 +29,8 @@ class TransformerLayer(Parallel, Composite):
 
     A "decoder" has cross-attention to `encoder_output` between the two.
     """
+
+    _casts_input = True
 
     def __init__(
         self,
@@ -197,6 +199,8 @@ class TransformerLayer(Parallel, Composite):
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
     ) -> Tensor:
+        if (dtype := checks.autocast_dtype(hidden_states)) is not None:
+            hidden_states = hidden_states.to(dtype)
         if (call := self._one_block(locals())) is not None:
             return call.apply()
         is_decoder = self.layer_type == "decoder"
@@ -205,8 +209,6 @@ class TransformerLayer(Parallel, Composite):
         if is_decoder and inference_params is not None:
             raise NotImplementedError("Ottava does not support inference_params with layer_type='decoder'")
         x = hidden_states
-        if (dtype := checks.autocast_dtype(x)) is not None:
-            x = x.to(dtype)
         rate, drops_path = (self.hidden_dropout, self.drop_path_rate > 0) if self.training else (0.0, False)
         drop_path = partial(self._drop_path, cu_seqlens_q, cu_seqlens_q_padded) if drops_path else None
         shared = {

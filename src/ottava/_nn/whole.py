@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava import _torch_internals
+from ottava import _ops, _torch_internals
+from ottava._autograd import attention as attention_block
 from ottava._autograd import layer as block
-from ottava._autograd.running import is_small_layer
+from ottava._autograd.running import Call, is_small_layer
 from ottava._nn import checks
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, checked_pattern, options_of
 from ottava._nn.mlp import LayerNormMLP
@@ -43,19 +44,18 @@ class _Fit(NamedTuple):
 _known: dict[Hashable, _Fit | None] = {}
 
 
-def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> block.Call | None:
-    """`arguments` are those of the layer's `forward`. None means that nothing was done."""
+def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> Call | None:
+    """`arguments` are those of the layer's `forward`, with the input cast. None means that nothing was done."""
     x, get = arguments["hidden_states"], arguments.get
     if any(get(name) is not None for name in _FOR_SEPARATE_BLOCKS):
         return None
     attention, mlp = layer._modules["self_attention"], layer._modules["layernorm_mlp"]
-    members = [attention, mlp, *attention._modules.values()]
-    if any(map(_torch_internals.has_hooks, members)):
+    members: list[Any] = [attention, mlp, *_torch_internals.descendants(attention)]
+    if _torch_internals.has_hooks(*members):
         return None
     tensors = [tensor for member in members for tensor in member._parameters.values()]
     kinds = [t is not None and (type(t), t.shape, t.dtype, t.device, t.requires_grad) for t in (x, *tensors)]
-    mixed = checks.autocast_dtype(x)
-    key: Any = *[vars(member).get("_edition") for member in members], *kinds, mixed
+    key: Any = *[vars(member).get("_edition") for member in members], *kinds, checks.autocast_dtype(x)
     fit = _known.get(key, False)
     if fit is False:
         if len(_known) == _MOST_KNOWN:
@@ -74,7 +74,6 @@ def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> block.Call | 
         checked_pattern(options, sizes, attention.qkv_format == "thd", False, x.device),
         get("rotary_pos_emb"),
     )
-    x = x if mixed is None else x.to(mixed)
     dropout = core.attention_dropout if core.training else 0.0
     if pattern is CAUSAL or pattern is UNMASKED:
         queries, keys = ((sizes.batch, count, sizes.queries, heads.dim) for count in heads[:2])
@@ -87,7 +86,7 @@ def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> block.Call | 
     tables = (None, None) if rotary is None else by_token(rotary, pattern, sizes, None)[:2]
 
     picked = fit.pick([*tensors, None])
-    parameters, rest = block.Parameters._make(picked[:12]), picked[12:]
+    parameters = block.Parameters._make(picked[:12])
     first_microbatch = get("is_first_microbatch")
     plans = [module._plan(x, parameters.qkv_weight, first_microbatch) for module in (qkv, proj, mlp)]
     attending = ops, dropout, (*pattern.numbers[:-2], float(core.softmax_scale), heads.batch_first)
@@ -96,10 +95,11 @@ def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> block.Call | 
     if (spec := fit.specs.get(choices)) is None:
         if len(fit.specs) == _MOST_SPECS:
             fit.specs.clear()
-        spec = block.spec_of(plans, x, parameters, rest, fit.options, block.Attention(*attending), rate)
+        spec = block.spec_of(
+            plans, x, parameters, picked[12:], fit.options, attention_block.Spec(_ops.select(x), True, *attending), rate
+        )
         fit.specs[choices] = spec
-    gemms = plans[0].gemms + plans[1].gemms + plans[2].gemms
-    return block.Call(spec, gemms, [*tables, *pattern.tensors], [x, *parameters, *rest])
+    return block.call(spec, plans, x, picked, (*tables, *pattern.tensors))
 
 
 def _checked(members: list[Any], x: Tensor) -> _Fit | None:
@@ -116,7 +116,7 @@ def _checked(members: list[Any], x: Tensor) -> _Fit | None:
 
     _, second_norm, fc1, fc2 = mlp._checked(x)
     sizes = attention._sizes(x, None, None)
-    _, _, (weight, *split), _ = proj._checked(x.new_empty((0, proj.in_features)))
+    _, _, (weight, *split), _ = proj._checked(x, stand_in=True)
     _, first_norm, parts, _ = qkv._checked(x)
     matrices, tokens = (*parts, weight, fc1[0], fc2[0]), sizes.batch * sizes.queries
     if split or not (tokens and is_small_layer(tokens, sum(map(Tensor.numel, matrices))) and block.serves(*matrices)):

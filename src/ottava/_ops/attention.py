@@ -1,23 +1,25 @@
-"""Attention over `[batch, heads, sequence, dim]`: dense by the fastest of PyTorch's backends, the rest by ours."""
+"""Attention over `[batch, heads, sequence, dim]`: which of PyTorch's backends or ours runs it."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 
-from ottava import _device, _ops, _torch_internals
-from ottava._ops import cudnn
+from ottava import _device, _ops
+from ottava._ops import dense
 from ottava._ops.twins import attention as twin
 
 # cuDNN builds a plan for each new shape, which takes a tenth of a second or more. A job whose lengths keep changing
 # gets it for its first shapes only.
 _MOST_CUDNN_SHAPES = 16
-_SHORTEST_FOR_CUDNN = 256
 _cudnn_shapes: set[tuple[Sequence[int], Sequence[int]]] = set()
-_LONGEST_FOR_OURS = 256  # Up to here ours are as fast as cuDNN, and much cheaper to launch.
+# Our kernels cost the host far less than cuDNN. They are as fast up to this many keys, and on Hopper, what they lose on
+# more is less than that saving up to this many multiply-adds in the scores.
+_FEW_KEYS, _LITTLE_WORK = 256, 2e10
 _WIDEST_HEAD = 256
 
 
@@ -42,49 +44,46 @@ def _fused() -> _ops.Ops:
 
 
 def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bool, dropout: float) -> _ops.Ops | None:
-    """What runs dense attention inside a block, for queries and keys of these shapes and otherwise like `x`.
+    """What runs dense attention, for queries and keys of these shapes that are otherwise like `x`.
 
-    None means that PyTorch has a better backend, which needs an autograd node of its own.
+    None means `attend_densely`, which needs an autograd node of its own. A causal mask starts at the first key.
     """
-    if query[3] > _WIDEST_HEAD or (x.is_cuda and x.itemsize > 2):
+    if not (math.prod(query) and math.prod(key)) or query[3] > _WIDEST_HEAD:
         return None
-    ours = select(x, channels=query[3])
-    if key[2] <= _LONGEST_FOR_OURS:
-        return ours
-    if ours is twin or _device.chip(x.get_device()).capability < 90:
+    if _ops.select(x) is _ops.twins:
+        return dense if x.is_cpu and not dropout else None
+    if x.itemsize > 2 or _device.chip(x.get_device()).capability < 90:
         return None
+    if key[2] <= _FEW_KEYS or is_little(query, key) or not x.is_cuda:
+        return _fused()
     row = x.new_empty(query[3], requires_grad=True)
     queries, keys = row.expand(query), row.expand(key)
     parameters = SDPAParams(queries, keys, keys, None, dropout, causal, query[1] != key[1])
-    return cudnn if x.is_cuda and _suits_cudnn(query, key) and can_use_cudnn_attention(parameters) else ours
+    return dense if can_use_cudnn_attention(parameters) and _has_room_for_cudnn(query, key) else _fused()
+
+
+def is_little(query: Sequence[int], key: Sequence[int]) -> bool:
+    return math.prod(query) * key[2] < _LITTLE_WORK
 
 
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, scale: float) -> Tensor:
-    """A causal mask is aligned with the first query and key. Keys and values may have fewer heads than queries."""
+    """Keys and values may have fewer heads than queries."""
     grouped = query.shape[1] != key.shape[1]
     if query.numel() == 0 or key.numel() == 0:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         return query @ key.mT @ value  # Empty or zero, and attached to autograd.
-    if query.is_cuda and _device.chip(query.get_device()).capability >= 90:
-        parameters = SDPAParams(query, key, value, None, dropout, causal, grouped)
-        if _suits_cudnn(query.shape, key.shape) and can_use_cudnn_attention(parameters):
-            return _torch_internals.cudnn_attention(query, key, value, dropout, causal, scale)
-        # Left to itself, SDPA may choose cuDNN on these chips.
-        if query.shape[3] % 8 == 0 and can_use_flash_attention(parameters):
-            return _torch_internals.flash_attention(query, key, value, dropout, causal, scale)
     return F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=grouped)
 
 
-def _suits_cudnn(query: Sequence[int], key: Sequence[int]) -> bool:
-    if key[2] < _SHORTEST_FOR_CUDNN or torch.are_deterministic_algorithms_enabled():
+def _has_room_for_cudnn(query: Sequence[int], key: Sequence[int]) -> bool:
+    if torch.are_deterministic_algorithms_enabled():
         return False
-    shapes = query, key
-    if shapes not in _cudnn_shapes:
+    if (query, key) not in _cudnn_shapes:
         if len(_cudnn_shapes) == _MOST_CUDNN_SHAPES:
             _device.warn_once(
-                f"Attention has met more than {_MOST_CUDNN_SHAPES} shapes. New ones use flash attention, which needs "
-                "no set-up for a shape but is slower than cuDNN on long sequences. Padding to a few lengths avoids it."
+                f"Attention has met more than {_MOST_CUDNN_SHAPES} large shapes. New ones use Ottava's kernels, which "
+                "need no set-up for a shape but are slower than cuDNN. Padding to a few lengths avoids it."
             )
             return False
-        _cudnn_shapes.add(shapes)
+        _cudnn_shapes.add((query, key))
     return True

@@ -75,6 +75,7 @@ class Region(NamedTuple):
 class _Stack(threading.local):
     def __init__(self) -> None:
         self.regions: list[Region] = []
+        self.latest = Settings()
 
 
 _stack = _Stack()
@@ -146,9 +147,10 @@ class autocast(ContextDecorator):
         shares = training and span.backward_pass == -1  # Not every rank need recompute.
         if shares and (sharing := Sharing.asked_for(recipe, self._group, self._emulate)):
             group = span.sharings.setdefault(self._group, sharing).group
-        _stack.regions.append(
-            Region(Settings(recipe, self._lean, self._emulate, self._calibrated), span, training, group)
-        )
+        settings = Settings(recipe, self._lean, self._emulate, self._calibrated)
+        if settings != _stack.latest:  # While they stay equal they stay one object, which modules can tell at once.
+            _stack.latest = settings
+        _stack.regions.append(Region(_stack.latest, span, training, group))
 
     @not_compiled
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

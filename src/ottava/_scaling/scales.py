@@ -108,11 +108,9 @@ class Due(NamedTuple):
         return self.fp8_max * 2.0**-self.recipe.margin
 
 
-class Before(NamedTuple):
-    """Where an update left a copy of the scales that it replaced."""
-
-    copies: Tensor
-    start: int
+Before = tuple[
+    Tensor, int
+]  # Where an update left a copy of the scales that it replaced: a tensor, and the start in it.
 
 
 def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
@@ -120,25 +118,25 @@ def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
         if scales.touched and (scales.stale or scales.fp8_max not in (None, how.fp8_max)):
             scales.cold = set(range(len(scales.slot_scales)))  # One that sees only zeros keeps its outdated scale.
     _notice_warm_slots([scales for scales in due if not scales.cold.isdisjoint(scales.touched)])
-    batches: dict[tuple[torch.device, bool, Update], list[Scales]] = defaultdict(list)
+    batches: dict[tuple[Any, ...], list[Scales]] = defaultdict(list)
     before = {}
     for scales, how in due.items():
+        recipe, fp8_max, emulate = how
         if scales.touched:  # If not, it is here for what other ranks have seen.
-            scales.stale, scales.fp8_max = False, how.fp8_max
-        scales.warmed_elsewhere = scales.fp8_max is None
-        scales.touched.clear()
-        scales.calibrated, scales.waiting = False, None
-        algorithm = how.recipe.amax_compute_algo
-        if callable(algorithm) or how.recipe.scaling_factor_compute_algo is not None:
-            before[scales] = Before(scales.scale.clone(), 0)
+            scales.stale, scales.fp8_max = False, fp8_max
+            scales.touched.clear()
+        scales.warmed_elsewhere, scales.calibrated, scales.waiting = scales.fp8_max is None, False, None
+        if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+            before[scales] = scales.scale.clone(), 0
             _update_by_callbacks(scales, how)
         else:
-            batches[scales.device, how.emulate, Update(how.limit, algorithm == "most_recent")].append(scales)
-    for (_, emulate, rule), batch in batches.items():
-        states = [(scales.scale, scales.amax_history) for scales in batch]
-        copies, start = _ops.select(batch[0].scale, emulate).update_scales(states, rule), 0
+            batches[scales.device, emulate, fp8_max, recipe.margin, recipe.amax_compute_algo].append(scales)
+    for batch in batches.values():
+        how, states, start = due[batch[0]], [(scales._scale, scales._history) for scales in batch], 0
+        rule = Update(how.limit, how.recipe.amax_compute_algo == "most_recent")
+        copies = _ops.select(states[0][0], how.emulate).update_scales(states, rule)
         for scales in batch:
-            before[scales], start = Before(copies, start), start + len(scales.slot_scales)
+            before[scales], start = (copies, start), start + len(scales.slot_scales)
     return before
 
 

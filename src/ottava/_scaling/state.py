@@ -42,6 +42,32 @@ class Latest(NamedTuple):
     tokens: int
 
 
+class _Steady(NamedTuple):
+    """The plan of a module's latest call, if that was a training step with delayed scales that all had a history."""
+
+    plan: Plan
+    settings: Settings
+    group: Any
+    forward: Scales
+    scales: tuple[Tensor, ...]
+    slots: frozenset[int]
+    due: Due
+
+    def holds(self, region: Region, device: torch.device) -> bool:
+        """Whether a call in this region is just such a step."""
+        forward = self.forward
+        return (
+            region.settings is self.settings
+            and region.group is self.group
+            and region.training
+            and torch.is_grad_enabled()
+            and forward.slot_scales is self.scales
+            and forward.device == device
+            and not (forward.stale or forward.calibrated)
+            and forward.cold.isdisjoint(self.slots)
+        )
+
+
 class ModuleScaling:
     """`meta` is the module's `fp8_meta`. The `default` settings, which have no state, hold outside every region."""
 
@@ -52,7 +78,7 @@ class ModuleScaling:
         self.meta: dict[str, Any] = {"num_gemms": gemms}
         self._gemms, self._default = gemms, default
         self._slots = [_slot(gemm, role) for gemm in range(gemms) for role in _FORWARD_ROLES]
-        self._steady: tuple[Any, ...] = None, None, ()  # The plans of the last training step, and what they are for.
+        self._steady: _Steady | None = None
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
@@ -60,8 +86,28 @@ class ModuleScaling:
 
     def plan(self, device: torch.device, tokens: int, is_first_microbatch: bool | None, stored: bool = False) -> Plan:
         """`stored` says that the weights are in FP8 already."""
-        region = current_region()
+        region, steady = current_region(), self._steady
         original = self._original(region)
+        if original is None and region is not None and steady is not None and steady.holds(region, device):
+            self.latest, plan = Latest(region.settings, region.settings.recipe, device, tokens), steady.plan
+            self._log.add(Call(region.span, region.settings, _NO_SLOTS, None))
+            self._expect_amaxes(region, steady.forward, steady.due)
+        else:
+            plan = self._new_plan(device, tokens, stored, region, original)
+        if is_first_microbatch:
+            self._clear_caches()
+        if is_first_microbatch is not None and plan.gemms[0].input is not None:
+            cached = (gemm._replace(cache=cache) for gemm, cache in zip(plan.gemms, self._caches, strict=True))
+            plan = plan._replace(gemms=tuple(cached))
+        if stored:
+            self.leave_unused("weight")
+        return plan if self.observer is None else self.observer(plan, original is not None)
+
+    def _new_plan(
+        self, device: torch.device, tokens: int, stored: bool, region: Region | None, original: Call | None
+    ) -> Plan:
+        if original is None:
+            self._steady = None
         settings = original.settings if original else region.settings if region else self._default
         recipe = runnable(settings, device)
         if (
@@ -86,16 +132,9 @@ class ModuleScaling:
                     if scales.waiting:  # That update is of an older step, and must not make them fresh.
                         scales.touched.clear()
                     scales.stale = True
-        if is_first_microbatch:
-            self._clear_caches()
         if recipe is not None:
             self.meta["recipe"] = recipe
-            if is_first_microbatch is not None:
-                gemms = tuple(gemm._replace(cache=cache) for gemm, cache in zip(gemms, self._caches, strict=True))
-        if stored:
-            self.leave_unused("weight")
-        plan = Plan(gemms, settings.lean, settings.emulate)
-        return plan if self.observer is None else self.observer(plan, original is not None)
+        return Plan(gemms, settings.lean, settings.emulate)
 
     def leave_unused(self, role: Role) -> None:
         """The call that was just planned has these operands in FP8 already, so no amax is to be waited for."""
@@ -134,6 +173,7 @@ class ModuleScaling:
     def load(self, saved: SavedScales | None, device: torch.device) -> None:
         """New weights come with this, so the old scales go even if there are no new ones."""
         self._clear_caches()
+        self._steady = None
         if saved is None:
             for scales in self.both_scales():
                 scales.load(torch.ones_like(scales.scale), torch.zeros_like(scales.amax_history))
@@ -148,7 +188,7 @@ class ModuleScaling:
         for scales in self.both_scales():
             if device not in (scales.device, torch.device("meta")):
                 scales.fit(scales.length, device)
-                self._log, self._steady = CallLog(), (None, None, ())
+                self._log, self._steady = CallLog(), None
 
     def _original(self, region: Region | None) -> Call | None:
         """The call that this one recomputes, if it does."""
@@ -187,10 +227,10 @@ class ModuleScaling:
             scales.fit(recipe.amax_history_len if training else scales.length, device)
         forward_max, backward_max = recipe.fp8_format.value
         self.meta["fp8_max_fwd"], self.meta["fp8_max_bwd"] = forward_max, backward_max
-        slots = self._slots
+        slots, forward_due = self._slots, Due(recipe, forward_max, settings.emulate)
         if forward.calibrated:
             forward.touched.update(slots)
-            update({forward: Due(recipe, forward_max, settings.emulate)})
+            update({forward: forward_due})
 
         recomputable = region is not None and region.may_recompute()
         if original is not None:
@@ -203,15 +243,11 @@ class ModuleScaling:
                     Call(region.span, settings, in_hand, None if training else forward.scale.clone().unbind())
                 )
         if region is not None and training:
-            region.span.due[forward] = Due(recipe, forward_max, settings.emulate)
-            forward.touched.update(slots)
+            self._expect_amaxes(region, forward, forward_due)
             forward.group = backward.group = region.group
 
         due, outer = Due(recipe, backward_max, settings.emulate), None if original is None else self._recomputed_in
         shared = backward.group not in (ANY_GROUP, NO_GROUP)
-        steady = training and original is None and not in_hand
-        if steady and self._steady[0] is values and self._steady[1] == (due, shared):
-            return self._steady[2]
 
         def forward_cast(slot: int) -> Cast:
             # A call that records nothing still runs the kernels that do, because others could round differently.
@@ -225,9 +261,14 @@ class ModuleScaling:
             return GemmPlan(forward_cast(first), forward_cast(first + 1), casts.grad, casts.accumulation, live_grad)
 
         gemms = tuple(map(one_gemm, range(self._gemms)))
-        if steady:
-            self._steady = values, (due, shared), gemms
+        if region is not None and training and original is None and not in_hand and torch.is_grad_enabled():
+            plan = Plan(gemms, settings.lean, settings.emulate)
+            self._steady = _Steady(plan, settings, region.group, forward, values, frozenset(slots), forward_due)
         return gemms
+
+    def _expect_amaxes(self, region: Region, forward: Scales, due: Due) -> None:
+        region.span.due[forward] = due
+        forward.touched.update(self._slots)
 
     def _slot_counts(self) -> tuple[int, int]:
         return _FORWARD_SLOTS * self._gemms, _BACKWARD_SLOTS * self._gemms

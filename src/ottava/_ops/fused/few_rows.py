@@ -1,16 +1,18 @@
 """When the GEMM for few rows applies, and with which tiles."""
 
 import torch
+from torch import Tensor
 
 from ottava import _device
 from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.few_rows import few_rows_kernel
-from ottava._kernels.launch import Const, Count, Options
+from ottava._kernels.launch import Const, Count, Options, starts_early
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
-from ottava._records import FEW_ROWS, Matrix, ceil_div
+from ottava._records import ALIGNMENT, FEW_ROWS, Matrix, ceil_div
 
 _ROWS, _COLUMNS = 16, Const(32)
+_AHEAD_BYTES = 16 * 2**20  # What memory can deliver in the gap between two kernels.
 
 
 def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
@@ -33,5 +35,25 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     # Memory is kept busy by long loads if programs are few. If they are many, short ones let all run at once.
     few = programs <= 2 * _device.chip(device).processors and rows == _ROWS
     tile = Const(rows), _COLUMNS, Const((512 if few else 256) // b.data.itemsize)
-    arguments = a.data, b.data, b.scales, steps, sink, Count(tokens), width, depth, *tile
-    few_rows_kernel(device, programs, Options(num_stages=4), *arguments)
+    early, sizes = starts_early(device), (Count(tokens), width, depth, _ahead(b.data))
+    few_rows_kernel(
+        device,
+        programs,
+        Options(num_stages=4, early=early),
+        a.data,
+        b.data,
+        b.scales,
+        steps,
+        sink,
+        *sizes,
+        *tile,
+        early,
+    )
+
+
+def _ahead(weight: Tensor) -> Count:
+    """How much of each row to read while the kernel waits for its turn: four parts, each of whole 16 bytes."""
+    height, depth = weight.shape
+    if (weight.data_ptr() | depth * weight.itemsize) % ALIGNMENT:
+        return Count(0)
+    return Count(min(depth, _AHEAD_BYTES // (height * weight.itemsize)) // (4 * ALIGNMENT) * 4 * ALIGNMENT)

@@ -1,4 +1,4 @@
-"""cuDNN's dense attention, with the signatures of our own. It draws its dropout from PyTorch's generator."""
+"""PyTorch's dense attention with no autograd, under the signatures of our own: cuDNN's on a GPU, and flash on a CPU."""
 
 from torch import Tensor
 
@@ -8,7 +8,8 @@ from ottava._records import Dropout
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> tuple[Tensor, ...]:
-    return _torch_internals.cudnn_attention_forward(query, key, value, *_options(pattern, dropout))
+    """The dropout's mask comes from PyTorch's generator."""
+    return _torch_internals.dense_attention(query, key, value, *_options(pattern, dropout))
 
 
 def backward(
@@ -21,7 +22,7 @@ def backward(
     made: tuple[Tensor, ...],
     for_bias: bool,
 ) -> Gradients:
-    grads = _torch_internals.cudnn_attention_backward(grad, query, key, value, made, *_options(pattern, dropout))
+    grads = _torch_internals.dense_attention_backward(grad, query, key, value, made, *_options(pattern, dropout))
     return Gradients(*grads, None, None)
 
 
