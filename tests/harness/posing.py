@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import math
 import pkgutil
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from ottava import _device, _kernels
-from ottava._kernels import driver, launch
+from ottava._kernels import chain, driver, launch
 from ottava._ops import dense, twins
 from ottava._ops.fused import cublas, tape
 from ottava._records import Chip
@@ -88,6 +89,7 @@ def _pose_as_chip(monkeypatch, capability, processors):
     monkeypatch.setattr(_device, "path", lambda device: _device.Path())
     monkeypatch.setattr(state, "runnable", lambda settings, device: settings.recipe)
     monkeypatch.setattr(cublas, "product", product)
+    monkeypatch.setattr(chain, "SHORTEST", math.inf)
 
 
 def _poisoned(empty):

@@ -22,7 +22,7 @@ def gpu_bytes():
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Attention has met more than")
 def test_memory_is_flat_over_two_thousand_steps_of_varying_length(device, monkeypatch):
-    from ottava._kernels import driver
+    from ottava._kernels import chain, driver
     from ottava._ops.fused import hopper, tape
 
     def train(length, model, mode):
@@ -38,7 +38,9 @@ def test_memory_is_flat_over_two_thousand_steps_of_varying_length(device, monkey
         assert len(tape._tapes) <= tape._MOST_TAPES
         for run in runs:
             assert train(max(lengths), *run).isfinite()
+        assert len(chain._places) <= chain._MOST_PLACES
         tape._tapes.clear()
+        chain.forget()
         for cache in (driver.tensor_map, hopper.choose_tiling):
             assert cache.cache_info().maxsize is not None
             cache.cache_clear()

@@ -6,7 +6,8 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from operator import itemgetter
 from typing import Any
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
@@ -15,6 +16,7 @@ _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
 _LAUNCH_CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
 _STREAM_WORD = 4  # Where that has the stream, in units of 8 bytes.
+_KERNEL_NODE = "Q7I4xQ24x"  # CUDA_KERNEL_NODE_PARAMS_v2: function, grid, block, shared bytes, arguments.
 _MAY_START_EARLY = (c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization is allowed.
 _TENSOR_MAP_BYTES = 128
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
@@ -80,7 +82,7 @@ class Function:
             self._offsets.append(struct.calcsize(layout) - struct.calcsize(code))
         self._struct, self._handle = struct.Struct(f"{layout}0Q"), handle
         self._attributes = ctypes.addressof(_MAY_START_EARLY), int(early)
-        self._buffer, self._launch = self._new_buffer()
+        self._buffer, _, self._launch = self._new_buffer()
         self._lock = threading.Lock()
         self.pointers = pointer_indices(formats)
 
@@ -95,49 +97,89 @@ class Function:
 
     def bind(
         self, programs: int, arguments: list[Any], maps: Sequence[Any], pointers: Sequence[tuple[int, int, int]]
-    ) -> Callable[[list[int], int, bool], None]:
-        """A launch of which only the pointers and the stream are left to fill in, by one thread at a time.
+    ) -> "Bound":
+        """Each of `pointers` is an index in `arguments`, an index in the addresses to come, and an offset."""
+        return Bound(self, programs, arguments, dict(maps), pointers)
 
-        Each of `pointers` is an index in `arguments`, an index in the addresses that will be given, and an offset.
-        """
-        (buffer, launch), descriptions, device = self._new_buffer(), dict(maps), self._device
-        self._fill(buffer, programs, 0, [b"" if at in descriptions else x for at, x in enumerate(arguments)])
-        raw, places = memoryview(buffer).cast("B"), [(self._offsets[at], *rest, at) for at, *rest in pointers]
-        words = raw.cast("Q")
-        plain = [(start // 8, source, offset) for start, source, offset, at in places if at not in descriptions]
-        mapped = [
-            (raw[start : start + _TENSOR_MAP_BYTES], source, offset, descriptions[at])
-            for start, source, offset, at in places
-            if at in descriptions
-        ]
-
-        def bound(addresses: list[int], stream: int, is_current: bool) -> None:
-            words[_STREAM_WORD] = stream
-            for word, source, offset in plain:
-                words[word] = addresses[source] + offset
-            for room, source, offset, description in mapped:
-                room[:] = tensor_map(device, addresses[source] + offset, *description)
-            if status := launch() if is_current else _INVALID_CONTEXT:
-                self._recover(status, launch)
-
-        return bound
-
-    def _new_buffer(self) -> tuple[Any, Callable[[], int]]:
-        """And the call that launches from it."""
+    def _new_buffer(self) -> tuple[Any, Any, Callable[[], int]]:
+        """With the address of each argument in it, and the call that launches from it."""
         buffer = ctypes.create_string_buffer(self._struct.size)
-        pointers = (c_void_p * len(self._offsets))(*[ctypes.addressof(buffer) + offset for offset in self._offsets])
-        return buffer, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, pointers, None)
+        table = (c_void_p * len(self._offsets))(*[ctypes.addressof(buffer) + offset for offset in self._offsets])
+        return buffer, table, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, table, None)
 
     def _fill(self, buffer: Any, programs: int, stream: int, arguments: list[Any]) -> None:
-        self._struct.pack_into(
-            buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *self._attributes, *arguments
-        )
+        config = programs, 1, 1, self._threads, 1, 1, self._shared, stream, *self._attributes
+        self._struct.pack_into(buffer, 0, *config, *arguments)
 
     def _recover(self, status: int, launch: Callable[[], int]) -> None:
         if status == _INVALID_CONTEXT:
             _call_on(self._device, self._doing, launch)
         else:
             _check(status, self._doing)
+
+
+class Bound:
+    """A launch of which only the pointers and the stream are left to fill in, by one thread at a time."""
+
+    def __init__(
+        self, function: Function, programs: int, arguments: list[Any], maps: dict[int, Any], pointers: Sequence[Any]
+    ) -> None:
+        self._function, (buffer, table, self._launch) = function, function._new_buffer()
+        function._fill(buffer, programs, 0, [b"" if at in maps else x for at, x in enumerate(arguments)])
+        raw, starts = memoryview(buffer).cast("B"), function._offsets
+        self._words = raw.cast("Q")
+        self._plain: list[Any] = [(starts[at] // 8, *place) for at, *place in pointers if at not in maps]
+        self._mapped: list[Any] = [
+            (raw[starts[at] :][:_TENSOR_MAP_BYTES], *place, maps[at]) for at, *place in pointers if at in maps
+        ]
+        self.pick = itemgetter(*{source for _, source, _ in pointers})  # The addresses that it uses, out of all.
+        sizes = programs, 1, 1, function._threads, 1, 1, function._shared
+        self.node = struct.pack(_KERNEL_NODE, function._handle.value or 0, *sizes, ctypes.addressof(table))
+
+    def fill(self, addresses: list[int]) -> None:
+        words, device = self._words, self._function._device
+        for word, source, offset in self._plain:
+            words[word] = addresses[source] + offset
+        for room, source, offset, description in self._mapped:
+            room[:] = tensor_map(device, addresses[source] + offset, *description)
+
+    def __call__(self, addresses: list[int], stream: int, is_current: bool) -> None:
+        self.fill(addresses)
+        self._words[_STREAM_WORD] = stream
+        if status := self._launch() if is_current else _INVALID_CONTEXT:
+            self._function._recover(status, self._launch)
+
+
+def takes_graphs(stream: int) -> bool:
+    """Not while the stream is being captured, nor in a thread that has no context yet."""
+    capture = c_int()
+    return not (library().cuStreamIsCapturing(c_void_p(stream), byref(capture)) or capture.value)
+
+
+class Graph:
+    """Launches on the current device, one after another, with the arguments that they were last filled with."""
+
+    def __init__(self, launches: Sequence[Bound]) -> None:
+        cuda, doing = library(), "building a CUDA graph"
+        self._device, self._graph, self._executable = launches[0]._function._device, c_void_p(), c_void_p()
+        self._nodes = [c_void_p() for _ in launches]
+        _check(cuda.cuGraphCreate(byref(self._graph), 0), doing)
+        for index, (node, launch) in enumerate(zip(self._nodes, launches, strict=True)):
+            after = (byref(self._nodes[index - 1]), c_size_t(1)) if index else (None, c_size_t(0))
+            _check(cuda.cuGraphAddKernelNode_v2(byref(node), self._graph, *after, launch.node), doing)
+        _check(cuda.cuGraphInstantiateWithFlags(byref(self._executable), self._graph, c_uint64(0)), doing)
+
+    def update(self, index: int, launch: Bound) -> None:
+        """Launches that are under way keep the arguments that they had."""
+        status = library().cuGraphExecKernelNodeSetParams_v2(self._executable, self._nodes[index], launch.node)
+        _check(status, "updating a CUDA graph")
+
+    def launch(self, stream: int) -> None:
+        _check(library().cuGraphLaunch(self._executable, c_void_p(stream)), "launching a CUDA graph")
+
+    def destroy(self) -> None:
+        _call_on(self._device, "freeing a CUDA graph", library().cuGraphExecDestroy, self._executable)
+        _call_on(self._device, "freeing a CUDA graph", library().cuGraphDestroy, self._graph)
 
 
 @functools.lru_cache(maxsize=8192)

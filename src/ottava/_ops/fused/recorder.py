@@ -35,7 +35,7 @@ class Recorder:
 
     def __init__(self, inputs: Sequence[Tensor | None]) -> None:
         self.slots: list[Any] = []
-        self.steps: list[Launch | Call] = []
+        self.steps: list[Any] = []  # Each is a `Launch` or a `Call`.
         self.allocated: list[int] = []
         self.problem = ""
         self._live: dict[int, range] = {}  # The addresses of each slot that has memory of its own.

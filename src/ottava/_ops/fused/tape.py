@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ottava import _device, _torch_internals
-from ottava._kernels import launch
+from ottava._kernels import chain, launch
 from ottava._ops.fused.recorder import Call, Launch, Recorder
-from ottava._ops.fused.slots import Views, homes, rehoused
+from ottava._ops.fused.slots import Slot, Views, homes, rehoused
 
 Tensors = Sequence[Tensor | None]
 _MOST_TAPES = 512
@@ -33,12 +33,12 @@ class _Tape:
         self._results = Views(slots, handed + holders)
         self._bundled = None if loose is None else Views(slots, bundled, holders.index)
         self._steps: list[Any] = []
-        for step in recorder.steps:
-            if isinstance(step, Launch):
-                pointers: list[Any] = [(at, *slots[slot].place(slot, offset)) for at, slot, offset in step.pointers]
-                self._steps.append(step.function.bind(step.programs, step.values, step.maps, pointers))
+        for kind, steps in itertools.groupby(recorder.steps, type):
+            if kind is Launch:
+                launches = [_bound(step, slots) for step in steps]
+                self._steps += launches if len(launches) < chain.SHORTEST else [chain.Chain(launches)]
             else:
-                self._steps.append((step, Views(slots, [slot for _, slot in step.tensors])))
+                self._steps += [(step, Views(slots, [slot for _, slot in step.tensors])) for step in steps]
 
     def play(self, tensors: list[Any], addresses: list[int]) -> tuple[list[Any], Views | None]:
         device, spare = self._device, self._count - len(tensors)
@@ -56,6 +56,11 @@ class _Tape:
                 else:
                     step(addresses, *where)
         return self._results.of(tensors, typed), self._bundled
+
+
+def _bound(step: Launch, slots: list[Slot]) -> Any:
+    pointers: list[Any] = [(at, *slots[slot].place(slot, offset)) for at, slot, offset in step.pointers]
+    return step.function.bind(step.programs, step.values, step.maps, pointers)
 
 
 def _call(call: Call, given: list[Any], tensors: list[Any], addresses: list[int]) -> None:
