@@ -60,6 +60,15 @@ def test_training_from_tapes(kernel_device, monkeypatch, plays, style, recipe, m
     assert len(plays) == blocks * (3 + 1)
 
 
+def test_a_large_block_has_a_tape_for_its_forward_alone(kernel_device, monkeypatch, plays):
+    monkeypatch.setattr("ottava._autograd.running._SMALL", 0)
+    module = ottava.LayerNormMLP(32, 32, device=kernel_device)
+    x = torch.randn(8, 32, device=kernel_device, requires_grad=True)
+    found = [torch.autograd.grad(module(x).square().sum(), [x, *module.parameters()]) for _ in range(3)]
+    assert len(plays) == 1
+    torch.testing.assert_close(found[2], found[0], rtol=0, atol=0)
+
+
 def test_a_recompute_from_a_tape_matches_an_original_that_had_none(kernel_device, plays):
     module = ottava.LayerNormMLP(32, 32, device=kernel_device)
     x = torch.randn(8, 32, device=kernel_device, requires_grad=True)

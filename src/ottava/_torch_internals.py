@@ -121,6 +121,15 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def borrowed(
+    device: torch.device, address: int, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """A tensor at this address that does not own its memory."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested tuples, lists and dicts, and the structure that `unflatten` needs."""
     return _pytree.tree_flatten(tree)

@@ -22,7 +22,6 @@ import torch
 import ottava
 from harness.posing import pose_as
 from ottava import _device, _kernels
-from ottava._autograd import running
 from ottava._kernels import launch
 from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
@@ -94,10 +93,11 @@ def norms(device):
 def stored_weights(recipe, activation, device):
     with ottava.quantized_model_init(recipe=recipe):
         module = ottava.LayerNormMLP(WIDTH, INNER, activation=activation, params_dtype=BF16, device=device)
+        narrow = ottava.Linear(WIDTH, 112, params_dtype=BF16, device=device)
     train(module, noise(device, TOKENS, WIDTH), recipe)
     with torch.no_grad():
-        for tokens in (3, 37, TOKENS):
-            module(noise(device, tokens, WIDTH))
+        for tokens in (3, 11, 37, TOKENS):
+            narrow(module(noise(device, tokens, WIDTH)))
 
 
 def stacked(device):
@@ -215,7 +215,7 @@ def run(names, on_gpu):
             monkeypatch.setattr(cublas, "product", product_on_the_cpu)  # cuBLAS's kernels crash under racecheck.
         else:
             pose_idly(monkeypatch)
-        monkeypatch.setattr(running, "_SMALL", 0)  # A tape puts several tensors in one allocation.
+        monkeypatch.setattr(fused, "repeat", lambda run, *_: (run(), None))  # A tape puts tensors in one allocation.
         launched = note_launches(monkeypatch)
         for name in names:
             before = len(launched)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from harness.compare import CASTS, assert_identical, distance, make_cast
+from ottava import _device
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import twins
 from ottava._records import Dropout, Matrix, Want
@@ -37,9 +38,14 @@ def test_several_parts_are_cast_as_one(kernel_device, kind, height):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.parametrize(("tokens", "width", "depth"), [(1, 48, 16), (16, 64, 1024), (37, 80, 1104), (65, 32, 64)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "depth"),
+    [(1, 48, 16), (16, 64, 1024), (5, 144, 272), (11, 144, 272), (37, 80, 1104), (65, 32, 64)],
+)
 @pytest.mark.parametrize("fp8", [True, False])
-def test_few_rows(kernel_device, fp8, dtype, tokens, width, depth):
+def test_few_rows(kernel_device, monkeypatch, fp8, dtype, tokens, width, depth):
+    chip = _device.chip(0)._replace(processors=2)  # So that 144 columns are many.
+    monkeypatch.setattr(_device, "chip", lambda index: chip)
     a, b = Matrix(torch.randn(tokens, depth, device=kernel_device).to(dtype)), stored(width, depth, kernel_device)
     b = b if fp8 else Matrix(twins.widen(b, dtype))
     bias, residual = (torch.randn(shape, device=kernel_device).to(dtype) for shape in ((width,), (tokens, width)))

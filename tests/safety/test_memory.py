@@ -23,6 +23,7 @@ def gpu_bytes():
 @pytest.mark.filterwarnings("ignore:Attention has met more than")
 def test_memory_is_flat_over_two_thousand_steps_of_varying_length(device, monkeypatch):
     from ottava._kernels import chain, driver
+    from ottava._nn import whole
     from ottava._ops.fused import hopper, tape
 
     def train(length, model, mode):
@@ -41,7 +42,9 @@ def test_memory_is_flat_over_two_thousand_steps_of_varying_length(device, monkey
         assert len(chain._places) <= chain._MOST_PLACES
         tape._tapes.clear()
         chain.forget()
-        for cache in (driver.tensor_map, hopper.choose_tiling):
+        assert len(whole._known) <= whole._MOST_KNOWN
+        whole._known.clear()
+        for cache in (driver.tensor_map, hopper.choose_tiling, tape._borrowed):
             assert cache.cache_info().maxsize is not None
             cache.cache_clear()
         gc.collect()

@@ -165,3 +165,11 @@ def test_descendants():
     model = torch.nn.Sequential(torch.nn.Sequential(shared, torch.nn.Tanh()), shared)
     model.register_module("absent", None)
     assert internals.descendants(model) == [module for _, module in model.named_modules(remove_duplicate=False)][1:]
+
+
+def test_borrowed(device):
+    x = torch.arange(12.0, device=device)
+    with torch.inference_mode():
+        borrowed = internals.borrowed(x.device, x[2:].data_ptr(), 32, (2, 2), (1, 6), x.dtype)
+    borrowed.neg_()
+    assert x.tolist() == [0, 1, -2, -3, 4, 5, 6, 7, -8, -9, 10, 11]

@@ -52,9 +52,9 @@ class _Attention(_torch_internals.Function):
 
 
 def attend(backend: Ops, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    small = backend is not twin and is_little(query.shape, key.shape) and key.numel() > 0
+    ops, small = _ops.select(query, plain=backend is twin), is_little(query.shape, key.shape)
     for_bias = pattern.bias is not None and pattern.bias.requires_grad
-    spec = Spec(_ops.select(query), small, backend, dropout, pattern.numbers, for_bias)
+    spec = Spec(ops, small, backend, dropout, pattern.numbers, for_bias)
     return _Attention.apply(spec, pattern, query, key, value, pattern.bias, pattern.offsets)
 
 

@@ -1,4 +1,4 @@
-"""Run the passes of a block: directly, or from tapes if the block is so small that the host would hold it up.
+"""Run the passes of a block: from tapes where the host could hold the GPU up, and otherwise directly.
 
 A pass takes a spec, the plans of the block's GEMMs, and a list of tensors. It may have no effect but on tensors. The
 spec is plain data, with the fields `ops`, `small` and `casts_gradients`. A forward pass returns its results and then
@@ -15,8 +15,8 @@ from ottava._autograd.steps import begin_backward
 from ottava._ops import twins
 from ottava._scaling.plan import GemmPlan
 
-# In multiply-adds of the block's first GEMM: a third of a millisecond on an H100. Above this the host keeps up anyway,
-# and a direct run frees each tensor sooner.
+# In multiply-adds of the block's first GEMM: a third of a millisecond on an H100. A larger block has a tape only for
+# its forward, where the GPU may be waiting. In backward the host keeps up, and a direct run frees each tensor sooner.
 _SMALL = 2e11
 
 Pass = Callable[[Any, tuple[GemmPlan, ...], list[Any]], Sequence[Any]]
@@ -51,7 +51,7 @@ def run_forward(
         made = forward(spec, gemms, tensors)
     else:
         # A checkpoint wants the same tensors from a recompute as from the original, which may not have had a tape.
-        loose = None if _torch_internals.saved_tensors_are_hooked() else results
+        loose = results if spec.small and not _torch_internals.saved_tensors_are_hooked() else None
         key = forward, spec, split[0]
         made, ctx.views = spec.ops.repeat(lambda: forward(spec, gemms, tensors), key, tensors, split[1], loose)
     ctx.save_for_backward(*made[results:])
@@ -61,18 +61,19 @@ def run_forward(
 def run_backward(ctx: Any, backward: Pass, grads: Sequence[Tensor]) -> Sequence[Any]:
     spec, views, tensors = ctx.spec, ctx.views, [*grads, *begin_backward(ctx)]
     gemms = tuple(map(_for_backward, ctx.gemms, spec.casts_gradients))
-    if (split := _split(spec, gemms)) is None and views is None:
+    split = _split(spec, gemms) if spec.small else None
+    if split is None and views is None:
         return backward(spec, gemms, tensors)
 
     def run() -> Sequence[Any]:
-        return backward(spec, gemms, tensors if views is None else [*grads, *views.of(tensors[len(grads) :], {})])
+        return backward(spec, gemms, tensors if views is None else [*grads, *views.of(tensors[len(grads) :])])
 
     return run() if split is None else spec.ops.repeat(run, (backward, spec, views, split[0]), tensors, split[1])[0]
 
 
 def _split(spec: Any, gemms: tuple[GemmPlan, ...]) -> tuple[tuple[Any, ...], list[Any]] | None:
     """The plans as plain data, and their scales and amaxes. None means that the pass cannot be taped."""
-    if not spec.small or spec.ops is twins:
+    if spec.ops is twins:
         return None
     key: list[Any] = []
     scalars: list[Any] = []

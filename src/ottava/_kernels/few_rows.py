@@ -20,15 +20,29 @@ def _widened(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, at: Window, depth: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    ks, rows, columns = tl.arange(0, STEP)[None, :], at.rows[:, None], at.columns[:, None]
-    left, right = a + rows * depth + ks, b + columns.to(tl.int64) * depth + ks
-    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+def _product(
+    a: tl.tensor, b: tl.tensor, at: Window, depth: tl.tensor, STEP: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """With several `PARTS` each warp sums one, and the weight is the left operand, so that 8 rows fill the right."""
+    if PARTS == 1:
+        ks, rows, columns = tl.arange(0, STEP)[None, :], at.rows[:, None], at.columns[:, None]
+        left_ks, right_ks = ks, ks
+        total = tl.zeros((at.rows.shape[0], at.columns.shape[0]), tl.float32)
+    else:
+        ks = tl.arange(0, PARTS)[:, None] * (STEP // PARTS) + tl.arange(0, STEP // PARTS)[None, :]
+        left_ks, right_ks, rows, columns = (
+            ks[:, :, None],
+            ks[:, None, :],
+            at.rows[None, None, :],
+            at.columns[None, :, None],
+        )
+        total = tl.zeros((PARTS, at.columns.shape[0], at.rows.shape[0]), tl.float32)
+    left, right = a + rows * depth + left_ks, b + columns.to(tl.int64) * depth + right_ks
     for k in range(0, depth, STEP):
-        x = tl.load(left + k, (rows < at.row_end) & (ks < depth - k), other=0.0)
-        weight = tl.load(right + k, (columns < at.column_end) & (ks < depth - k), other=0.0)
-        total = tl.dot(x, _widened(weight, x.dtype).T, total)
-    return total
+        x = tl.load(left + k, (rows < at.row_end) & (left_ks < depth - k), other=0.0)
+        weight = _widened(tl.load(right + k, (columns < at.column_end) & (right_ks < depth - k), other=0.0), x.dtype)
+        total = tl.dot(x, weight.T, total) if PARTS == 1 else tl.dot(weight, x, total)
+    return total if PARTS == 1 else tl.sum(total, 0).T
 
 
 @triton.jit
@@ -53,6 +67,7 @@ def few_rows_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """`a [tokens, depth]` times `b [width, depth]` transposed. For `gate`, `width` is that of one half of `b`."""
@@ -65,7 +80,7 @@ def few_rows_kernel(
                 _read_ahead(b, half(at, 1), depth, ahead)
     take_turn(EARLY)
     descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
-    tiles = (_product(a, b, at, depth, STEP) * descale,)
+    tiles = (_product(a, b, at, depth, STEP, PARTS) * descale,)
     if steps.kind == "gate":
-        tiles = tiles + (_product(a, b, half(at, 1), depth, STEP) * descale,)
+        tiles = tiles + (_product(a, b, half(at, 1), depth, STEP, PARTS) * descale,)
     close_sink(sink, finish(steps, sink, at, tiles, fetched, open_sink(sink), no_peaks(at)))

@@ -1,5 +1,7 @@
 """When the GEMM for few rows applies, and with which tiles."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,16 @@ from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
 from ottava._records import ALIGNMENT, FEW_ROWS, Matrix, ceil_div
 
-_ROWS, _COLUMNS = 16, Const(32)
+_ROWS, _COLUMNS = 16, 32
 _AHEAD_BYTES = 16 * 2**20  # What memory can deliver in the gap between two kernels.
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    parts: int = 1
+    stages: int = 4
 
 
 def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
@@ -30,25 +40,26 @@ def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
 
 def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     (tokens, depth), width, device = a.data.shape, len(b.data) // (1 + (steps.kind == "gate")), a.data.get_device()
-    rows = _ROWS if tokens <= _ROWS else 2 * _ROWS
-    programs = ceil_div(tokens, rows) * ceil_div(width, _COLUMNS)
-    # Memory is kept busy by long loads if programs are few. If they are many, short ones let all run at once.
-    few = programs <= 2 * _device.chip(device).processors and rows == _ROWS
-    tile = Const(rows), _COLUMNS, Const((512 if few else 256) // b.data.itemsize)
-    early, sizes = starts_early(device), (Count(tokens), width, depth, _ahead(b.data))
-    few_rows_kernel(
-        device,
-        programs,
-        Options(num_stages=4, early=early),
-        a.data,
-        b.data,
-        b.scales,
-        steps,
-        sink,
-        *sizes,
-        *tile,
-        early,
-    )
+    tile = _tile(tokens, width, b.data.itemsize, _device.chip(device).processors)
+    options = Options(tile.parts if tile.parts > 1 else 4, tile.stages, early=starts_early(device))
+    sizes = Count(tokens), width, depth, _ahead(b.data), *map(Const, tile[:4]), options.early
+    programs = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
+    few_rows_kernel(device, programs, options, a.data, b.data, b.scales, steps, sink, *sizes)
+
+
+def _tile(tokens: int, width: int, itemsize: int, processors: int) -> _Tile:
+    """Memory is kept busy by long loads if programs are few. If they are many, short ones let all run at once.
+
+    Widening FP8 takes so many instructions that it needs more warps, with less of the input for each to read.
+    """
+    if tokens > _ROWS:
+        return _Tile(2 * _ROWS, _COLUMNS, 256 // itemsize)
+    is_narrow, rows = ceil_div(width, _COLUMNS) <= 2 * processors, 8 if tokens <= 8 else _ROWS
+    if itemsize == 1 and is_narrow:
+        return _Tile(rows, 16, 512, parts=4)
+    if itemsize == 1 and rows == 8:
+        return _Tile(rows, 16, 256, parts=2, stages=3)
+    return _Tile(_ROWS, _COLUMNS, (512 if is_narrow else 256) // itemsize)
 
 
 def _ahead(weight: Tensor) -> Count:

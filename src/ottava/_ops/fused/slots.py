@@ -46,21 +46,17 @@ class Views:
             else:
                 self._wanted.append(None if number is None else find(number))
 
-    def of(self, tensors: Any, typed: dict[Any, Tensor]) -> list[Any]:
-        """`typed` keeps the bytes that have been viewed as another dtype, for the next call on the same tensors."""
-        found: list[Any] = []
-        for item in self._wanted:
-            if type(item) is not Slot:
-                found.append(None if item is None else tensors[item])
-                continue
-            shape, strides, dtype, _, base, offset = item
-            whole = tensors[base]
-            if whole.dtype is not dtype:
-                if (base, dtype) not in typed:
-                    typed[base, dtype] = whole.view(dtype)
-                whole = typed[base, dtype]
-            found.append(whole.as_strided(shape, strides, whole.storage_offset() + offset // dtype.itemsize))
-        return found
+    def of(self, tensors: Any) -> list[Any]:
+        return [
+            item if item is None else _view(item, tensors) if type(item) is Slot else tensors[item]
+            for item in self._wanted
+        ]
+
+
+def _view(slot: Slot, tensors: Any) -> Tensor:
+    whole = tensors[slot.base]
+    whole = whole if whole.dtype is slot.dtype else whole.view(slot.dtype)
+    return whole.as_strided(slot.shape, slot.strides, whole.storage_offset() + slot.offset // slot.dtype.itemsize)
 
 
 def rehoused(

@@ -5,6 +5,7 @@ that work depends only on the kinds and shapes of the inputs. A tape keeps its o
 by a place in an input or an allocation. Unlike a CUDA graph, it owns no memory and takes new tensors at each call.
 """
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -38,7 +39,7 @@ class _Tape:
                 launches = [_bound(step, slots) for step in steps]
                 self._steps += launches if len(launches) < chain.SHORTEST else [chain.Chain(launches)]
             else:
-                self._steps += [(step, Views(slots, [slot for _, slot in step.tensors])) for step in steps]
+                self._steps += [_Operator(step, slots, device) for step in steps]
 
     def play(self, tensors: list[Any], addresses: list[int]) -> tuple[list[Any], Views | None]:
         device, spare = self._device, self._count - len(tensors)
@@ -48,14 +49,13 @@ class _Tape:
             tensor = tensors[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             addresses[slot] = tensor.data_ptr()
         where = launch.destination(device.index)
-        typed: dict[Any, Tensor] = {}
         with self._lock, _torch_internals.no_autocast():
             for step in self._steps:
-                if type(step) is tuple:
-                    _call(step[0], step[1].of(tensors, typed), tensors, addresses)
+                if type(step) is _Operator:
+                    step.run(tensors, addresses)
                 else:
                     step(addresses, *where)
-        return self._results.of(tensors, typed), self._bundled
+        return self._results.of(tensors), self._bundled
 
 
 def _bound(step: Launch, slots: list[Slot]) -> Any:
@@ -63,14 +63,32 @@ def _bound(step: Launch, slots: list[Slot]) -> Any:
     return step.function.bind(step.programs, step.values, step.maps, pointers)
 
 
-def _call(call: Call, given: list[Any], tensors: list[Any], addresses: list[int]) -> None:
-    args = call.args.copy()
-    for (at, _), tensor in zip(call.tensors, given, strict=True):
-        args[at] = tensor
-    made = call.operator(*args, **call.kwargs)
-    for at, slot in call.results:
-        tensor = tensors[slot] = made[at] if isinstance(made, tuple | list) else made
-        addresses[slot] = tensor.data_ptr()
+class _Operator:
+    """A view costs the host half a launch, so those that it reads are borrowed, and kept for their next turn."""
+
+    def __init__(self, call: Call, slots: list[Slot], device: torch.device) -> None:
+        self._call, self._device = call, device
+        self._whole = [(at, slot) for at, slot in call.tensors if slots[slot].base is None]
+        self._views = [
+            (at, *slots[slot].place(slot), slots[slot]) for at, slot in call.tensors if slots[slot].base is not None
+        ]
+
+    def run(self, tensors: list[Any], addresses: list[int]) -> None:
+        operator, args, kwargs, _, results = self._call
+        args = args.copy()
+        for at, slot in self._whole:
+            args[at] = tensors[slot]
+        for at, home, offset, view in self._views:
+            args[at] = _borrowed(self._device, addresses[home] + offset, view)
+        made = operator(*args, **kwargs)
+        for at, slot in results:
+            tensor = tensors[slot] = made if isinstance(made, Tensor) else made[at]
+            addresses[slot] = tensor.data_ptr()
+
+
+@functools.lru_cache(maxsize=4096)
+def _borrowed(device: torch.device, address: int, view: Slot) -> Tensor:
+    return _torch_internals.borrowed(device, address, view.nbytes, view.shape, view.strides, view.dtype)
 
 
 _SEEN_ONCE, _UNTRACEABLE = "seen once", "untraceable"
