@@ -30,8 +30,8 @@ def train(layer, recipe, memory, device, rotate, steps):
     torch.manual_seed(1)
     seen = []
     for _ in range(steps):
-        x = torch.randn(2, 12, 64, device=device).transpose(0, 1).requires_grad_()
-        angles = torch.rand(12, 1, 1, 32, device=device) if rotate else None
+        x = torch.randn(2, 12, 32, device=device).transpose(0, 1).requires_grad_()
+        angles = torch.rand(12, 1, 1, 16, device=device) if rotate else None
         with torch.autocast(device.type, torch.bfloat16), ottava.autocast(bool(recipe), recipe=recipe, memory=memory):
             y = layer(x, rotary_pos_emb=angles)
         seen += [y, *torch.autograd.grad(y.add_(1), [x, *layer.parameters()], torch.randn_like(y))]
@@ -51,7 +51,7 @@ def test_training_from_tapes(kernel_device, monkeypatch, plays, style, recipe, m
     """A forward is played from the third step, or the fourth if the first finds scales. Its backward, two later."""
     if blocks == 4:
         monkeypatch.setattr(whole, "prepare", lambda *_: None)
-    layer = ottava.TransformerLayer(64, 64, 2, fuse_qkv_params=style is LLAMA, device=kernel_device, **style)
+    layer = ottava.TransformerLayer(32, 32, 2, fuse_qkv_params=style is LLAMA, device=kernel_device, **style)
     run = recipe, memory, kernel_device, style is LLAMA, 5 + isinstance(recipe, DelayedScaling)
     taped = train(copy.deepcopy(layer), *run)
     assert len(plays) == blocks * (3 + 1)

@@ -241,6 +241,10 @@ def attach_hooks_again(tensor: Tensor) -> None:
             setattr(tensor, name, hooks)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def version(tensor: Tensor) -> int | None:
     """Counts the changes in place. A tensor that was made in inference mode has no count."""
     return None if tensor.is_inference() else tensor._version

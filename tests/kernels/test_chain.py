@@ -75,13 +75,13 @@ def test_any_order_of_addresses(cuda, monkeypatch):
     monkeypatch.setattr(chain, "_MOST_PLACES", 2)
     draw = random.Random(0)
     run(cuda, ([draw.choice([16, 16, 16, 32, 48]) for _ in range(4)] for _ in range(300)))
-    assert 50 < cuda.replays < 300
+    assert 20 < cuda.replays < 300
     assert len(cuda.graphs) <= 2
 
 
 @pytest.mark.parametrize(
     ("addresses", "replays"),
-    [(lambda n: [16, 32, 48, 64], 9), (lambda n: [16 + n % 2, 32, 48, n], 8), (lambda n: [16, n, n, n], 0)],
+    [(lambda n: [16, 32, 48, 64], 7), (lambda n: [16 + n % 2, 32, 48, n], 4), (lambda n: [16, n, n, n], 0)],
 )
 def test_graphs_serve_addresses_that_mostly_come_back(cuda, addresses, replays):
     run(cuda, map(addresses, range(10)))
@@ -90,7 +90,7 @@ def test_graphs_serve_addresses_that_mostly_come_back(cuda, addresses, replays):
 
 def test_a_stream_that_is_being_captured_gets_plain_launches(cuda):
     cuda.capturing = 1
-    run(cuda, [[16, 32, 48, 64]] * 3)
+    run(cuda, [[16, 32, 48, 64]] * 6)
     assert not cuda.graphs
 
 
@@ -105,7 +105,7 @@ def test_training_from_graphs(device, monkeypatch, recipe):
         torch.manual_seed(0)
         layers = torch.nn.Sequential(*(ottava.TransformerLayer(512, 1024, 4, params_dtype=x.dtype) for _ in range(2)))
         optimizer, kept = torch.optim.SGD(layers.parameters(), 0.1), []
-        for _ in range(16):
+        for _ in range(20):
             with ottava.autocast(recipe is not None, recipe=recipe):
                 loss = layers(torch.randn_like(x)).float().square().mean()
             loss.backward()

@@ -104,14 +104,16 @@ def _transpose(layer):
         (lambda layer: setattr(layer, "hidden_dropout", 0.5), True),
         (lambda layer: setattr(layer.layernorm_mlp, "fc2_bias", nn.Parameter(layer.layernorm_mlp.fc2_bias + 9)), True),
         (lambda layer: layer.layernorm_mlp.fc1_weight.requires_grad_(False), True),
+        (lambda layer: setattr(layer.self_attention.core_attention, "attention_dropout", 0.5), True),
         (_transpose, True),
         (lambda layer: layer.self_attention.proj.register_forward_pre_hook(lambda _, args: 2 * args[0]), False),
         (lambda layer: setattr(layer.layernorm_mlp, "forward", lambda x, **_: x.sin()), False),
     ],
 )
 def test_a_change_between_calls_is_seen(device, change, stays_whole):
-    layer, x = new_layer(device), noise(device, 5, 2)
+    layer, x = new_layer(device, window_size=(3, 0)), noise(device, 5, 2)
     assert_same(layer, x)
+    assert_same(layer, x, window_size=(2, 0))
     change(layer)
     if "forward" in vars(layer.layernorm_mlp):
         layer.layernorm_mlp.requires_grad_(False)

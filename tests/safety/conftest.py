@@ -13,5 +13,5 @@ def ragged(kernel_device):
 def launches(ragged, monkeypatch):
     """The names of the kernels that the CPU has launched, as it poses as a GPU on which they do nothing."""
     ragged.pose_idly(monkeypatch)
-    monkeypatch.setattr("ottava._autograd.running._SMALL", 0)  # A tape's launches would not be noted.
+    monkeypatch.setattr("ottava._ops.fused.repeat", lambda run, *_: (run(), None))  # A tape's would not be noted.
     return ragged.note_launches(monkeypatch)

@@ -19,7 +19,7 @@ from ottava._records import Activation, Heads, Norm
 from ottava._scaling.plan import GemmPlan, Plan
 
 
-class Parameters(NamedTuple):
+class _Parameters(NamedTuple):
     """A bias may be None."""
 
     gamma1: Tensor
@@ -89,7 +89,7 @@ def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Seq
     seed = steps.new_seed(spec.mlp.dropout, device)
     y, *for_mlp = feedforward.forward(spec.mlp, gemms[2:], [middle, gamma2, beta2, *fc, seed, None, None])
     kept = (for_mlp if any(spec.mlp.needs) else []) + (for_proj if spec.mlp.needs.x else [])
-    return y, *kept, *(for_attention + for_qkv if spec.proj.needs.x else [])
+    return y.view(x.shape), *kept, *(for_attention + for_qkv if spec.proj.needs.x else [])
 
 
 def _backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
@@ -139,13 +139,13 @@ class _Layer(_torch_internals.Function):
 def spec_of(
     plans: Sequence[Plan],
     x: Tensor,
-    p: Parameters,
-    rest: Sequence[Tensor],
+    parameters: Sequence[Any],
     options: Options,
     attending: attention.Spec,
     dropout: float,
 ) -> Spec:
     """That of `x += dropout(attention(norm(x)))`, and then the same with the MLP."""
+    p, rest = _Parameters._make(parameters[:12]), parameters[12:]
     (grad,), norm = steps.gradient_dtypes(x), Norm(p.gamma1, p.beta1, *options.first_norm)
     parts, biases = [p.qkv_weight, *[t for t in rest if t.ndim == 2]], [t for t in rest if t.ndim == 1]
     bias = next((t for t in biases if t.requires_grad), p.qkv_bias)
@@ -161,7 +161,7 @@ def spec_of(
 def call(
     spec: Spec, plans: Sequence[Plan], x: Tensor, parameters: Sequence[Any], constants: Sequence[Tensor | None]
 ) -> Call:
-    """After the `Parameters` come the rest of the QKV weight, and of its bias.
+    """After the `_Parameters` come the rest of the QKV weight, and of its bias.
 
     The `constants` are the angles for queries and for keys, and the tensors of attention's pattern.
     """

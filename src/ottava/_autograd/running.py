@@ -6,6 +6,7 @@ what it keeps. The backward pass is given the results' gradients and then what w
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from ottava import _torch_internals
 from ottava._autograd.steps import begin_backward
 from ottava._ops import twins
+from ottava._records import Cast
 from ottava._scaling.plan import GemmPlan
 
 # In multiply-adds of the block's first GEMM: a third of a millisecond on an H100. A larger block has a tape only for
@@ -46,50 +48,45 @@ def run_forward(
     ctx: Any, forward: Pass, spec: Any, gemms: tuple[GemmPlan, ...], tensors: list[Any], results: int = 1
 ) -> Sequence[Any]:
     """Its results. What it keeps goes into `ctx`."""
-    ctx.spec, ctx.gemms, ctx.views = spec, gemms, None
-    if (split := _split(spec, gemms)) is None:
+    key: list[Any] = [spec]
+    casts: list[Cast | None] = []
+    has_side_effects = False
+    for gemm in gemms:
+        has_side_effects = has_side_effects or gemm.has_side_effects
+        key += gemm.accumulation, gemm.input and gemm.input[:5], gemm.weight and gemm.weight[:5], gemm.grad
+        casts += gemm[:2]
+    ctx.spec, ctx.gemms, ctx.key, views = spec, gemms, tuple(key), None
+    if spec.ops is twins or has_side_effects:
         made = forward(spec, gemms, tensors)
     else:
         # A checkpoint wants the same tensors from a recompute as from the original, which may not have had a tape.
         loose = results if spec.small and not _torch_internals.saved_tensors_are_hooked() else None
-        key = forward, spec, split[0]
-        made, ctx.views = spec.ops.repeat(lambda: forward(spec, gemms, tensors), key, tensors, split[1], loose)
+        run = partial(forward, spec, gemms, tensors)
+        made, views = spec.ops.repeat(run, (forward, ctx.key), tensors, _scalars(casts), loose)
+    ctx.views = views
     ctx.save_for_backward(*made[results:])
     return made[:results]
 
 
 def run_backward(ctx: Any, backward: Pass, grads: Sequence[Tensor]) -> Sequence[Any]:
-    spec, views, tensors = ctx.spec, ctx.views, [*grads, *begin_backward(ctx)]
-    gemms = tuple(map(_for_backward, ctx.gemms, spec.casts_gradients))
-    split = _split(spec, gemms) if spec.small else None
-    if split is None and views is None:
-        return backward(spec, gemms, tensors)
+    spec, gemms, views, tensors = ctx.spec, ctx.gemms, ctx.views, [*grads, *begin_backward(ctx)]
+    casts = [
+        gemm.live_grad() if casts_gradient and gemm.live_grad else gemm.grad
+        for gemm, casts_gradient in zip(gemms, spec.casts_gradients, strict=True)
+    ]
 
     def run() -> Sequence[Any]:
-        return backward(spec, gemms, tensors if views is None else [*grads, *views.of(tensors[len(grads) :])])
+        plans = (
+            GemmPlan(gemm.input, gemm.weight, cast, gemm.accumulation, watch=gemm.watch)
+            for gemm, cast in zip(gemms, casts, strict=True)
+        )
+        return backward(spec, tuple(plans), tensors if views is None else [*grads, *views.of(tensors[len(grads) :])])
 
-    return run() if split is None else spec.ops.repeat(run, (backward, spec, views, split[0]), tensors, split[1])[0]
-
-
-def _split(spec: Any, gemms: tuple[GemmPlan, ...]) -> tuple[tuple[Any, ...], list[Any]] | None:
-    """The plans as plain data, and their scales and amaxes. None means that the pass cannot be taped."""
-    if spec.ops is twins:
-        return None
-    key: list[Any] = []
-    scalars: list[Any] = []
-    for gemm in gemms:
-        if gemm.has_side_effects:
-            return None
-        key.append(gemm.accumulation)
-        for cast in gemm[:3]:
-            key.append(cast and cast[:5])
-            if cast:
-                scalars += cast[5:]
-    return tuple(key), scalars
+    if views is None and (not spec.small or spec.ops is twins or any(gemm.watch for gemm in gemms)):
+        return run()
+    return spec.ops.repeat(run, views or (backward, ctx.key), tensors, _scalars(casts))[0]  # Views are of one tape.
 
 
-def _for_backward(gemm: GemmPlan, casts_gradient: bool) -> GemmPlan:
-    if gemm.live_grad is None and gemm.cache is None and gemm.shared is None:
-        return gemm
-    grad = gemm.live_grad() if casts_gradient and gemm.live_grad is not None else gemm.grad
-    return GemmPlan(gemm.input, gemm.weight, grad, gemm.accumulation, watch=gemm.watch)
+def _scalars(casts: list[Cast | None]) -> list[Tensor | None]:
+    """Their scales and amaxes."""
+    return [scalar for cast in casts if cast for scalar in cast[5:]]

@@ -34,7 +34,8 @@ def as_matrix(x: Tensor) -> Tensor:
 
 def as_output(result: Tensor, shape: Sequence[int]) -> Tensor:
     """Detached, because autograd forbids changing in place a view that a custom function returns."""
-    return result.view(*shape).detach()
+    result = result if result.shape == shape else result.view(*shape)
+    return result.detach() if _torch_internals.is_view(result) else result
 
 
 def norm_of(options: NormOptions | None, weight: Tensor | None, bias: Tensor | None) -> Norm | None:

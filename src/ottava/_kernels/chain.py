@@ -14,13 +14,14 @@ from ottava._kernels import driver
 
 SHORTEST = 3  # A graph costs the host as much as two launches.
 _MOST_PLACES = 1024
+_RETURNS = 3  # A graph is slow to build, so a place must have come back this often.
 
 
 class _Place:
     """Each list has the addresses of every launch: at the latest call, and as the graph has them."""
 
     def __init__(self, latest: list[Any]) -> None:
-        self.latest, self.held = latest, latest
+        self.latest, self.held, self.returns = latest, latest, 0
         self.graph: driver.Graph | None = None
 
 
@@ -49,6 +50,9 @@ class Chain:
             before, place.latest = place.latest, now
             if place.graph is None or now != place.held:
                 if 2 * sum(map(ne, now, before)) > len(now):
+                    return False
+                place.returns += 1
+                if place.returns < _RETURNS:
                     return False
                 self._prepare(place, addresses)
             assert place.graph is not None

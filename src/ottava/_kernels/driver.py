@@ -14,10 +14,9 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
-_LAUNCH_CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
+_LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes.
 _STREAM_WORD = 4  # Where that has the stream, in units of 8 bytes.
 _KERNEL_NODE = "Q7I4xQ24x"  # CUDA_KERNEL_NODE_PARAMS_v2: function, grid, block, shared bytes, arguments.
-_MAY_START_EARLY = (c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization is allowed.
 _TENSOR_MAP_BYTES = 128
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
 
@@ -58,16 +57,7 @@ def pointer_indices(formats: Sequence[str]) -> list[int]:
 class Function:
     """A kernel loaded on one device. `formats` has the `struct` code of each of its parameters."""
 
-    def __init__(
-        self,
-        device: int,
-        name: str,
-        cubin: bytes,
-        threads: int,
-        shared: int,
-        formats: Sequence[str],
-        early: bool = False,
-    ) -> None:
+    def __init__(self, device: int, name: str, cubin: bytes, threads: int, shared: int, formats: Sequence[str]) -> None:
         cuda, doing = library(), f"loading {name}"
         module, handle = c_void_p(), c_void_p()
         _call_on(device, doing, cuda.cuModuleLoadData, byref(module), cubin)
@@ -81,7 +71,6 @@ class Function:
             layout += code
             self._offsets.append(struct.calcsize(layout) - struct.calcsize(code))
         self._struct, self._handle = struct.Struct(f"{layout}0Q"), handle
-        self._attributes = ctypes.addressof(_MAY_START_EARLY), int(early)
         self._buffer, _, self._launch = self._new_buffer()
         self._lock = threading.Lock()
         self.pointers = pointer_indices(formats)
@@ -108,8 +97,7 @@ class Function:
         return buffer, table, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, table, None)
 
     def _fill(self, buffer: Any, programs: int, stream: int, arguments: list[Any]) -> None:
-        config = programs, 1, 1, self._threads, 1, 1, self._shared, stream, *self._attributes
-        self._struct.pack_into(buffer, 0, *config, *arguments)
+        self._struct.pack_into(buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *arguments)
 
     def _recover(self, status: int, launch: Callable[[], int]) -> None:
         if status == _INVALID_CONTEXT:

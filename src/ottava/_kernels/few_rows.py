@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ottava._kernels.early import read_ahead, take_turn
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, no_peaks, open_sink
@@ -45,14 +44,6 @@ def _product(
     return total if PARTS == 1 else tl.sum(total, 0).T
 
 
-@triton.jit
-def _read_ahead(b: tl.tensor, at: Window, depth: tl.tensor, ahead: tl.tensor) -> None:
-    """The first `ahead` elements of each row, in four parts so that each thread has one."""
-    starts = b + tl.minimum(at.columns, at.column_end - 1).to(tl.int64)[:, None] * depth
-    part = ahead // 4
-    read_ahead(starts + tl.arange(0, 4)[None, :] * part, part * (b.dtype.element_ty.primitive_bitwidth // 8))
-
-
 @Kernel
 def few_rows_kernel(
     a: tl.tensor,
@@ -63,22 +54,14 @@ def few_rows_kernel(
     tokens: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
-    ahead: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """`a [tokens, depth]` times `b [width, depth]` transposed. For `gate`, `width` is that of one half of `b`."""
     down = tl.cdiv(tokens, ROWS)
     at = window_at(tl.program_id(0) % down * ROWS, tl.program_id(0) // down * COLUMNS, tokens, width, ROWS, COLUMNS)
-    if EARLY:
-        if ahead > 0:
-            _read_ahead(b, at, depth, ahead)
-            if steps.kind == "gate":
-                _read_ahead(b, half(at, 1), depth, ahead)
-    take_turn(EARLY)
     descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
     tiles = (_product(a, b, at, depth, STEP, PARTS) * descale,)
     if steps.kind == "gate":

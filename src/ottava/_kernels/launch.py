@@ -73,7 +73,6 @@ class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     gluon: bool = False  # Compile the same source as Gluon, in which it says which thread holds what.
-    early: bool = False  # It may start before the kernel ahead of it has ended. See `early.py`.
 
 
 class _Instance(NamedTuple):
@@ -110,11 +109,6 @@ def listing() -> Iterator[list[Instance]]:
         yield _listings[-1]
     finally:
         _listings.pop()
-
-
-def starts_early(device: int) -> bool:
-    """Whether `Options(early=True)` can be used."""
-    return _device.chip(device).capability >= 90
 
 
 def destination(device: int) -> tuple[int, bool]:
@@ -188,8 +182,9 @@ class Kernel:
         debug = not triton.knobs.compilation.disable_line_info
         code = installed.find(instance) or cache.obtain(instance, debug, lambda: self.build(instance))
         formats = [*signature.formats, driver.POINTER, driver.POINTER]
-        function = driver.Function(device, code.kernel, code.cubin, code.threads, code.shared, formats, options.early)
-        return _Instance(function, code.boxes)
+        return _Instance(
+            driver.Function(device, code.kernel, code.cubin, code.threads, code.shared, formats), code.boxes
+        )
 
 
 def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tiles: list[tuple[int, Tensor]]) -> None:

@@ -4,41 +4,49 @@ The host bounds such a layer. So the outcome of its checks is kept, and found ag
 """
 
 from collections.abc import Callable, Hashable
-from operator import itemgetter
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ottava import _ops, _torch_internals
-from ottava._autograd import attention as attention_block
 from ottava._autograd import layer as block
+from ottava._autograd.attention import Spec as AttentionSpec
 from ottava._autograd.running import Call, is_small_layer
 from ottava._nn import checks
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, checked_pattern, options_of
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention, by_token
+from ottava._ops import dense
 from ottava._ops.attention import select, select_dense
+from ottava._ops.pattern import Pattern
 
 _MOST_KNOWN, _MOST_SPECS = 4096, 8
-_FOR_SEPARATE_BLOCKS = (
+_NEED_BLOCKS = (
     "encoder_output",
     "enc_dec_attn_mask",
     "inference_params",
     "core_attention_bias",
     "thd_attention_policies",
 )
+_SHAPE_ATTENTION = (
+    *("self_attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"),
+    *("alibi_slopes", "attention_mask", "cu_seqlens_q", "cu_seqlens_q_padded"),
+)
+_kind = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
 
-class _Fit(NamedTuple):
-    """What the checks found of a layer that can be one block."""
+@dataclass
+class _Fit:
+    """What the checks found of a layer that can be one block, with an input of one kind."""
 
     sizes: Sizes
     options: block.Options
-    pick: Callable[
-        [list[Any]], tuple[Any, ...]
-    ]  # From the children's tensors: `Parameters`, then the QKV's other parts.
-    specs: dict[Hashable, block.Spec]
+    pick: Callable[[list[Any]], Any]  # What `block.call` wants, out of the children's parameters and a None.
+    usual: tuple[Pattern, AttentionSpec] | None = None  # For a call that leaves attention as the layer was built.
+    specs: dict[Hashable, block.Spec] = field(default_factory=dict)
 
 
 _known: dict[Hashable, _Fit | None] = {}
@@ -46,60 +54,66 @@ _known: dict[Hashable, _Fit | None] = {}
 
 def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> Call | None:
     """`arguments` are those of the layer's `forward`, with the input cast. None means that nothing was done."""
-    x, get = arguments["hidden_states"], arguments.get
-    if any(get(name) is not None for name in _FOR_SEPARATE_BLOCKS):
-        return None
-    attention, mlp = layer._modules["self_attention"], layer._modules["layernorm_mlp"]
+    x, attention, mlp = arguments["hidden_states"], layer._modules["self_attention"], layer._modules["layernorm_mlp"]
     members: list[Any] = [attention, mlp, *_torch_internals.descendants(attention)]
-    if _torch_internals.has_hooks(*members):
+    given = {name for name, value in arguments.items() if value is not None}
+    if not given.isdisjoint(_NEED_BLOCKS) or _torch_internals.has_hooks(*members):
         return None
-    tensors = [tensor for member in members for tensor in member._parameters.values()]
-    kinds = [t is not None and (type(t), t.shape, t.dtype, t.device, t.requires_grad) for t in (x, *tensors)]
-    key: Any = *[vars(member).get("_edition") for member in members], *kinds, checks.autocast_dtype(x)
-    fit = _known.get(key, False)
-    if fit is False:
-        if len(_known) == _MOST_KNOWN:
-            _known.clear()
-        fit = _known[key] = _checked(members, x)
-    if not isinstance(fit, _Fit):
+    tensors = [tensor for member in members for tensor in member._parameters.values() if tensor is not None]
+    if (fit := _fit(members, x, tensors)) is None:
         return None
 
-    (qkv, core, proj), sizes, heads = members[2:], fit.sizes, attention._heads
-    options = options_of(
-        *(attention, get("self_attn_mask_type"), get("window_size"), get("bottom_right_diagonal"), get("softcap")),
-        *(get("core_attention_bias_type", "no_bias"), None, get("alibi_slopes"), get("attention_mask")),
-        *(get("cu_seqlens_q"), None, get("cu_seqlens_q_padded"), None, None),
-    )
-    pattern, angles = (
-        checked_pattern(options, sizes, attention.qkv_format == "thd", False, x.device),
-        get("rotary_pos_emb"),
-    )
-    dropout = core.attention_dropout if core.training else 0.0
-    if pattern is CAUSAL or pattern is UNMASKED:
-        queries, keys = ((sizes.batch, count, sizes.queries, heads.dim) for count in heads[:2])
-        ops = select_dense(x, queries, keys, pattern is CAUSAL, dropout)
-    else:
-        ops = select(x, channels=heads.dim)
-    rotary = None if angles is None else attention._rotary(angles, sizes, None, x.device)
-    if ops is None or (rotary and (rotary.query.requires_grad or rotary.key.requires_grad)):
+    (qkv, core, proj), bias_type = members[2:], arguments.get("core_attention_bias_type", "no_bias")
+    is_usual = bias_type == "no_bias" and given.isdisjoint(_SHAPE_ATTENTION)
+    pattern, attending = (is_usual and fit.usual) or _attending(attention, core, x, fit.sizes, arguments, bias_type)
+    if attending.backend is None:
         return None
-    tables = (None, None) if rotary is None else by_token(rotary, pattern, sizes, None)[:2]
+    if is_usual and attending.backend is not dense:  # Whether PyTorch's may run depends on its settings.
+        fit.usual = pattern, attending
+    angles: tuple[Any, ...] = None, None
+    if "rotary_pos_emb" in given:
+        rotary = attention._rotary(arguments["rotary_pos_emb"], fit.sizes, None, x.device)
+        if rotary.query.requires_grad or rotary.key.requires_grad:
+            return None
+        angles = by_token(rotary, pattern, fit.sizes, None)[:2]
 
-    picked = fit.pick([*tensors, None])
-    parameters = block.Parameters._make(picked[:12])
-    first_microbatch = get("is_first_microbatch")
-    plans = [module._plan(x, parameters.qkv_weight, first_microbatch) for module in (qkv, proj, mlp)]
-    attending = ops, dropout, (*pattern.numbers[:-2], float(core.softmax_scale), heads.batch_first)
-    choices = attending, rate, torch.is_grad_enabled(), parameters.qkv_weight.stride(), parameters.proj_weight.stride()
-    choices += plans[0][1:] + plans[1][1:] + plans[2][1:]
-    if (spec := fit.specs.get(choices)) is None:
+    parameters, first_microbatch = fit.pick([*tensors, None]), arguments.get("is_first_microbatch")
+    qkv_weight, proj_weight = parameters[2], parameters[4]
+    plans = [module._plan(x, qkv_weight, first_microbatch) for module in (qkv, proj, mlp)]
+    choices = attending, rate, torch.is_grad_enabled(), qkv_weight.stride(), proj_weight.stride()
+    key = choices, plans[0][1:], plans[1][1:], plans[2][1:]
+    if (spec := fit.specs.get(key)) is None:
         if len(fit.specs) == _MOST_SPECS:
             fit.specs.clear()
-        spec = block.spec_of(
-            plans, x, parameters, picked[12:], fit.options, attention_block.Spec(_ops.select(x), True, *attending), rate
-        )
-        fit.specs[choices] = spec
-    return block.call(spec, plans, x, picked, (*tables, *pattern.tensors))
+        spec = fit.specs[key] = block.spec_of(plans, x, parameters, fit.options, attending, rate)
+    return block.call(spec, plans, x, parameters, angles + pattern.tensors)
+
+
+def _attending(
+    attention: Any, core: Any, x: Tensor, sizes: Sizes, arguments: dict[str, Any], bias_type: str
+) -> tuple[Pattern, AttentionSpec]:
+    *own, slopes, mask, totals, starts = map(arguments.get, _SHAPE_ATTENTION)
+    given: list[Any] = [*own, bias_type, None, slopes, mask, totals, None, starts, None, None]
+    pattern = checked_pattern(options_of(attention, *given), sizes, attention.qkv_format == "thd", False, x.device)
+    heads, dropout = attention._heads, core.attention_dropout if core.training else 0.0
+    if pattern is CAUSAL or pattern is UNMASKED:
+        queries, keys = ((sizes.batch, count, sizes.queries, heads.dim) for count in heads[:2])
+        backend = select_dense(x, queries, keys, pattern is CAUSAL, dropout)
+    else:
+        backend = select(x, channels=heads.dim)
+    numbers = pattern._replace(scale=float(core.softmax_scale), batch_first=heads.batch_first).numbers
+    return pattern, AttentionSpec(_ops.select(x), True, backend, dropout, numbers)
+
+
+def _fit(members: list[Any], x: Tensor, tensors: list[Tensor]) -> _Fit | None:
+    editions = [vars(member).get("_edition") for member in members]
+    key: Any = *editions, _kind(x), *map(_kind, tensors), checks.autocast_dtype(x)
+    try:
+        return _known[key]
+    except KeyError:
+        if len(_known) == _MOST_KNOWN:
+            _known.clear()
+    return _known.setdefault(key, _checked(members, x))
 
 
 def _checked(members: list[Any], x: Tensor) -> _Fit | None:
@@ -124,28 +138,23 @@ def _checked(members: list[Any], x: Tensor) -> _Fit | None:
 
     norms = first_norm[2:], second_norm[2:]
     options = block.Options(*norms, attention._heads, bool(attention.rotary_pos_interleaved), mlp._activation)
-    held = [(member, name) for member in members for name in member._parameters]
+    held = [(member, name) for member in members for name, own in member._parameters.items() if own is not None]
     used = _roles(qkv, proj, mlp)
     if not all(role is None or role in held for role in used):  # Pruning, for one, puts a plain tensor in its place.
         return None
-    return _Fit(sizes, options, itemgetter(*[-1 if role is None else held.index(role) for role in used]), {})
+    return _Fit(sizes, options, itemgetter(*[-1 if role is None else held.index(role) for role in used]))
 
 
 def _roles(qkv: Any, proj: Any, mlp: Any) -> list[tuple[nn.Module, str] | None]:
-    """The owner and the name of each of the `Parameters`, and then of the QKV projection's other parts."""
+    """The owner and the name of each parameter that `block.call` wants."""
 
-    def bias(module: Any, name: str) -> tuple[nn.Module, str] | None:
-        return (module, name) if module.use_bias else None
+    def norm(module: Any) -> list[Any]:
+        return [(module, "layer_norm_weight"), None if module.layer_norm_bias is None else (module, "layer_norm_bias")]
 
-    return [
-        *(
-            (qkv, "layer_norm_weight"),
-            (qkv, "layer_norm_bias"),
-            (qkv, qkv.weight_names[0]),
-            bias(qkv, qkv.bias_names[0]),
-        ),
-        *((proj, proj.weight_names[0]), bias(proj, proj.bias_names[0])),
-        *((mlp, "layer_norm_weight"), (mlp, "layer_norm_bias")),
-        *((mlp, "fc1_weight"), bias(mlp, "fc1_bias"), (mlp, "fc2_weight"), bias(mlp, "fc2_bias")),
-        *[(qkv, name) for name in qkv.weight_names[1:] + qkv.bias_names[1:] * qkv.use_bias],
-    ]
+    def linear(module: Any, weight: str, bias: str) -> list[Any]:
+        return [(module, weight), (module, bias) if module.use_bias else None]
+
+    roles = norm(qkv) + linear(qkv, qkv.weight_names[0], qkv.bias_names[0])
+    roles += linear(proj, proj.weight_names[0], proj.bias_names[0])
+    roles += norm(mlp) + linear(mlp, "fc1_weight", "fc1_bias") + linear(mlp, "fc2_weight", "fc2_bias")
+    return roles + [(qkv, name) for name in qkv.weight_names[1:] + qkv.bias_names[1:] * qkv.use_bias]

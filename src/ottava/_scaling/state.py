@@ -256,8 +256,9 @@ class ModuleScaling:
             return _attached(casts.input, None if slot in in_hand else values[slot], amax)
 
         def one_gemm(gemm: int) -> GemmPlan:
-            first = _FORWARD_SLOTS * gemm
-            live_grad = partial(_gradient_cast, casts.grad, backward, _BACKWARD_SLOTS * gemm, due, outer, shared)
+            first, slot = _FORWARD_SLOTS * gemm, _BACKWARD_SLOTS * gemm
+            warm = _attached(casts.grad, backward.slot_scales[slot], backward.slot_amaxes[slot])
+            live_grad = partial(_gradient_cast, warm, backward, slot, due, outer, shared)
             return GemmPlan(forward_cast(first), forward_cast(first + 1), casts.grad, casts.accumulation, live_grad)
 
         gemms = tuple(map(one_gemm, range(self._gemms)))
@@ -308,11 +309,14 @@ def _attached(cast: Cast | None, scale: Tensor | None, amax: Tensor | None) -> C
     return Cast(cast.dtype, cast.limit, scale=scale, amax=amax)
 
 
-def _gradient_cast(cast: Cast | None, scales: Scales, slot: int, due: Due, outer: int | None, shared: bool) -> Cast:
+def _gradient_cast(warm: Cast, scales: Scales, slot: int, due: Due, outer: int | None, shared: bool) -> Cast:
+    """`warm` serves if the slot has a history, and its tensors are still those that it had in the forward pass."""
     if shared:
         scales.waiting = due
     else:
         running_pass(outer).due[scales] = due
     scales.touched.add(slot)
-    in_hand = scales.in_hand(slot) or scales.fp8_max not in (None, due.fp8_max)  # E5M2's scales would saturate E4M3.
-    return _attached(cast, None if in_hand else scales.slot_scales[slot], scales.slot_amaxes[slot])
+    if scales.in_hand(slot) or scales.fp8_max not in (None, due.fp8_max):  # E5M2's scales would saturate E4M3.
+        return _attached(warm, None, scales.slot_amaxes[slot])
+    scale = scales.slot_scales[slot]
+    return warm if warm.scale is scale else _attached(warm, scale, scales.slot_amaxes[slot])

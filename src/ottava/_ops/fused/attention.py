@@ -20,7 +20,7 @@ from ottava._kernels.attention.rotary import append_kernel, rotate_kernel
 from ottava._kernels.attention.scores import Broadcast, Problem
 from ottava._kernels.attention.sequences import Layout, Rows, measure_kernel
 from ottava._kernels.heads import Rotation
-from ottava._kernels.launch import Const, Count, Options, Stride, starts_early
+from ottava._kernels.launch import Const, Count, Options, Stride
 from ottava._ops.fused import attention_tiles
 from ottava._ops.pattern import Gradients, Pattern, Side, token_major
 from ottava._records import Dropout, Rotary, ceil_div
@@ -55,12 +55,10 @@ def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: 
     if splits > 1:
         parts = query.new_empty((batch * splits, *output.shape[1:]), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
-    early = starts_early(device)
-    arguments = p, _rows(parts), log_totals, Count(splits), rows, step, early
-    decode_kernel(device, batch * splits * groups, options._replace(early=early), *arguments)
+    decode_kernel(device, batch * splits * groups, options, p, _rows(parts), log_totals, Count(splits), rows, step)
     if splits > 1:
         sizes = Count(heads), Count(splits), p.value.channels, p.value.width, Const(_MOST_SPLITS)
-        combine_kernel(device, batch * heads, Options(early=early), parts, log_totals, output, *sizes, early)
+        combine_kernel(device, batch * heads, Options(), parts, log_totals, output, *sizes)
     return output.view(batch, heads, 1, channels)
 
 
@@ -130,9 +128,8 @@ def append(
     rows = Const(1 if tokens == 1 else _ROTARY_ELEMENTS // max(x.width for x in tensors))
     programs = groups * (members + 2) * _slots(new, sequences, rows)
     counts = query.stride(1) // unit, query.stride(2) // unit, positions, sequences, groups, members
-    options = Options(1, early=starts_early(key.get_device())) if rows == 1 else Options()
-    numbers = *map(Count, counts), rows, options.early
-    append_kernel(key.get_device(), programs, options, *tensors, new, cached, rotation, *numbers)
+    numbers = *map(Count, counts), rows
+    append_kernel(key.get_device(), programs, Options(1 if rows == 1 else 4), *tensors, new, cached, rotation, *numbers)
     return new_query
 
 

@@ -3,18 +3,16 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ottava import _device
 from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.few_rows import few_rows_kernel
-from ottava._kernels.launch import Const, Count, Options, starts_early
+from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
-from ottava._records import ALIGNMENT, FEW_ROWS, Matrix, ceil_div
+from ottava._records import FEW_ROWS, Matrix, ceil_div
 
 _ROWS, _COLUMNS = 16, 32
-_AHEAD_BYTES = 16 * 2**20  # What memory can deliver in the gap between two kernels.
 
 
 class _Tile(NamedTuple):
@@ -41,8 +39,8 @@ def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
 def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     (tokens, depth), width, device = a.data.shape, len(b.data) // (1 + (steps.kind == "gate")), a.data.get_device()
     tile = _tile(tokens, width, b.data.itemsize, _device.chip(device).processors)
-    options = Options(tile.parts if tile.parts > 1 else 4, tile.stages, early=starts_early(device))
-    sizes = Count(tokens), width, depth, _ahead(b.data), *map(Const, tile[:4]), options.early
+    options = Options(tile.parts if tile.parts > 1 else 4, tile.stages)
+    sizes = Count(tokens), width, depth, *map(Const, tile[:4])
     programs = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
     few_rows_kernel(device, programs, options, a.data, b.data, b.scales, steps, sink, *sizes)
 
@@ -60,11 +58,3 @@ def _tile(tokens: int, width: int, itemsize: int, processors: int) -> _Tile:
     if itemsize == 1 and rows == 8:
         return _Tile(rows, 16, 256, parts=2, stages=3)
     return _Tile(_ROWS, _COLUMNS, (512 if is_narrow else 256) // itemsize)
-
-
-def _ahead(weight: Tensor) -> Count:
-    """How much of each row to read while the kernel waits for its turn: four parts, each of whole 16 bytes."""
-    height, depth = weight.shape
-    if (weight.data_ptr() | depth * weight.itemsize) % ALIGNMENT:
-        return Count(0)
-    return Count(min(depth, _AHEAD_BYTES // (height * weight.itemsize)) // (4 * ALIGNMENT) * 4 * ALIGNMENT)

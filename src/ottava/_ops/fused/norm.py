@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ottava import _device
-from ottava._kernels.launch import Const, Count, Options, starts_early
+from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, renormalize_kernel
 from ottava._kernels.sink import Sink
 from ottava._ops import twins
 from ottava._ops.fused.outputs import Result, produce, tile_for
 from ottava._ops.fused.tiles import new_totals
 from ottava._ops.twins.quantize import Jobs
-from ottava._records import BLOCK, FEW_ROWS, Forms, Norm, Want, aligned, ceil_div
+from ottava._records import BLOCK, Forms, Norm, Want, aligned, ceil_div
 
 _WIDEST = 32768  # A program holds a whole row in registers.
 _TILE_ELEMENTS = 4096
@@ -39,12 +39,10 @@ def normalize(x: Tensor, norm: Norm, want: Want) -> tuple[Forms, Tensor]:
         return renormalize(x, norm, stats, want), stats
     stats = torch.empty((2, aligned(tokens)), dtype=torch.float32, device=x.device)
     options, rows, columns = _row_tile(width, per_thread=32)
-    if tokens <= FEW_ROWS and want.cast is None:  # As in decoding.
-        options = options._replace(early=starts_early(x.get_device()))
 
     def launch(sink: Sink) -> None:
-        arguments = x, norm, stats, sink, Count(tokens), width, rows, columns, options.early
-        normalize_kernel(x.get_device(), ceil_div(tokens, rows), options, *arguments)
+        programs = ceil_div(tokens, rows)
+        normalize_kernel(x.get_device(), programs, options, x, norm, stats, sink, Count(tokens), width, rows, columns)
 
     return produce(launch, rows, Result(tokens, width, x.dtype, x.device), want), stats
 

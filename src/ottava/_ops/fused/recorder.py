@@ -11,6 +11,9 @@ from ottava import _torch_internals
 from ottava._kernels import driver
 from ottava._ops.fused.slots import Slot, overlap
 
+_PRODUCTS = torch.ops.aten.mm, torch.ops.aten._scaled_mm
+_MOST_BYTES_WAITING = 2**26
+
 
 class Launch(NamedTuple):
     function: driver.Function
@@ -86,6 +89,21 @@ class Recorder:
                 home = self.slots[slot].place(slot)[0]
                 uses[home] = range(uses[home].start if home in uses else number, number + 1)
         return uses
+
+    def put_products_last(self) -> None:
+        """Move the small products that no step reads to the end. Launches in a row, and products, cost the host less.
+
+        No step may overwrite an operand of such a product. It stays in memory for longer, hence the limit.
+        """
+        read = self.uses()
+
+        def waits(step: Launch | Call) -> bool:
+            if isinstance(step, Launch) or getattr(step.operator, "overloadpacket", None) not in _PRODUCTS:
+                return False
+            size = sum(self.slots[slot].nbytes for _, slot in step.tensors)
+            return size < _MOST_BYTES_WAITING and not any(slot in read for _, slot in step.results)
+
+        self.steps.sort(key=waits)
 
     def _add(self, tensor: Tensor | None, new: bool = False) -> int:
         index = len(self.slots)

@@ -63,7 +63,7 @@ def rehoused(
     slots: Sequence[Any],
     allocated: Sequence[int],
     uses: Mapping[int, range],
-    handed: Sequence[int | None],
+    handed: Sequence[Any],
     bundled: Sequence[int | None],
 ) -> tuple[list[Any], list[int]]:
     """The slots, with most allocations turned into views of two new ones, and the slots that are then allocated.
@@ -71,19 +71,31 @@ def rehoused(
     What is `handed` over keeps its own memory. One new slot has what is `bundled`. The other has the rest, where two
     tensors may overlap if the steps that use them do not.
     """
+    slots, allocated = list(slots), list(allocated)
+    for number in handed:  # A view of a whole allocation can be that allocation.
+        view = None if number is None else slots[number]
+        if view and view.base in allocated and view.base not in handed and view[2:4] == slots[view.base][2:4]:
+            _move(slots, view.base, number, 0)
+            slots[number], allocated[allocated.index(view.base)] = view._replace(base=None), number
     alone, kept = homes(slots, handed), homes(slots, bundled)
-    slots, remaining = list(slots), [n for n in allocated if n in alone]
+    remaining = [n for n in allocated if n in alone]
     bundle = {n: range(1) for n in allocated if n in kept - alone}
     scratch = {n: uses[n] for n in allocated if n in uses and n not in kept | alone}
     for lives in filter(None, (bundle, scratch)):
         rooms = _packed({n: slots[n].nbytes for n in lives}, lives)
         size, home = max(room.stop for room in rooms.values()), len(slots)
-        for number, slot in enumerate(slots):
-            if slot is not None and (room := rooms.get(slot.place(number)[0])) is not None:
-                slots[number] = slot._replace(base=home, offset=room.start + slot.offset)
+        for number, room in rooms.items():
+            _move(slots, number, home, room.start)
         slots.append(Slot((size,), (1,), torch.uint8, size))
         remaining.append(home)
     return slots, remaining
+
+
+def _move(slots: list[Any], old: int, new: int, offset: int) -> None:
+    """Put a slot that had memory of its own, and its views, into another."""
+    for number, slot in enumerate(slots):
+        if slot is not None and slot.place(number)[0] == old:
+            slots[number] = slot._replace(base=new, offset=offset + slot.offset)
 
 
 def _packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> dict[int, range]:

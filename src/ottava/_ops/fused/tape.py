@@ -26,6 +26,7 @@ _MOST_TAPES = 512
 class _Tape:
     def __init__(self, recorder: Recorder, results: Tensors, loose: int | None, device: torch.device) -> None:
         wanted = [None if tensor is None else recorder.slot_of(tensor) for tensor in results]
+        recorder.put_products_last()
         handed, bundled = (wanted, []) if loose is None else (wanted[:loose], wanted[loose:])
         slots, allocated = rehoused(recorder.slots, recorder.allocated, recorder.uses(), handed, bundled)
         self._allocated = [(slot, slots[slot].shape, slots[slot].strides, slots[slot].dtype) for slot in allocated]
