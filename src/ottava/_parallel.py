@@ -56,9 +56,10 @@ class TensorParallel(NamedTuple):
         """The whole input, on every rank. Its gradient is summed over them."""
         return _Exchange.apply(x, self, _whole, _summed)
 
-    def leave(self, partial: Tensor) -> Tensor:
-        """The sum of every rank's result."""
-        return _Exchange.apply(partial, self, _summed, _whole)
+    def leave(self, partial: Tensor, bias: Tensor | None) -> Tensor:
+        """The sum of every rank's result, and of one bias."""
+        total = _Exchange.apply(partial, self, _summed, _whole)
+        return total if bias is None else total + bias.to(total.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorParallel":
         return self

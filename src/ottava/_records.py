@@ -57,6 +57,11 @@ class Matrix(NamedTuple):
     scales: Tensor | None = None
     block: int = 0
 
+    @staticmethod
+    def stored(data: Tensor, scales: Tensor) -> "Matrix":
+        """A weight that is stored in FP8. It has one scale, or one for each square."""
+        return Matrix(data, scales, 2 if scales.ndim == 2 else 0)
+
 
 class Want(NamedTuple):
     """The forms in which an operation should deliver its result. No `cast` means high precision."""

@@ -47,7 +47,8 @@ def weight_rows(
 ) -> tuple[Matrix, Kept]:
     """If `lean`, no copy is kept for backward, unless the weight is `temporary`: alive for this call only."""
     if weight.scales is not None:
-        return _stored(weight.data, weight.scales), Kept(weight.data, None, weight.scales) if for_dgrad else Kept()
+        kept = Kept(weight.data, None, weight.scales) if for_dgrad else Kept()
+        return Matrix.stored(weight.data, weight.scales), kept
     cache, cast = plan.cache, plan.weight
     forms = None if cache is None or cast is None else cache.lookup(cast)
     if forms is None:
@@ -73,7 +74,8 @@ def weight_columns(ops: Ops, plan: GemmPlan, kept: Kept, dtype: torch.dtype, res
         return present(kept_columns(plan.weight, kept))
     if kept.source.itemsize > 1:
         return present(_cast(ops, Weight(kept.source, None, rest), dtype, columns_again(plan.weight, kept)).columns)
-    stored = _stored(kept.source, kept.scales)
+    assert kept.scales is not None
+    stored = Matrix.stored(kept.source, kept.scales)
     return Matrix(ops.widen(stored, dtype).t()) if plan.weight is None else ops.transpose(stored)
 
 
@@ -103,10 +105,6 @@ def gradient_dtype(plan: GemmPlan, *parts: Tensor) -> torch.dtype | None:
         if part.requires_grad:
             return part.dtype if plan.main_grad is None else plan.main_grad.dtype
     return None
-
-
-def _stored(data: Tensor, scales: Tensor | None) -> Matrix:
-    return Matrix(data, scales, 2 if scales is not None and scales.ndim == 2 else 0)
 
 
 def _cast(ops: Ops, weight: Weight, dtype: torch.dtype, want: Want) -> Forms:

@@ -77,8 +77,8 @@ class Projection(GemmModule):
         plan, x, norm, weight, bias = self._operands(inp, is_first_microbatch)
         added, normalized = None if self.return_bias else bias, None
         if self._sums_over_ranks:
-            y = self._parallel.leave(_autograd.project(plan, x, None, weight, None))
-            return results(y if added is None else y + added.to(y.dtype), self.return_bias, bias)
+            y = self._parallel.leave(_autograd.project(plan, x, None, weight, None), added)
+            return results(y, self.return_bias, bias)
         if self.return_layernorm_output or self._parallel.size > 1:
             (x, normalized), norm = self._entered(x, norm), None
         return results(_autograd.project(plan, x, norm, weight, added), self.return_bias, bias, normalized)

@@ -114,10 +114,7 @@ class LayerNormMLP(GemmModule):
         if self.return_layernorm_output or sharded:
             (x, normalized), norm = self._entered(x, norm), None
         y = _autograd.mlp(plan, x, norm, fc1, activation, (weight, None if sharded else added))
-        if sharded:
-            y = self._parallel.leave(y)
-            y = y if added is None else y + added.to(y.dtype)
-        return results(y, self.return_bias, bias, normalized)
+        return results(self._parallel.leave(y, added) if sharded else y, self.return_bias, bias, normalized)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation!r}, bias={self.use_bias}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava._fp8_weight import E4M3, Fp8Weight, scales_shape
-from ottava._records import Cast
+from ottava._records import Cast, Matrix
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
 
@@ -34,7 +34,7 @@ def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) ->
         raise ValueError(f"{key} must be a matrix in high precision, or in {E4M3} beside {key}{SCALES}")
     if not isinstance(scales, Tensor):
         raise ValueError(f"{key} is in FP8, and its scales, {key}{SCALES}, are missing")
-    block = 2 if scales.ndim == 2 else 0
+    block = Matrix.stored(values, scales).block
     if scales.shape != scales_shape(values.shape, block) or scales.dtype != torch.float32:
         raise ValueError(
             f"{key}{SCALES} is {scales.dtype} {list(scales.shape)}, which cannot scale {list(values.shape)}"

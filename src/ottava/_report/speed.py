@@ -11,7 +11,7 @@ from ottava._report.precision import is_emulated, is_padded
 from ottava._report.records import printable
 from ottava._scaling.state import Latest
 
-# Multiply-adds of a model's mean GEMM. In docs/performance.md, eager FP8 loses up to 5.2e10 and wins from 1.0e11.
+# Multiply-adds of a model's mean GEMM. A layer of four then takes the GPU about as long as it takes a slow host.
 _PAYS_FROM = 7e10
 _NARROW = 512  # As `convert` has it.
 
@@ -35,8 +35,8 @@ def advise(works: Sequence[Work]) -> Iterator[str]:
     # The host runs ahead of the GPU, so large GEMMs hide the launches of small ones.
     if works and (mean := fmean(work.multiply_adds for work in works)) < _PAYS_FROM:
         yield (
-            f"FP8 is likely slower than BF16 here in eager mode: the host takes longer to launch its extra kernels "
-            f"than the GPU saves. The mean GEMM has {mean:.1e} multiply-adds, and on an H100 FP8 pays from about "
+            "FP8 may be slower than BF16 here in eager mode: the host sets the pace, and FP8 has more kernels to "
+            f"launch. The mean GEMM has {mean:.1e} multiply-adds, and on an H100 the GPU sets the pace from about "
             f"{_PAYS_FROM:.0e}. The smallest is {min(works, key=lambda work: work.multiply_adds)}. Use more tokens a "
             "call, or CUDA graphs (make_graphed_callables), which remove that cost."
         )
