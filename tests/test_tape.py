@@ -69,6 +69,27 @@ def test_a_large_block_has_a_tape_for_its_forward_alone(kernel_device, monkeypat
     torch.testing.assert_close(found[2], found[0], rtol=0, atol=0)
 
 
+def test_a_weight_whose_data_is_replaced_before_backward(kernel_device, plays):
+    module = ottava.Linear(32, 32, params_dtype=torch.bfloat16, device=kernel_device)
+    x, weight, found = torch.randn(32, 32).to(module.weight).requires_grad_(), module.weight.data, []
+    for _ in range(3):
+        y = module(x)
+        module.weight.data = 2 * weight.t()
+        found += torch.autograd.grad(y.sum(), x)
+        module.weight.data = weight
+    assert plays
+    assert torch.equal(found[2], found[0])
+
+
+def test_a_tape_in_use_outlives_shapes_that_come_once(kernel_device, monkeypatch, plays):
+    monkeypatch.setattr(tape, "_MOST_TAPES", 6)
+    for length in range(2, 22):
+        for x in (torch.ones(1, device=kernel_device), torch.ones(length, device=kernel_device)):
+            tape.repeat(lambda x=x: [x + 1], "add", [x])
+    assert len(plays) == 18
+    assert len(tape._tapes) <= 6
+
+
 def test_a_recompute_from_a_tape_matches_an_original_that_had_none(kernel_device, plays):
     module = ottava.LayerNormMLP(32, 32, device=kernel_device)
     x = torch.randn(8, 32, device=kernel_device, requires_grad=True)

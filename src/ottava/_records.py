@@ -41,6 +41,11 @@ class Cast(NamedTuple):
     scale: Tensor | None = None
     amax: Tensor | None = None  # The largest finite magnitude is folded into this scalar.
 
+    @property
+    def rule(self) -> tuple[object, ...]:
+        """All but its tensors."""
+        return self[:5]
+
     def again(self, scales: Tensor) -> "Cast":
         """The cast that repeats the one that gave a `Matrix` these `scales`, and records nothing."""
         return self if self.block else Cast(self.dtype, self.limit, scale=scales[1])

@@ -101,11 +101,16 @@ def dense_attention_backward(
     return operator(grad, query, key, value, *made, dropout, causal, scale=scale)
 
 
+def transforms_are_active() -> bool:
+    """Those of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 class Function(torch.autograd.Function):
     @classmethod
     def apply(cls, *args: Any) -> Any:  # type: ignore[override]
         """Without PyTorch's pass over the arguments for `torch.func`, unless that is in use."""
-        if torch._C._are_functorch_transforms_active():
+        if transforms_are_active():
             return super().apply(*args)
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 

@@ -180,6 +180,22 @@ def test_large_dense_attention_is_left_to_pytorch(options, device, monkeypatch):
     assert any("scaled_dot_product" in name for name in operators)
 
 
+@pytest.mark.parametrize("change", [lambda y: y.mT.contiguous().mT, lambda y: y.float()])
+def test_keys_and_values_that_a_hook_has_changed(change, device):
+    module = ottava.MultiheadAttention(32, 2, attention_dropout=0.0, attention_type="cross", device=device)
+    x, memory = torch.randn(2, 5, 3, 32, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = module(x, encoder_output=memory)
+        module.key_value.register_forward_hook(lambda _, inputs, y: change(y))
+        assert (module(x, encoder_output=memory) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_dense_attention_under_torch_func():
+    module, x = DotProductAttention(2, 8), torch.randn(5, 2, 2, 8, requires_grad=True)
+    expected = torch.autograd.grad(module(x, x, x).square().sum(), x)[0]
+    torch.testing.assert_close(torch.func.grad(lambda x: module(x, x, x).square().sum())(x), expected)
+
+
 SHORT = torch.tensor([0, 3], dtype=torch.int32)
 
 

@@ -88,6 +88,18 @@ def test_graphs_serve_addresses_that_mostly_come_back(cuda, addresses, replays):
     assert cuda.replays == replays
 
 
+def test_an_update_that_is_interrupted(cuda, monkeypatch):
+    function = driver.Function(0, "kernel", b"", 32, 0, [driver.POINTER])
+    launches, update = chain.Chain([function.bind(1, [0], [], [(0, i, 0)]) for i in range(4)]), driver.Graph.update
+    for _ in range(5):
+        launches([16, 32, 48, 64], 0, True)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(driver.Graph, "update", lambda *arguments: update(*arguments) or 1 / 0)
+        launches([16, 32, 99, 64], 0, True)
+    launches([16, 32, 48, 64], 0, True)
+    assert cuda.pointers[-4:] == [16, 32, 48, 64]
+
+
 def test_a_stream_that_is_being_captured_gets_plain_launches(cuda):
     cuda.capturing = 1
     run(cuda, [[16, 32, 48, 64]] * 6)

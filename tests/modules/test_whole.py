@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ottava
 from ottava._nn import whole
@@ -106,6 +107,7 @@ def _transpose(layer):
         (lambda layer: layer.layernorm_mlp.fc1_weight.requires_grad_(False), True),
         (lambda layer: setattr(layer.self_attention.core_attention, "attention_dropout", 0.5), True),
         (_transpose, True),
+        (lambda layer: setattr(layer.self_attention.proj, "observer", nn.Identity()), False),
         (lambda layer: layer.self_attention.proj.register_forward_pre_hook(lambda _, args: 2 * args[0]), False),
         (lambda layer: setattr(layer.layernorm_mlp, "forward", lambda x, **_: x.sin()), False),
     ],
@@ -128,6 +130,28 @@ def test_parameters_that_are_tied_and_then_untied(device):
     assert_same(layer, x)
     mlp.layer_norm_weight = own
     assert_same(layer, x)
+
+
+def test_setting_the_same_mode_again_costs_nothing(device, monkeypatch):
+    monkeypatch.setattr(whole, "_known", {})
+    layer, x = new_layer(device), noise(device, 5, 2)
+    for _ in range(3):
+        layer.train()(x)
+    assert len(whole._known) == 1
+
+
+def test_the_choice_of_backend_follows_pytorchs_settings(device):
+    layer, x = new_layer(device), noise(device, 5, 2)
+    assert_same(layer, x)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same(layer, x, is_whole=False)
+    assert_same(layer, x)
+
+
+def test_compiled_it_refuses_an_unknown_argument(device):
+    layer = new_layer(device)
+    with pytest.raises(TypeError, match="attn_mask_type"):
+        torch.compile(lambda x: layer(x, attn_mask_type="no_mask"), backend="aot_eager")(noise(device, 5, 2))
 
 
 def test_a_parameter_that_stops_fitting_is_refused(device):
@@ -165,4 +189,4 @@ def test_long_sequences_from_tapes(device, monkeypatch, options):
     assert_same(layer, x)
     cudnn = outcome(layer.eval(), x)[1]
     monkeypatch.undo()
-    assert_near(outcome(layer, x)[1], cudnn)
+    assert_near(outcome(copy.deepcopy(layer), x)[1], cudnn)

@@ -135,7 +135,7 @@ def speed_advice(model, tokens, emulate=False):
 def test_small_layers_are_called_slow_where_they_were_measured_to_be(width, tokens, loses):
     layer = ottava.TransformerLayer(width, 4 * width, width // 128, device="meta")
     advice = speed_advice(layer, tokens)
-    assert ("slower than BF16 here in eager mode: the host" in advice) if loses else advice == ""
+    assert ("may be slower than BF16 here in eager mode: the host" in advice) if loses else advice == ""
     assert speed_advice(layer, tokens, emulate=True) == ""
 
 

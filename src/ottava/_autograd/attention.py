@@ -10,8 +10,11 @@ from ottava._autograd import steps
 from ottava._autograd.running import run_backward, run_forward
 from ottava._ops import Ops
 from ottava._ops.attention import is_little, select, twin
-from ottava._ops.pattern import Gradients, Pattern
+from ottava._ops.pattern import PATTERN_TENSORS, Gradients, Pattern
 from ottava._records import Rotary
+
+_MOST_MADE = 4  # By any backend, for its backward.
+KEPT = 3 + PATTERN_TENSORS + 1 + _MOST_MADE
 
 
 class Spec(NamedTuple):
@@ -25,18 +28,19 @@ class Spec(NamedTuple):
 
 
 def forward(spec: Spec, gemms: tuple[Any, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    """From the queries, keys, values and the pattern's tensors. It keeps eighteen tensors."""
+    """From the queries, keys, values and the pattern's tensors."""
     seed, pattern = steps.new_seed(spec.dropout, tensors[0].device), Pattern.of(tensors[3:], spec.numbers)
     with _torch_internals.no_autocast():
         made = spec.backend.forward(*tensors[:3], pattern, steps.dropout_of(seed, spec.dropout))
-    return made[0], *tensors, seed, *made, *[None] * (4 - len(made))
+    return made[0], *tensors, seed, *made, *[None] * (_MOST_MADE - len(made))
 
 
 def backward(spec: Spec, gemms: tuple[Any, ...], tensors: list[Any]) -> Gradients:
-    pattern, dropout = Pattern.of(tensors[4:14], spec.numbers), steps.dropout_of(tensors[14], spec.dropout)
-    made = tuple([tensor for tensor in tensors[15:] if tensor is not None])
+    grad, query, key, value, *masks, seed = tensors[:-_MOST_MADE]
+    pattern, dropout = Pattern.of(masks, spec.numbers), steps.dropout_of(seed, spec.dropout)
+    made = tuple([tensor for tensor in tensors[-_MOST_MADE:] if tensor is not None])
     with _torch_internals.no_autocast():
-        return spec.backend.backward(*tensors[:4], pattern, dropout, made, spec.for_bias)
+        return spec.backend.backward(grad, query, key, value, pattern, dropout, made, spec.for_bias)
 
 
 class _Attention(_torch_internals.Function):

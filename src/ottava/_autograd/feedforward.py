@@ -20,6 +20,8 @@ from ottava._ops import Ops
 from ottava._records import Activation, Forms, Norm, Stash, Want
 from ottava._scaling.plan import GemmPlan, Plan
 
+KEPT = 18  # The tensors that `forward` keeps, ahead of the rest of a weight in parts.
+
 
 class _Gradients(NamedTuple):
     """The dtype of each gradient, or None if it is not needed."""
@@ -59,7 +61,6 @@ class Spec(NamedTuple):
 
 
 def forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    """It keeps eighteen tensors and the `rest` of the first weight."""
     x, gamma, beta, data1, bias1, data2, bias2, seed, scales1, scales2, *rest = tensors
     weight1, weight2 = Weight(data1, scales1, rest), Weight(data2, scales2)
     ops, (fc1, fc2), needs, lean = spec.ops, gemms, spec.needs, spec.lean
@@ -88,8 +89,8 @@ def _activated(ops: Ops, operands: tuple[Any, ...]) -> Forms:
 
 def backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
     output_grad, gamma, beta, seed, stats = tensors[:5]
-    stash, rest = Stash(*tensors[5:7]), tensors[19:]
-    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(7, 19, 3)]
+    stash, rest = Stash(*tensors[5:7]), tensors[1 + KEPT :]
+    kept_input, weight1, hidden, weight2 = [Kept(*tensors[start : start + 3]) for start in range(7, KEPT, 3)]
     tensors.clear()  # From here on, each is freed as soon as it has been used.
     ops, (fc1, fc2), needs, f = spec.ops, gemms, spec.needs, spec.activation
     dy, dtype, norm = steps.as_matrix(output_grad), output_grad.dtype, steps.norm_of(spec.norm, gamma, beta)

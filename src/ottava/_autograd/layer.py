@@ -15,6 +15,7 @@ from ottava._autograd import attention, feedforward, projection, steps, weights
 from ottava._autograd.padding import joined, suits_fp8
 from ottava._autograd.running import Call, run_backward, run_forward
 from ottava._fp8_weight import Fp8Weight
+from ottava._ops.pattern import PATTERN_TENSORS
 from ottava._records import Activation, Heads, Norm
 from ottava._scaling.plan import GemmPlan, Plan
 
@@ -34,6 +35,9 @@ class _Parameters(NamedTuple):
     fc1_bias: Any
     fc2_weight: Tensor
     fc2_bias: Any
+
+
+_PARAMETERS = len(_Parameters._fields)
 
 
 class Options(NamedTuple):
@@ -70,12 +74,11 @@ def serves(*matrices: Tensor) -> bool:
 
 def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
     """The result, and then what backward needs of each block, from the last to the first."""
-    x, gamma1, beta1, qkv_weight, qkv_bias, proj_weight, proj_bias, gamma2, beta2, *others = tensors
-    fc, angles, masks = others[:4], others[4:6], others[6:16]
-    rest, biases = others[16 : 16 + len(spec.rest)], others[16 + len(spec.rest) :]
-    device, qkv_bias = x.device, joined([qkv_bias, *biases])
-
-    inputs = [x if x.ndim == 3 else x[None], gamma1, beta1, qkv_weight, qkv_bias, None, None, *angles, None, *rest]
+    x, query_angles, key_angles = _take(tensors := tensors.copy(), 3)
+    masks, p = _take(tensors, PATTERN_TENSORS), _Parameters._make(_take(tensors, _PARAMETERS))
+    rest, device = _take(tensors, len(spec.rest)), x.device
+    qkv = p.gamma1, p.beta1, p.qkv_weight, joined([p.qkv_bias, *tensors])
+    inputs = [x if x.ndim == 3 else x[None], *qkv, None, None, query_angles, key_angles, None, *rest]
     query, key, value, *for_qkv = projection.forward(spec.qkv, gemms[:1], inputs)
 
     context, *for_attention = attention.forward(spec.attention, (), [query, key, value, *masks])
@@ -83,11 +86,12 @@ def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Seq
 
     seed = steps.new_seed(spec.proj.dropout, device)
     context = context.permute(_tokens_first(spec)).flatten(2)
-    inputs = [context, None, None, proj_weight, proj_bias, x, seed, None, None, None]
+    inputs = [context, None, None, p.proj_weight, p.proj_bias, x, seed, None, None, None]
     middle, *for_proj = projection.forward(spec.proj, gemms[1:2], inputs)
 
     seed = steps.new_seed(spec.mlp.dropout, device)
-    y, *for_mlp = feedforward.forward(spec.mlp, gemms[2:], [middle, gamma2, beta2, *fc, seed, None, None])
+    mlp = p.gamma2, p.beta2, p.fc1_weight, p.fc1_bias, p.fc2_weight, p.fc2_bias
+    y, *for_mlp = feedforward.forward(spec.mlp, gemms[2:], [middle, *mlp, seed, None, None])
     kept = (for_mlp if any(spec.mlp.needs) else []) + (for_proj if spec.mlp.needs.x else [])
     return y.view(x.shape), *kept, *(for_attention + for_qkv if spec.proj.needs.x else [])
 
@@ -95,16 +99,18 @@ def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Seq
 def _backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Sequence[Any]:
     """The gradients in the order of the inputs. Each block's tensors are freed as soon as it is done."""
     shape = tensors[0].shape
-    middle_grad, *mlp_grads = feedforward.backward(spec.mlp, gemms[2:], _take(tensors, 19))
+    middle_grad, *mlp_grads = feedforward.backward(spec.mlp, gemms[2:], _take(tensors, 1 + feedforward.KEPT))
     if not spec.mlp.needs.x:
         return *[None] * 7, *mlp_grads
-    grad, _, _, *proj_grads = projection.backward(spec.proj, gemms[1:2], [middle_grad, *_take(tensors, 12)])
+    grad, _, _, *proj_grads = projection.backward(
+        spec.proj, gemms[1:2], [middle_grad, *_take(tensors, projection.KEPT)]
+    )
     if not spec.proj.needs.x:
         return *[None] * 5, *proj_grads, *mlp_grads
 
     order = _tokens_first(spec)
     grad = grad.view([tensors[0].shape[dim] for dim in order]).movedim((0, 1, 2, 3), order)
-    grads = attention.backward(spec.attention, (), [grad, *_take(tensors, 18)])[:3]
+    grads = attention.backward(spec.attention, (), [grad, *_take(tensors, attention.KEPT)])[:3]
     del grad
 
     dx, *qkv_grads = projection.backward(spec.qkv, gemms[:1], [*grads, middle_grad, *tensors])
@@ -123,9 +129,11 @@ def _take(tensors: list[Any], count: int) -> list[Any]:
 
 class _Layer(_torch_internals.Function):
     @staticmethod
-    def forward(ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], constants: Any, *tensors: Any) -> Tensor:
-        (y,) = run_forward(ctx, _forward, spec, gemms, [*tensors[:13], *constants, *tensors[13:]])
-        return steps.as_output(y, tensors[0].shape)
+    def forward(
+        ctx: Any, spec: Spec, gemms: tuple[GemmPlan, ...], constants: Any, x: Tensor, *parameters: Any
+    ) -> Tensor:
+        (y,) = run_forward(ctx, _forward, spec, gemms, [x, *constants, *parameters])
+        return steps.as_output(y, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -145,7 +153,7 @@ def spec_of(
     dropout: float,
 ) -> Spec:
     """That of `x += dropout(attention(norm(x)))`, and then the same with the MLP."""
-    p, rest = _Parameters._make(parameters[:12]), parameters[12:]
+    p, rest = _Parameters._make(parameters[:_PARAMETERS]), parameters[_PARAMETERS:]
     (grad,), norm = steps.gradient_dtypes(x), Norm(p.gamma1, p.beta1, *options.first_norm)
     parts, biases = [p.qkv_weight, *[t for t in rest if t.ndim == 2]], [t for t in rest if t.ndim == 1]
     bias = next((t for t in biases if t.requires_grad), p.qkv_bias)

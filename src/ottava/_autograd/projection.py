@@ -19,6 +19,8 @@ from ottava._ops import Ops, twins
 from ottava._records import Heads, Norm, Rotary, Want
 from ottava._scaling.plan import GemmPlan, Plan
 
+KEPT = 12  # The tensors that `forward` keeps, ahead of the rest of a weight in parts.
+
 
 class _Gradients(NamedTuple):
     """The dtype of each gradient, or None if it is not needed."""
@@ -57,7 +59,7 @@ class Spec(NamedTuple):
 
 
 def forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tuple[Any, ...]:
-    """The results are a matrix, or the queries, keys and values. It keeps twelve tensors and the weight's `rest`."""
+    """The results are a matrix, or the queries, keys and values."""
     x, gamma, beta, data, bias, residual, seed, query_angles, key_angles, scales, *rest = tensors
     ops, (plan,), needs, weight = spec.ops, gemms, spec.needs, Weight(data, scales, rest)
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)

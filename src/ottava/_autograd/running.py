@@ -53,8 +53,8 @@ def run_forward(
     has_side_effects = False
     for gemm in gemms:
         has_side_effects = has_side_effects or gemm.has_side_effects
-        key += gemm.accumulation, gemm.input and gemm.input[:5], gemm.weight and gemm.weight[:5], gemm.grad
-        casts += gemm[:2]
+        key += gemm.accumulation, gemm.input and gemm.input.rule, gemm.weight and gemm.weight.rule, gemm.grad
+        casts += gemm.input, gemm.weight
     ctx.spec, ctx.gemms, ctx.key, views = spec, gemms, tuple(key), None
     if spec.ops is twins or has_side_effects:
         made = forward(spec, gemms, tensors)
@@ -84,9 +84,9 @@ def run_backward(ctx: Any, backward: Pass, grads: Sequence[Tensor]) -> Sequence[
 
     if views is None and (not spec.small or spec.ops is twins or any(gemm.watch for gemm in gemms)):
         return run()
-    return spec.ops.repeat(run, views or (backward, ctx.key), tensors, _scalars(casts))[0]  # Views are of one tape.
+    key = views or (backward, ctx.key)  # Only one forward tape gives these views, so they stand for its key.
+    return spec.ops.repeat(run, key, tensors, _scalars(casts))[0]
 
 
 def _scalars(casts: list[Cast | None]) -> list[Tensor | None]:
-    """Their scales and amaxes."""
-    return [scalar for cast in casts if cast for scalar in cast[5:]]
+    return [scalar for cast in casts if cast for scalar in (cast.scale, cast.amax)]

@@ -60,8 +60,9 @@ class Chain:
         return True
 
     def _prepare(self, place: _Place, addresses: list[int]) -> None:
+        held, place.held = place.held, [None] * len(place.held)  # Unknown, should this be interrupted.
         for index, launch in enumerate(self._launches):
-            if place.graph is None or place.latest[index] != place.held[index]:
+            if place.graph is None or place.latest[index] != held[index]:
                 launch.fill(addresses)
                 if place.graph is not None:
                     place.graph.update(index, launch)

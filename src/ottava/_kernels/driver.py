@@ -139,7 +139,7 @@ class Bound:
 
 
 def takes_graphs(stream: int) -> bool:
-    """Not while the stream is being captured, nor in a thread that has no context yet."""
+    """Not while the stream is being captured, or if the driver cannot tell, as in a thread with no context yet."""
     capture = c_int()
     return not (library().cuStreamIsCapturing(c_void_p(stream), byref(capture)) or capture.value)
 
@@ -148,26 +148,29 @@ class Graph:
     """Launches on the current device, one after another, with the arguments that they were last filled with."""
 
     def __init__(self, launches: Sequence[Bound]) -> None:
-        cuda, doing = library(), "building a CUDA graph"
-        self._device, self._graph, self._executable = launches[0]._function._device, c_void_p(), c_void_p()
+        cuda, self._graph, self._executable = library(), c_void_p(), c_void_p()
+        self._call = functools.partial(_call_on, launches[0]._function._device, "using a CUDA graph")
         self._nodes = [c_void_p() for _ in launches]
-        _check(cuda.cuGraphCreate(byref(self._graph), 0), doing)
+        self._call(cuda.cuGraphCreate, byref(self._graph), 0)
         for index, (node, launch) in enumerate(zip(self._nodes, launches, strict=True)):
             after = (byref(self._nodes[index - 1]), c_size_t(1)) if index else (None, c_size_t(0))
-            _check(cuda.cuGraphAddKernelNode_v2(byref(node), self._graph, *after, launch.node), doing)
-        _check(cuda.cuGraphInstantiateWithFlags(byref(self._executable), self._graph, c_uint64(0)), doing)
+            self._call(cuda.cuGraphAddKernelNode_v2, byref(node), self._graph, *after, launch.node)
+        self._call(cuda.cuGraphInstantiateWithFlags, byref(self._executable), self._graph, c_uint64(0))
 
     def update(self, index: int, launch: Bound) -> None:
         """Launches that are under way keep the arguments that they had."""
-        status = library().cuGraphExecKernelNodeSetParams_v2(self._executable, self._nodes[index], launch.node)
-        _check(status, "updating a CUDA graph")
+        self._call(library().cuGraphExecKernelNodeSetParams_v2, self._executable, self._nodes[index], launch.node)
 
     def launch(self, stream: int) -> None:
-        _check(library().cuGraphLaunch(self._executable, c_void_p(stream)), "launching a CUDA graph")
+        status = library().cuGraphLaunch(self._executable, c_void_p(stream))
+        if status == _INVALID_CONTEXT:
+            self._call(library().cuGraphLaunch, self._executable, c_void_p(stream))
+        else:
+            _check(status, "launching a CUDA graph")
 
     def destroy(self) -> None:
-        _call_on(self._device, "freeing a CUDA graph", library().cuGraphExecDestroy, self._executable)
-        _call_on(self._device, "freeing a CUDA graph", library().cuGraphDestroy, self._graph)
+        self._call(library().cuGraphExecDestroy, self._executable)
+        self._call(library().cuGraphDestroy, self._graph)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -191,8 +191,11 @@ class DotProductAttention(Module):
         """
         dropout, scale = self.attention_dropout if self.training else 0.0, float(self.softmax_scale)
         if (pattern is CAUSAL or pattern is UNMASKED) and self.softmax_type == "vanilla":
-            causal, alike = pattern is CAUSAL, key.shape == value.shape
-            backend = select_dense(query, query.shape, key.shape, causal, dropout) if alike else None
+            causal = pattern is CAUSAL
+            is_plain = key.shape == value.shape and all(
+                x.dtype == query.dtype and x.stride(3) == 1 for x in (query, key, value)
+            )
+            backend = select_dense(query, query.shape, key.shape, causal, dropout) if is_plain else None
             if backend is None:
                 return tokens_first(attend_densely(query, key, value, causal, dropout, scale), qkv_format).flatten(-2)
         else:

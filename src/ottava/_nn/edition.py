@@ -11,8 +11,10 @@ class Editioned(nn.Module):
     _edition: object
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not (isinstance(value, nn.Parameter) and self.__dict__.get("_parameters", {}).get(name) is not None):
-            self.__dict__["_edition"] = object()
+        own = self.__dict__
+        is_swap = isinstance(value, nn.Parameter) and own.get("_parameters", {}).get(name) is not None
+        if not is_swap and (name not in own or own[name] is not value):  # Trainers call `train()` at every step.
+            own["_edition"] = object()
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:

@@ -36,15 +36,15 @@ class Options(NamedTuple):
     window_size: Window
     bottom_right_diagonal: bool | None
     softcap: float
-    core_attention_bias_type: str
-    core_attention_bias: Tensor | None
-    alibi_slopes: Tensor | None
-    attention_mask: Any
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_kv: Tensor | None
-    cu_seqlens_q_padded: Tensor | None
-    cu_seqlens_kv_padded: Tensor | None
-    inference_params: Any
+    core_attention_bias_type: str = "no_bias"
+    core_attention_bias: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    attention_mask: Any = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_kv: Tensor | None = None
+    cu_seqlens_q_padded: Tensor | None = None
+    cu_seqlens_kv_padded: Tensor | None = None
+    inference_params: Any = None
 
 
 def options_of(

@@ -6,6 +6,7 @@ and lives as long as a ticket that the compiler saves in its place.
 
 import ast
 import functools
+import inspect
 import itertools
 import operator
 import threading
@@ -72,6 +73,13 @@ class _Call(NamedTuple):
 @functools.cache
 def _parsed(call: str) -> _Call:
     return _Call(*ast.literal_eval(call))
+
+
+@functools.cache
+def _binds(call: str) -> bool:
+    """Whether `forward` takes these arguments. If not, calling it gives the error."""
+    parsed = _parsed(call)
+    return {key for key, _ in parsed.layout} <= inspect.signature(FORWARDS[parsed.forward]).parameters.keys()
 
 
 def _decode(form: Any, tensors: Iterator[Tensor], integers: Iterator[int]) -> Any:
@@ -164,7 +172,8 @@ def _forward(
     try:
         _thread.running = True
         with _torch_internals.eager_inside_operator(differentiable=learned), _autocast(x.device.type, mixed):
-            ran = _as_block(module, parsed, tensors, integers) if mixed in (None, tensors[0].dtype) else None
+            is_ready = _binds(call) and mixed in (None, tensors[0].dtype)
+            ran = _as_block(module, parsed, tensors, integers) if is_ready else None
             pending, results = ran or _as_graph(module, parsed, tensors, integers)
     finally:
         _thread.running = False
@@ -190,7 +199,9 @@ def _backward(ticket: Tensor, call: str, tensors: list[Tensor], grads: list[Tens
     finally:
         pending.inputs = ()
     sources = itertools.compress(tensors, _parsed(call).learned)
-    results = [x.new_zeros(x.shape) if grad is None else grad for x, grad in zip(sources, found, strict=True)]
+    results = [
+        x.new_zeros(x.shape) if grad is None else grad.to(x.dtype) for x, grad in zip(sources, found, strict=True)
+    ]
     return _handed_over(results, set(map(storage_of, grads)))
 
 

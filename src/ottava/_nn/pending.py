@@ -86,7 +86,10 @@ class _Sources(torch.autograd.Function):
 
 
 class Block(Pending):
-    """A call that is one block needs no graph, and costs the host much less. This stands in for its node."""
+    """A call that is one block needs no graph, and costs the host much less.
+
+    This is the `ctx` of the block's function, which sets its own attributes on it and calls the last three methods.
+    """
 
     def run(self, call: Call, learned: list[Tensor]) -> Sequence[Tensor]:
         places = {id(tensor): place for place, tensor in enumerate(call.tensors, len(call.options))}

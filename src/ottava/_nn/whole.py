@@ -19,8 +19,7 @@ from ottava._nn import checks
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, checked_pattern, options_of
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention, by_token
-from ottava._ops import dense
-from ottava._ops.attention import select, select_dense
+from ottava._ops.attention import Allowed, select, select_dense
 from ottava._ops.pattern import Pattern
 
 _MOST_KNOWN, _MOST_SPECS = 4096, 8
@@ -31,10 +30,10 @@ _NEED_BLOCKS = (
     "core_attention_bias",
     "thd_attention_policies",
 )
-_SHAPE_ATTENTION = (
-    *("self_attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"),
-    *("alibi_slopes", "attention_mask", "cu_seqlens_q", "cu_seqlens_q_padded"),
-)
+_OF_CONSTRUCTOR = "self_attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"
+_OF_MASKS = "alibi_slopes", "attention_mask", "cu_seqlens_q", "cu_seqlens_q_padded"
+_SHAPE_ATTENTION = _OF_CONSTRUCTOR + _OF_MASKS
+_flags = attrgetter("lean", "emulate", "sharded")
 _kind = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
 
@@ -45,7 +44,7 @@ class _Fit:
     sizes: Sizes
     options: block.Options
     pick: Callable[[list[Any]], Any]  # What `block.call` wants, out of the children's parameters and a None.
-    usual: tuple[Pattern, AttentionSpec] | None = None  # For a call that leaves attention as the layer was built.
+    usual: dict[Allowed, tuple[Pattern, AttentionSpec]] = field(default_factory=dict)  # With attention as it was built.
     specs: dict[Hashable, block.Spec] = field(default_factory=dict)
 
 
@@ -53,23 +52,28 @@ _known: dict[Hashable, _Fit | None] = {}
 
 
 def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> Call | None:
-    """`arguments` are those of the layer's `forward`, with the input cast. None means that nothing was done."""
-    x, attention, mlp = arguments["hidden_states"], layer._modules["self_attention"], layer._modules["layernorm_mlp"]
-    members: list[Any] = [attention, mlp, *_torch_internals.descendants(attention)]
+    """None means that nothing was done.
+
+    `arguments` has those of the layer's `forward` by name, with the input cast. Any that is absent has its default.
+    """
+    x, attention, mlp = arguments["hidden_states"], *map(layer._modules.get, ("self_attention", "layernorm_mlp"))
     given = {name for name, value in arguments.items() if value is not None}
-    if not given.isdisjoint(_NEED_BLOCKS) or _torch_internals.has_hooks(*members):
+    if attention is None or mlp is None or not given.isdisjoint(_NEED_BLOCKS):
         return None
+    members: list[Any] = [attention, mlp, *_torch_internals.descendants(attention)]
     tensors = [tensor for member in members for tensor in member._parameters.values() if tensor is not None]
-    if (fit := _fit(members, x, tensors)) is None:
+    if _torch_internals.has_hooks(*members) or (fit := _fit(members, x, tensors)) is None:
         return None
 
-    (qkv, core, proj), bias_type = members[2:], arguments.get("core_attention_bias_type", "no_bias")
-    is_usual = bias_type == "no_bias" and given.isdisjoint(_SHAPE_ATTENTION)
-    pattern, attending = (is_usual and fit.usual) or _attending(attention, core, x, fit.sizes, arguments, bias_type)
+    (qkv, core, proj), allowed = members[2:], Allowed.now()
+    if arguments.get("core_attention_bias_type", "no_bias") != "no_bias" or not given.isdisjoint(_SHAPE_ATTENTION):
+        pattern, attending = _attending(attention, core, x, fit.sizes, arguments)
+    elif allowed in fit.usual:
+        pattern, attending = fit.usual[allowed]
+    else:
+        pattern, attending = fit.usual[allowed] = _attending(attention, core, x, fit.sizes, {})
     if attending.backend is None:
         return None
-    if is_usual and attending.backend is not dense:  # Whether PyTorch's may run depends on its settings.
-        fit.usual = pattern, attending
     angles: tuple[Any, ...] = None, None
     if "rotary_pos_emb" in given:
         rotary = attention._rotary(arguments["rotary_pos_emb"], fit.sizes, None, x.device)
@@ -78,10 +82,9 @@ def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> Call | None:
         angles = by_token(rotary, pattern, fit.sizes, None)[:2]
 
     parameters, first_microbatch = fit.pick([*tensors, None]), arguments.get("is_first_microbatch")
-    qkv_weight, proj_weight = parameters[2], parameters[4]
+    _, _, qkv_weight, _, proj_weight, *_ = parameters
     plans = [module._plan(x, qkv_weight, first_microbatch) for module in (qkv, proj, mlp)]
-    choices = attending, rate, torch.is_grad_enabled(), qkv_weight.stride(), proj_weight.stride()
-    key = choices, plans[0][1:], plans[1][1:], plans[2][1:]
+    key = attending, rate, torch.is_grad_enabled(), qkv_weight.stride(), proj_weight.stride(), *map(_flags, plans)
     if (spec := fit.specs.get(key)) is None:
         if len(fit.specs) == _MOST_SPECS:
             fit.specs.clear()
@@ -90,14 +93,14 @@ def prepare(layer: Any, arguments: dict[str, Any], rate: float) -> Call | None:
 
 
 def _attending(
-    attention: Any, core: Any, x: Tensor, sizes: Sizes, arguments: dict[str, Any], bias_type: str
+    attention: Any, core: Any, x: Tensor, sizes: Sizes, arguments: dict[str, Any]
 ) -> tuple[Pattern, AttentionSpec]:
-    *own, slopes, mask, totals, starts = map(arguments.get, _SHAPE_ATTENTION)
-    given: list[Any] = [*own, bias_type, None, slopes, mask, totals, None, starts, None, None]
-    pattern = checked_pattern(options_of(attention, *given), sizes, attention.qkv_format == "thd", False, x.device)
+    given = {name: arguments[name] for name in (*_OF_MASKS, "core_attention_bias_type") if name in arguments}
+    options = options_of(attention, *map(arguments.get, _OF_CONSTRUCTOR))._replace(**given)
+    pattern = checked_pattern(options, sizes, attention.qkv_format == "thd", False, x.device)
     heads, dropout = attention._heads, core.attention_dropout if core.training else 0.0
     if pattern is CAUSAL or pattern is UNMASKED:
-        queries, keys = ((sizes.batch, count, sizes.queries, heads.dim) for count in heads[:2])
+        queries, keys = ((sizes.batch, count, sizes.queries, heads.dim) for count in (heads.heads, heads.groups))
         backend = select_dense(x, queries, keys, pattern is CAUSAL, dropout)
     else:
         backend = select(x, channels=heads.dim)
@@ -122,7 +125,7 @@ def _checked(members: list[Any], x: Tensor) -> _Fit | None:
         return None
     if not (attention._is_fusable() and mlp._is_fusable()):
         return None
-    if list(attention._modules) != ["layernorm_qkv", "core_attention", "proj"]:
+    if list(attention._modules) != ["layernorm_qkv", "core_attention", "proj"] or len(members) != 5:
         return None
     qkv, core, proj = attention._modules.values()
     if core.softmax_type != "vanilla" or any(module.fuse_wgrad_accumulation for module in (qkv, proj, mlp)):

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, cudnn_sdp_enabled, flash_sdp_enabled
 
-from ottava import _device, _ops
+from ottava import _device, _ops, _torch_internals
 from ottava._ops import dense
 from ottava._ops.twins import attention as twin
 
@@ -43,18 +44,32 @@ def _fused() -> _ops.Ops:
     return attention
 
 
+class Allowed(NamedTuple):
+    """What PyTorch's settings allow now. Apart from its arguments, `select_dense` depends on these alone."""
+
+    flash: bool  # Ours counts as flash attention.
+    cudnn: bool
+
+    @staticmethod
+    def now() -> "Allowed":
+        if _torch_internals.transforms_are_active():
+            return Allowed(False, False)
+        return Allowed(flash_sdp_enabled(), cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled())
+
+
 def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bool, dropout: float) -> _ops.Ops | None:
     """What runs dense attention, for queries and keys of these shapes that are otherwise like `x`.
 
     None means `attend_densely`, which needs an autograd node of its own. A causal mask starts at the first key.
     """
-    if not (math.prod(query) and math.prod(key)) or query[3] > _WIDEST_HEAD:
+    allowed = Allowed.now()
+    if not allowed.flash or 0 in (*query, *key) or query[3] > _WIDEST_HEAD:
         return None
     if _ops.select(x) is _ops.twins:
         return dense if x.is_cpu and not dropout else None
     if x.itemsize > 2 or _device.chip(x.get_device()).capability < 90:
         return None
-    if key[2] <= _FEW_KEYS or is_little(query, key) or not x.is_cuda:
+    if key[2] <= _FEW_KEYS or is_little(query, key) or not (allowed.cudnn and x.is_cuda):
         return _fused()
     row = x.new_empty(query[3], requires_grad=True)
     queries, keys = row.expand(query), row.expand(key)
@@ -76,8 +91,6 @@ def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, drop
 
 
 def _has_room_for_cudnn(query: Sequence[int], key: Sequence[int]) -> bool:
-    if torch.are_deterministic_algorithms_enabled():
-        return False
     if (query, key) not in _cudnn_shapes:
         if len(_cudnn_shapes) == _MOST_CUDNN_SHAPES:
             _device.warn_once(

@@ -51,6 +51,9 @@ class Pattern(NamedTuple):
         return Pattern._make((Side(*tensors[:3]), Side(*tensors[3:6]), *tensors[6:], *numbers))
 
 
+PATTERN_TENSORS = len(Pattern().tensors)
+
+
 class Gradients(NamedTuple):
     query: Tensor
     key: Tensor

@@ -108,9 +108,8 @@ class Due(NamedTuple):
         return self.fp8_max * 2.0**-self.recipe.margin
 
 
-Before = tuple[
-    Tensor, int
-]  # Where an update left a copy of the scales that it replaced: a tensor, and the start in it.
+# Where an update left a copy of the scales that it replaced: a tensor, and the start in it.
+Before = tuple[Tensor, int]
 
 
 def update(due: dict[Scales, Due]) -> dict[Scales, Before]:

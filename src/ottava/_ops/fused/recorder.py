@@ -40,7 +40,7 @@ class Recorder:
         self.slots: list[Any] = []
         self.steps: list[Any] = []  # Each is a `Launch` or a `Call`.
         self.allocated: list[int] = []
-        self.problem = ""
+        self.inputs, self.problem = len(inputs), ""
         self._live: dict[int, range] = {}  # The addresses of each slot that has memory of its own.
         self._views: dict[Slot, int] = {}
         for tensor in inputs:

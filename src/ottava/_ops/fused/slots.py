@@ -73,8 +73,9 @@ def rehoused(
     """
     slots, allocated = list(slots), list(allocated)
     for number in handed:  # A view of a whole allocation can be that allocation.
-        view = None if number is None else slots[number]
-        if view and view.base in allocated and view.base not in handed and view[2:4] == slots[view.base][2:4]:
+        if number is None or (view := slots[number]).base not in allocated or view.base in handed:
+            continue
+        if (view.dtype, view.nbytes) == (slots[view.base].dtype, slots[view.base].nbytes):
             _move(slots, view.base, number, 0)
             slots[number], allocated[allocated.index(view.base)] = view._replace(base=None), number
     alone, kept = homes(slots, handed), homes(slots, bundled)

@@ -32,7 +32,13 @@ class _Tape:
         self._allocated = [(slot, slots[slot].shape, slots[slot].strides, slots[slot].dtype) for slot in allocated]
         self._count, self._device, self._lock = len(slots), device, threading.Lock()
         holders = sorted(homes(slots, bundled))
-        self._results = Views(slots, handed + holders)
+        viewed = {slots[slot].base for slot in bundled if slot is not None}
+        for holder in holders:  # An input's `.data` may be replaced before backward. A view keeps what it was.
+            if holder < recorder.inputs and holder in viewed:
+                slots.append(slots[holder]._replace(base=holder))
+                holder = len(slots) - 1
+            handed.append(holder)
+        self._results, self.was_played = Views(slots, handed), False
         self._bundled = None if loose is None else Views(slots, bundled, holders.index)
         self._steps: list[Any] = []
         for kind, steps in itertools.groupby(recorder.steps, type):
@@ -44,6 +50,7 @@ class _Tape:
 
     def play(self, tensors: list[Any], addresses: list[int]) -> tuple[list[Any], Views | None]:
         device, spare = self._device, self._count - len(tensors)
+        self.was_played = True
         tensors += [None] * spare
         addresses += [0] * spare
         for slot, shape, strides, dtype in self._allocated:
@@ -96,6 +103,14 @@ _SEEN_ONCE, _UNTRACEABLE = "seen once", "untraceable"
 _tapes: dict[Hashable, _Tape | str] = {}
 
 
+def _make_room() -> None:
+    """Keep the tapes that have been played since the last time, up to half of all."""
+    played = [(key, tape) for key, tape in list(_tapes.items()) if isinstance(tape, _Tape) and tape.was_played]
+    _tapes.clear()
+    for key, tape in played[: _MOST_TAPES // 2]:
+        _tapes[key], tape.was_played = tape, False
+
+
 def repeat(
     run: Callable[[], Tensors], key: Hashable, inputs: Sequence[Any], scalars: Tensors = (), loose: int | None = None
 ) -> tuple[Tensors, Views | None]:
@@ -119,7 +134,7 @@ def repeat(
         return tape.play(tensors, addresses)
     if tape is None:  # Recording takes longer than a plain run, so a shape that never comes back is spared it.
         if len(_tapes) >= _MOST_TAPES:
-            _tapes.clear()
+            _make_room()
         _tapes[key] = _SEEN_ONCE
         return run(), None
 
