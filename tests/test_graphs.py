@@ -1,6 +1,7 @@
 """CUDA graphs give the results of eager execution, bit for bit."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -112,6 +113,7 @@ def test_a_whole_step_in_a_plain_graph():
         for parameter, grad in zip(model.parameters(), grads, strict=True):
             parameter.data.sub_(grad)
 
+    gc.collect()  # Freeing the graphs of an earlier test would end the capture.
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step(graphed)

@@ -126,6 +126,23 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided`. On the current GPU it is the faster one that compiled code uses."""
+    if device.type == "cuda" and device.index == current_device():
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def binding_of(operator: Any) -> Any:
+    """The function in `torch` that calls a product, which takes its arguments faster than the operator does."""
+    aten = torch.ops.aten
+    return {aten.mm.default: torch.mm, aten._scaled_mm.default: torch._scaled_mm}.get(operator, operator)
+
+
+def is_product(operator: Any) -> bool:
+    return getattr(operator, "overloadpacket", None) in (torch.ops.aten.mm, torch.ops.aten._scaled_mm)
+
+
 def borrowed(
     device: torch.device, address: int, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> Tensor:

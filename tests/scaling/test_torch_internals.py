@@ -173,3 +173,8 @@ def test_borrowed(device):
         borrowed = internals.borrowed(x.device, x[2:].data_ptr(), 32, (2, 2), (1, 6), x.dtype)
     borrowed.neg_()
     assert x.tolist() == [0, 1, -2, -3, 4, 5, 6, 7, -8, -9, 10, 11]
+
+
+def test_allocator(device):
+    x = internals.allocator(torch.empty(0, device=device).device)((2, 3), (1, 2), torch.float8_e5m2)
+    assert (x.shape, x.stride(), x.dtype, x.device.type) == ((2, 3), (1, 2), torch.float8_e5m2, device.type)

@@ -6,22 +6,24 @@ its first launch comes back to, and patches the nodes whose addresses have moved
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from operator import ne
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from ottava._kernels import driver
 
+Addresses = tuple[int, ...]
 SHORTEST = 3  # A graph costs the host as much as two launches.
 _MOST_PLACES = 1024
 _RETURNS = 3  # A graph is slow to build, so a place must have come back this often.
 
 
 class _Place:
-    """Each list has the addresses of every launch: at the latest call, and as the graph has them."""
+    """The addresses that a chain had at its latest call from here, and those that the graph has, if they are known."""
 
-    def __init__(self, latest: list[Any]) -> None:
-        self.latest, self.held, self.returns = latest, latest, 0
+    def __init__(self, latest: Addresses) -> None:
+        self.latest, self.returns = latest, 0
+        self.held: Addresses | None = None
         self.graph: driver.Graph | None = None
 
 
@@ -31,7 +33,9 @@ _lock = threading.Lock()
 
 class Chain:
     def __init__(self, launches: Sequence[driver.Bound]) -> None:
-        self._launches = launches
+        sources = sorted({source for launch in launches for source in launch.sources})
+        self._launches, self._pick = launches, _picker(sources)
+        self._own = [_picker([sources.index(source) for source in launch.sources]) for launch in launches]
 
     def __call__(self, addresses: list[int], stream: int, is_current: bool) -> None:
         if not (is_current and driver.takes_graphs(stream) and self._from_graph(addresses, stream)):
@@ -39,17 +43,17 @@ class Chain:
                 launch(addresses, stream, is_current)
 
     def _from_graph(self, addresses: list[int], stream: int) -> bool:
-        now = [launch.pick(addresses) for launch in self._launches]
+        now = self._pick(addresses)
         with _lock:
-            place = _places.get(key := (self, now[0]))
+            place = _places.get(key := (self, self._own[0](now)))
             if place is None:
                 _places[key] = _Place(now)
                 forget(_MOST_PLACES)
                 return False
             _places.move_to_end(key)
             before, place.latest = place.latest, now
-            if place.graph is None or now != place.held:
-                if 2 * sum(map(ne, now, before)) > len(now):
+            if now != place.held:
+                if 2 * len(self._moved(before, now)) > len(self._launches):
                     return False
                 place.returns += 1
                 if place.returns < _RETURNS:
@@ -59,14 +63,20 @@ class Chain:
             place.graph.launch(stream)
         return True
 
+    def _moved(self, before: Addresses | None, now: Addresses) -> list[int]:
+        return [index for index, own in enumerate(self._own) if before is None or own(before) != own(now)]
+
     def _prepare(self, place: _Place, addresses: list[int]) -> None:
-        held, place.held = place.held, [None] * len(place.held)  # Unknown, should this be interrupted.
-        for index, launch in enumerate(self._launches):
-            if place.graph is None or place.latest[index] != held[index]:
-                launch.fill(addresses)
-                if place.graph is not None:
-                    place.graph.update(index, launch)
+        held, place.held = place.held, None  # Should this be interrupted.
+        for index in self._moved(held, place.latest):
+            self._launches[index].fill(addresses)
+            if place.graph is not None:
+                place.graph.update(index, self._launches[index])
         place.graph, place.held = place.graph or driver.Graph(self._launches), place.latest
+
+
+def _picker(indices: list[int]) -> Callable[[Sequence[int]], Addresses]:
+    return itemgetter(*indices, indices[0])  # With a single index it would not give a tuple.
 
 
 def forget(keep: int = 0) -> None:

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from operator import itemgetter
 from typing import Any
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
@@ -120,7 +119,7 @@ class Bound:
         self._mapped: list[Any] = [
             (raw[starts[at] :][:_TENSOR_MAP_BYTES], *place, maps[at]) for at, *place in pointers if at in maps
         ]
-        self.pick = itemgetter(*{source for _, source, _ in pointers})  # The addresses that it uses, out of all.
+        self.sources = sorted({source for _, source, _ in pointers})  # Which of the addresses it uses.
         sizes = programs, 1, 1, function._threads, 1, 1, function._shared
         self.node = struct.pack(_KERNEL_NODE, function._handle.value or 0, *sizes, ctypes.addressof(table))
 

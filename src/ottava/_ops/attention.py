@@ -71,7 +71,7 @@ def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bo
         return None
     if key[2] <= _FEW_KEYS or is_little(query, key) or not (allowed.cudnn and x.is_cuda):
         return _fused()
-    row = x.new_empty(query[3], requires_grad=True)
+    row = x.new_empty(query[3]).requires_grad_()
     queries, keys = row.expand(query), row.expand(key)
     parameters = SDPAParams(queries, keys, keys, None, dropout, causal, query[1] != key[1])
     return dense if can_use_cudnn_attention(parameters) and _has_room_for_cudnn(query, key) else _fused()

@@ -11,7 +11,6 @@ from ottava import _torch_internals
 from ottava._kernels import driver
 from ottava._ops.fused.slots import Slot, overlap
 
-_PRODUCTS = torch.ops.aten.mm, torch.ops.aten._scaled_mm
 _MOST_BYTES_WAITING = 2**26
 
 
@@ -98,7 +97,7 @@ class Recorder:
         read = self.uses()
 
         def waits(step: Launch | Call) -> bool:
-            if isinstance(step, Launch) or getattr(step.operator, "overloadpacket", None) not in _PRODUCTS:
+            if isinstance(step, Launch) or not _torch_internals.is_product(step.operator):
                 return False
             size = sum(self.slots[slot].nbytes for _, slot in step.tensors)
             return size < _MOST_BYTES_WAITING and not any(slot in read for _, slot in step.results)

@@ -53,8 +53,9 @@ class _Tape:
         self.was_played = True
         tensors += [None] * spare
         addresses += [0] * spare
+        allocate = _torch_internals.allocator(device)
         for slot, shape, strides, dtype in self._allocated:
-            tensor = tensors[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            tensor = tensors[slot] = allocate(shape, strides, dtype)
             addresses[slot] = tensor.data_ptr()
         where = launch.destination(device.index)
         with self._lock, _torch_internals.no_autocast():
@@ -75,7 +76,7 @@ class _Operator:
     """A view costs the host half a launch, so those that it reads are borrowed, and kept for their next turn."""
 
     def __init__(self, call: Call, slots: list[Slot], device: torch.device) -> None:
-        self._call, self._device = call, device
+        self._call, self._device = call._replace(operator=_torch_internals.binding_of(call.operator)), device
         self._whole = [(at, slot) for at, slot in call.tensors if slots[slot].base is None]
         self._views = [
             (at, *slots[slot].place(slot), slots[slot]) for at, slot in call.tensors if slots[slot].base is not None
