@@ -54,14 +54,18 @@ def other_weights(capability):
 
 
 def workload(capability):
+    """The oldest chip, the oldest with FP8, and Hopper get the most variants. The others get each kernel."""
+    thorough = capability in (80, 89, 90)
     train(GPT, None)
-    train(LLAMA, None, "lean")
+    if thorough:
+        train(LLAMA, None, "lean")
     for width, dtype in ((8192, torch.bfloat16), (4096, torch.float32)):  # The most shared memory that a norm takes.
         layer = ottava.LayerNormLinear(width, 16, params_dtype=dtype, device="cpu")
         layer(torch.zeros(4, width, dtype=dtype)).sum().backward()
     other_weights(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
+    if capability >= 89 and thorough:
         train(LLAMA, Float8CurrentScaling(), "lean")
     if capability == 90:
         train(LLAMA, DelayedScaling(), "lean", steps=2)
@@ -70,8 +74,9 @@ def workload(capability):
         want = Want(Cast(torch.float8_e4m3fn, 448.0, block=1), columns=True)
         rows = fused.cast(weight, weight.dtype, want).rows
         fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], Stash(weight), want)
-    launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
-    train(GPT, DelayedScaling() if capability >= 89 else None)
+    if thorough:
+        launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
+        train(GPT, DelayedScaling() if capability >= 89 else None)
 
 
 def record(capability, run, processors=1):
