@@ -54,8 +54,8 @@ def other_weights(capability):
 
 
 def workload(capability):
-    """The oldest chip, the oldest with FP8, and Hopper get the most variants. The others get each kernel."""
-    thorough = capability in (80, 89, 90)
+    """Chips after Hopper take the same paths as sm_89, so they get each kernel but fewer of its variants."""
+    thorough = capability < 100
     train(GPT, None)
     if thorough:
         train(LLAMA, None, "lean")
