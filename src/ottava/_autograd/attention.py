@@ -1,4 +1,4 @@
-"""Attention that is not dense, attention to a cache, and the rotary embedding on its own."""
+"""Attention as a block, attention to a cache, and the rotary embedding on its own."""
 
 from typing import Any, NamedTuple
 

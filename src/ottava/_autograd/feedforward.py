@@ -201,7 +201,7 @@ def call(
     rest: Sequence[Tensor] = (),
 ) -> Call:
     """`mlp`, for weights that need no padding."""
-    (first, second), (gamma, beta), (x_grad,) = plan.gemms, norm[:2] if norm else (None, None), steps.gradient_dtypes(x)
+    (first, second), (_, gamma, beta), (x_grad,) = plan.gemms, split_norm(norm), steps.gradient_dtypes(x)
     spec = spec_of(plan, x, x_grad, norm, fc1, activation, fc2, dropout, residual, rest)
     parameters = gamma, beta, weights.usable(first, fc1[0]), fc1[1], weights.usable(second, fc2[0]), fc2[1]
     return Call(_MLP, (spec, plan.gemms), (x, *parameters, steps.new_seed(dropout, x.device), *rest))

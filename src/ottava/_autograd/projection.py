@@ -154,7 +154,7 @@ def call(
     temporary: bool = False,
 ) -> Call:
     """The weight must need no padding."""
-    (gemm,), (gamma, beta), (x_grad,) = plan.gemms, norm[:2] if norm else (None, None), steps.gradient_dtypes(x)
+    (gemm,), (_, gamma, beta), (x_grad,) = plan.gemms, split_norm(norm), steps.gradient_dtypes(x)
     *angles, pairs = rotary or (None, None, False)
     spec = spec_of(plan, x, x_grad, norm, parts, bias, dropout, heads, pairs, temporary)
     weight, seed = weights.usable(gemm, parts[0]), steps.new_seed(dropout, x.device)

@@ -189,7 +189,7 @@ class DotProductAttention(Module):
 
         With a `cache`, the queries' heads may be `[groups, members]`, and `rotary` is applied on the way into it.
         """
-        dropout, scale = self.attention_dropout if self.training else 0.0, float(self.softmax_scale)
+        dropout, scale, backend = self.attention_dropout if self.training else 0.0, float(self.softmax_scale), None
         if (pattern is CAUSAL or pattern is UNMASKED) and self.softmax_type == "vanilla":
             causal = pattern is CAUSAL
             is_plain = key.shape == value.shape and all(
@@ -198,11 +198,9 @@ class DotProductAttention(Module):
             backend = select_dense(query, query.shape, key.shape, causal, dropout) if is_plain else None
             if backend is None:
                 return tokens_first(attend_densely(query, key, value, causal, dropout, scale), qkv_format).flatten(-2)
-        else:
-            backend = select(query, key, value)
         pattern = pattern._replace(offsets=self._offsets(query.device), scale=scale, batch_first=qkv_format != "sbhd")
         if cache is None:
-            context = attend(backend, query, key, value, pattern, dropout)
+            context = attend(backend or select(query, key, value), query, key, value, pattern, dropout)
         else:
             query = query if query.ndim == 5 else query.unflatten(1, (self.num_gqa_groups, -1))
             caches = cache._caches(self._layer, len(query), qkv_format == "thd")

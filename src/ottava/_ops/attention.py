@@ -18,8 +18,8 @@ from ottava._ops.twins import attention as twin
 # gets it for its first shapes only.
 _MOST_CUDNN_SHAPES = 16
 _cudnn_shapes: set[tuple[Sequence[int], Sequence[int]]] = set()
-# Our kernels cost the host far less than cuDNN. They are as fast up to this many keys, and on Hopper, what they lose on
-# more is less than that saving up to this many multiply-adds in the scores.
+# Our kernels cost the host far less than cuDNN, and at this many keys they are as fast on the GPU. They also take what
+# has under this many multiply-adds in its scores: an estimate of where the host stops setting the pace.
 _FEW_KEYS, _LITTLE_WORK = 256, 2e10
 _WIDEST_HEAD = 256
 
