@@ -15,7 +15,7 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-from ottava._kernels import overlapped_gemm, window
+from ottava._kernels import epilogue, overlapped_gemm, window
 
 _PATIENCE = 60  # Seconds before a wait counts as a deadlock.
 _changed = threading.Condition()
@@ -48,7 +48,9 @@ class Shared:
         self.data[...] = tile.handle.data
 
 
-def _allocate(dtype, shape, layout):
+def _allocate(dtype, shape, layout, value=None):
+    if value is not None:
+        return Shared(value.handle.data.copy(), dtype)
     shape = [_number(size) for size in shape]
     if dtype == tl.int64:
         return Shared(np.empty(shape, dtype=object), dtype)
@@ -125,7 +127,7 @@ _interpreted = functools.cache(InterpretedFunction)
 GluonJITFunction.__call__ = lambda self, *args: _interpreted(self.fn)(*args)
 tl.tensor_descriptor.layout = None
 tl.tensor_descriptor.block_shape = property(lambda self: list(self.block_type.shape))
-window.gl = overlapped_gemm.gl = _Language()
+window.gl = epilogue.gl = overlapped_gemm.gl = _Language()
 overlapped_gemm.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
 overlapped_gemm.tma = SimpleNamespace(async_copy_global_to_shared=_copy, tensor_descriptor=None)
 overlapped_gemm.mbarrier = SimpleNamespace(

@@ -241,7 +241,7 @@ def main(arguments=None):
         launched = run(list(CASES)[index::count], torch.cuda.is_available())
     if options.log:
         (options.log / f"{index}.launched").write_text("".join(f"{name}\n" for name in sorted(launched)))
-    unusable = set() if launch.GLUON else {"overlapped_gemm_kernel"}
+    unusable = set() if launch.GLUON else {"overlapped_gemm_kernel", "gate_backward_kernel"}
     missing = sorted(all_kernels().keys() - launched - unusable) if count == 1 else []
     return f"No case launched {', '.join(missing)}" if missing else None
 

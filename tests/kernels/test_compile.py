@@ -12,9 +12,9 @@ GEMMS = {"gemm_kernel", "overlapped_gemm_kernel"}
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_kernels_compile_and_fit(capability):
     instances = compiled_to_fit("harness.instances", capability)
-    expected = kernels_in("_kernels") - (set() if capability == 90 else GEMMS | {"half_gate_backward_kernel"})
+    expected = kernels_in("_kernels") - (set() if capability == 90 else GEMMS | {"gate_backward_kernel"})
     if not launch.GLUON:
-        expected -= {"overlapped_gemm_kernel"}
+        expected -= {"overlapped_gemm_kernel", "gate_backward_kernel"}
     if capability < 89:
         expected -= {"update_scales_kernel", "widen_kernel"}
     assert {instance["name"] for instance in instances} == expected

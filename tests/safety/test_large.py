@@ -201,7 +201,7 @@ CASES = {
     "many features": case(many_features, "overlapped_gemm"),
     "activations": case(activations, "overlapped_gemm", "epilogue"),
     "separate activation": case(separate_activation, "epilogue"),
-    "gate in halves": case(gate_in_halves, "half_gate_backward"),
+    "gate in halves": case(gate_in_halves, "gate_backward"),
     "heads": case(heads, "pack_heads"),
     "stored weights": case(stored_weights, "widen", "few_rows", "epilogue"),
     "stacked weights": case(stacked_weights, "stack"),
@@ -228,7 +228,7 @@ def room():
 @pytest.mark.parametrize("name", CASES)
 def test_the_rows_past_two_to_the_31_are_right(name, device, ragged, monkeypatch):
     case, launch = CASES[name], ragged.launch
-    if "overlapped_gemm_kernel" in case.kernels and not launch.GLUON:
+    if case.kernels & {"overlapped_gemm_kernel", "gate_backward_kernel"} and not launch.GLUON:
         pytest.skip("this Triton release does not take the Gluon kernels")
     monkeypatch.setattr(launch, "GLUON", launch.GLUON and case.gluon)
     expected = [x.float() for x in case.run(Inputs(device, large=False))]

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from ottava._kernels.activations import activate, activate_backward, gate, gate_backward
 from ottava._kernels.dropout import drop
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, expand, get_stash, no_peaks, open_sink, put_stash
-from ottava._kernels.window import Window, get, get_vector, half, own_window, window_at, zero_below
+from ottava._kernels.window import Window, get, get_vector, half, own_window, patch_layout, zero_below
 from ottava._records import Stash
 
 # Not None, because Triton 3.6 cannot ask `is None` of a tuple that holds a None.
@@ -66,6 +67,12 @@ def _preactivation(steps: Epilogue, at: Window, tile: tl.tensor, fetched: tl.tup
 
 
 @triton.jit
+def _gate_gradients(steps: Epilogue, tile: tl.tensor, fetched: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    a, b = expand(fetched[: len(fetched) // 2]), expand(fetched[len(fetched) // 2 :])
+    return gate_backward(steps.activation, a, b, tile, steps.precision == "bfloat16")
+
+
+@triton.jit
 def finish(
     steps: Epilogue, sink: Sink, at: Window, tiles: tl.tuple, fetched: tl.tuple, scale: tl.tensor, peaks: tl.tensor
 ) -> tl.tensor:
@@ -85,8 +92,7 @@ def finish(
         a = _preactivation(steps, half(at, 0), tile, fetched, 0)
         tile = gate(steps.activation, a, _preactivation(steps, half(at, 1), tiles[1], fetched, 1), COARSE)
     elif steps.activation.gated:
-        a, b = expand(fetched[: len(fetched) // 2]), expand(fetched[len(fetched) // 2 :])
-        grad_a, tile = gate_backward(steps.activation, a, b, tile, COARSE)
+        grad_a, tile = _gate_gradients(steps, tile, fetched)
         peaks = emit(sink, half(at, 0), grad_a, scale, peaks)
         at = half(at, 1)
     else:
@@ -117,7 +123,7 @@ def epilogue_kernel(
 
 
 @Kernel
-def half_gate_backward_kernel(
+def gate_backward_kernel(
     source: tl.tensor,
     steps: Epilogue,
     sink: Sink,
@@ -127,15 +133,14 @@ def half_gate_backward_kernel(
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """A gated `backward`, with a program for each of a tile's two results. Neighbours share their loads in L2.
+    """A gated `backward` in Gluon, whose second result waits in shared memory while the first goes to the sink.
 
     With both results of a 128 x 128 tile in its registers, a program would have a processor to itself, and so leave
     memory idle while it computes.
     """
-    COARSE: tl.constexpr = steps.precision == "bfloat16"
-    tile, which, across = tl.program_id(0) // 2, tl.program_id(0) % 2, tl.cdiv(width, COLUMNS)
-    at = window_at(tile // across * ROWS, tile % across * COLUMNS, tokens, width, ROWS, COLUMNS, WARPS)
-    a, b = expand(get_stash(steps.stash, half(at, 0))), expand(get_stash(steps.stash, half(at, 1)))
-    grad_a, grad_b = gate_backward(steps.activation, a, b, get(source, at).to(tl.float32), COARSE)
-    result = tl.where(which == 0, grad_a, grad_b)
-    close_sink(sink, emit(sink, half(at, which), result, open_sink(sink), no_peaks(at)))
+    at = own_window(tokens, width, ROWS, COLUMNS, WARPS)
+    tile, second = _gate_gradients(steps, get(source, at).to(tl.float32), fetch(steps, at))
+    waiting = gl.allocate_shared_memory(tl.float32, [ROWS, COLUMNS], gl.SwizzledSharedLayout(4, 8, 2, [1, 0]), second)
+    scale = open_sink(sink)
+    peaks = emit(sink, half(at, 0), tile, scale, no_peaks(at))
+    close_sink(sink, emit(sink, half(at, 1), waiting.load(patch_layout(ROWS, COLUMNS, WARPS)), scale, peaks))

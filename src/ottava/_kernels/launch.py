@@ -73,6 +73,7 @@ class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     gluon: bool = False  # Compile the same source as Gluon, in which it says which thread holds what.
+    registers: int = 0  # The most that a thread may have. 0 leaves that to the compiler.
 
 
 class _Instance(NamedTuple):
@@ -169,7 +170,7 @@ class Kernel:
         return triton.compile(
             source,
             GPUTarget("cuda", capability, 32),
-            {"num_warps": options.num_warps, "num_stages": options.num_stages},
+            {"num_warps": options.num_warps, "num_stages": options.num_stages, "maxnreg": options.registers or None},
         )
 
     def _name_instance(self, device: int, options: Options, kinds: list[Any]) -> Instance:

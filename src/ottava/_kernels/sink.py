@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ottava import _records
-from ottava._kernels.window import Window, get, put, put_vector, transposed
+from ottava._kernels.window import Window, by_row, get, put, put_vector, row_amaxes, transposed
 
 _BLOCK = tl.constexpr(_records.BLOCK)
 _STASH_GROUP = tl.constexpr(_records.STASH_GROUP)
@@ -123,7 +123,12 @@ def close_sink(sink: Sink, peaks: tl.tensor) -> None:
 
 @triton.jit
 def _put_scaled(sink: Sink, data: tl.tensor, scales: tl.tensor, at: Window, tile: tl.tensor, scale: tl.tensor) -> None:
-    if sink.scaling == "strips":
+    if sink.scaling == "strips" and tile.shape[1] == _BLOCK:
+        spread, amaxes = row_amaxes(at, tile)
+        scale = _scale_by(sink.rule, amaxes)
+        put(data, at, tile * by_row(at, scale))
+        _put_group_scales(scales, spread, scale[:, None])
+    elif sink.scaling == "strips":
         _put_groups(data, scales, at, tile, _scale_by(sink.rule, _group_amaxes(tile, _BLOCK)))
     else:
         put(data, at, tile)
@@ -160,10 +165,15 @@ def _group_scales(scales: tl.tensor, at: Window, SIZE: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
-def _put_groups(data: tl.tensor, scales: tl.tensor, at: Window, tile: tl.tensor, scale: tl.tensor) -> None:
-    put(data, at, _times_groups(tile, scale))
+def _put_group_scales(scales: tl.tensor, at: Window, scale: tl.tensor) -> None:
     pointers, mask = _group_scales(scales, at, at.columns.shape[0] // scale.shape[1])
     tl.store(pointers, _inverse(scale), mask)
+
+
+@triton.jit
+def _put_groups(data: tl.tensor, scales: tl.tensor, at: Window, tile: tl.tensor, scale: tl.tensor) -> None:
+    put(data, at, _times_groups(tile, scale))
+    _put_group_scales(scales, at, scale)
 
 
 @triton.jit

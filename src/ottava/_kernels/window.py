@@ -22,14 +22,14 @@ class Window(NamedTuple):
 
 @triton.constexpr_function
 def patch_layout(rows: int, columns: int, warps: int) -> Any:
-    """A Gluon layout in which a thread holds 4 rows of 8 columns, and a warp 32 x 32.
+    """A Gluon layout in which a thread holds 4 rows of 8 columns, and a warp 32 x 32. From 128 rows on, twice as tall.
 
     FP8 can then be written both ways straight from the registers, and every store fills whole 32-byte sectors.
     """
     patches = [[0, 32 << i] for i in range((columns // 32).bit_length() - 1)]
-    patches += [[32 << i, 0] for i in range((rows // 32).bit_length() - 1)]
-    split = warps.bit_length() - 1
-    registers, lanes = [[0, 1], [0, 2], [0, 4], [1, 0], [2, 0]], [[0, 8], [0, 16], [4, 0], [8, 0], [16, 0]]
+    down, own = [[1 << i, 0] for i in range(rows.bit_length() - 1)], 3 if rows >= 128 else 2
+    patches, split = patches + down[own + 3 :], warps.bit_length() - 1
+    registers, lanes = [[0, 1], [0, 2], [0, 4], *down[:own]], [[0, 8], [0, 16], *down[own : own + 3]]
     return gl.DistributedLinearLayout(registers + patches[split:], lanes, patches[:split], [], [rows, columns])
 
 
@@ -116,6 +116,33 @@ def laid_out_like(tile: tl.tensor, model: tl.tensor) -> tl.tensor:
     if _layout(model.type) is not None:
         tile = gl.convert_layout(tile, _layout(model.type), assert_trivial=True)
     return tile
+
+
+@triton.jit
+def row_amaxes(at: Window, tile: tl.tensor) -> tuple[Window, tl.tensor]:
+    """Each row's amax, and the window as the threads hold those.
+
+    In Gluon a thread takes the amax of 8 neighbours, and then of one whole row, by way of shared memory. So what
+    follows is done once for each row, and not by every thread that holds a part of it.
+    """
+    if _layout(tile.type) is None:
+        return at, tl.max(tl.abs(tile), 1)
+    else:
+        ROWS: tl.constexpr = tile.shape[0]
+        PARTS: tl.constexpr = tile.shape[1] // 8
+        LAYOUT: tl.constexpr = gl.BlockedLayout([1, PARTS], [32, 1], [gl.num_warps(), 1], [0, 1])
+        parts = gl.convert_layout(tl.max(tl.abs(tl.reshape(tile, (ROWS, PARTS, 8))), 2), LAYOUT)
+        rows = at.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+        at = Window(at.row, at.column, at.row_end, at.column_end, at.stride, at.pitch, rows, at.columns)
+        return at, tl.max(parts, 1)
+
+
+@triton.jit
+def by_row(at: Window, values: tl.tensor) -> tl.tensor:
+    """A value for each row, as `[ROWS, 1]`, in the threads that hold that row."""
+    if _layout(values.type) is not None:
+        values = gl.convert_layout(values, _layout(at.rows.type))
+    return values[:, None]
 
 
 @triton.jit

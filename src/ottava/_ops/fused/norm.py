@@ -52,7 +52,7 @@ def renormalize(x: Tensor, norm: Norm, stats: Tensor, want: Want) -> Forms:
 
 
 def renormalize_and_sum(x: Tensor, norm: Norm, stats: Tensor, want: Want, jobs: Jobs) -> tuple[Forms, list[Tensor]]:
-    (tokens, width), tile = x.shape, tile_for(want.cast, columns_only=not want.rows)
+    (tokens, width), tile = x.shape, tile_for(want.cast)
     sums, totals, strips = new_totals(jobs, tile.columns)
 
     def launch(sink: Sink) -> None:

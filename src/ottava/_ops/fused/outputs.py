@@ -28,15 +28,10 @@ class Tile(NamedTuple):
         return ceil_div(tokens, self.rows) * ceil_div(width, self.columns)
 
 
-def tile_for(cast: Cast | None, halved: bool = False, columns_only: bool = False) -> Tile:
-    """A `halved` tile is for a kernel that holds several values for each element.
-
-    Gluon's layout spares a transpose the trip through shared memory, but Triton's finds the amaxes of a row's
-    strips sooner.
-    """
+def tile_for(cast: Cast | None, halved: bool = False) -> Tile:
+    """A `halved` tile is for a kernel that holds several values for each element."""
     if cast is not None and cast.block:
-        gluon = launch.GLUON and (columns_only or cast.block == 2)
-        return Tile(Options(num_warps=8, gluon=gluon), Const(BLOCK), Const(BLOCK))
+        return Tile(Options(num_warps=8, gluon=launch.GLUON), Const(BLOCK), Const(BLOCK))
     return Tile(Options(gluon=launch.GLUON), Const(64 if halved else 128), Const(STASH_GROUP))
 
 

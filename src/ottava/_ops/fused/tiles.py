@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ottava._kernels.epilogue import NO_STASH, Epilogue, epilogue_kernel, half_gate_backward_kernel
+from ottava._kernels.epilogue import NO_STASH, Epilogue, epilogue_kernel, gate_backward_kernel
 from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.sink import Sink
 from ottava._kernels.sums import Sum, sum_partials_kernel
@@ -23,8 +23,8 @@ def run_epilogue(tile: Tile, source: Stash, steps: Epilogue, sink: Sink) -> None
     if steps.kind == "gate":
         width //= 2
     programs, arguments = tile.programs(tokens, width), (steps, sink, Count(tokens), width, *tile.arguments)
-    if steps.kind == "backward" and steps.activation.gated and sink.scaling == "strips":
-        half_gate_backward_kernel(device, 2 * programs, tile.options, source.data, *arguments)
+    if steps.kind == "backward" and steps.activation.gated and sink.scaling == "strips" and tile.options.gluon:
+        gate_backward_kernel(device, programs, tile.options._replace(registers=128), source.data, *arguments)
     else:
         epilogue_kernel(device, programs, tile.options, source, *arguments)
 
