@@ -120,3 +120,16 @@ def test_a_graph_of_one_decoding_step_serves_the_later_ones(groups, device):
         assert distance(y[:, 0], expected[at]) < 0.01
     with pytest.raises(ValueError, match="The KV cache is full"):
         cache.pre_step({0: 1, 1: 1})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("batch", [1, 12, 40])
+def test_decoding_with_fewer_and_more_programs_than_processors(batch, device):
+    module = ottava.DotProductAttention(16, 128, 8, qkv_format="bshd")
+    inputs = [torch.randn(batch, 333, heads, 128, dtype=BF16, device=device) for heads in (16, 8, 8)]
+    cache = InferenceParams(batch, 400, 8, 128, BF16)
+    for part in (slice(332), slice(332, 333)):
+        step = [x[:, part] for x in inputs]
+        cache.pre_step(dict.fromkeys(range(batch), step[0].shape[1]))
+        y = module(*step, attn_mask_type="padding_causal", inference_params=cache)
+    assert distance(y, module(*inputs)[:, -1:]) < 0.01

@@ -50,7 +50,7 @@ def in_float32(matrix):
     return Matrix(dequantize(matrix))
 
 
-@pytest.mark.parametrize("kind", ["plain", "given"])
+@pytest.mark.parametrize("kind", ["plain", "given", "strips"])
 @pytest.mark.parametrize(("tokens", "width", "depth"), [(1, 16, 16), (270, 336, 272)])
 @every_route
 def test_bias_dropout_and_residual(kernel_device, route, kind, tokens, width, depth):

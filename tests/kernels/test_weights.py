@@ -37,15 +37,21 @@ def test_several_parts_are_cast_as_one(kernel_device, kind, height):
     assert_identical(ours, twin)
 
 
+@pytest.fixture
+def two_processors(kernel_device, monkeypatch):
+    """So that 144 columns are many."""
+    chip = _device.chip(0)._replace(processors=2)
+    monkeypatch.setattr(_device, "chip", lambda index: chip)
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize(
     ("tokens", "width", "depth"),
-    [(1, 48, 16), (16, 64, 1024), (5, 144, 272), (11, 144, 272), (37, 80, 1104), (65, 32, 64)],
+    [(1, 48, 16), (16, 64, 1024), (5, 144, 272), (11, 144, 272), (9, 208, 272), (37, 80, 1104), (65, 32, 64)],
 )
 @pytest.mark.parametrize("fp8", [True, False])
-def test_few_rows(kernel_device, monkeypatch, fp8, dtype, tokens, width, depth):
-    chip = _device.chip(0)._replace(processors=2)  # So that 144 columns are many.
-    monkeypatch.setattr(_device, "chip", lambda index: chip)
+@pytest.mark.usefixtures("two_processors")
+def test_few_rows(kernel_device, fp8, dtype, tokens, width, depth):
     a, b = Matrix(torch.randn(tokens, depth, device=kernel_device).to(dtype)), stored(width, depth, kernel_device)
     b = b if fp8 else Matrix(twins.widen(b, dtype))
     bias, residual = (torch.randn(shape, device=kernel_device).to(dtype) for shape in ((width,), (tokens, width)))
@@ -55,12 +61,13 @@ def test_few_rows(kernel_device, monkeypatch, fp8, dtype, tokens, width, depth):
         assert distance(fused.gemm(a, b, dtype, "fast", *given), exact) < torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize(("tokens", "height"), [(3, 96), (3, 416), (11, 96), (11, 416), (37, 96), (70, 96)])
 @pytest.mark.parametrize("name", ["gelu", "swiglu"])
-def test_an_activation_after_an_fp8_weight(kernel_device, name, tokens):
+@pytest.mark.usefixtures("two_processors")
+def test_an_activation_after_an_fp8_weight(kernel_device, name, tokens, height):
     f = ACTIVATIONS[name]
-    a, b = Matrix(torch.randn(tokens, 528, device=kernel_device).to(BF16)), stored(96, 528, kernel_device)
-    bias = torch.randn(96, device=kernel_device).to(BF16)
+    a, b = Matrix(torch.randn(tokens, 528, device=kernel_device).to(BF16)), stored(height, 528, kernel_device)
+    bias = torch.randn(height, device=kernel_device).to(BF16)
     (ours, stash), (twin, expected) = (
         ops.gemm_activate(a, b, BF16, "fast", bias, f, Want(), "plain") for ops in (fused, twins)
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, no_peaks, open_sink
-from ottava._kernels.window import Window, half, window_at
+from ottava._kernels.window import Window, window_at
 
 
 @triton.jit
@@ -19,10 +19,23 @@ def _widened(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _product(
-    a: tl.tensor, b: tl.tensor, at: Window, depth: tl.tensor, STEP: tl.constexpr, PARTS: tl.constexpr
-) -> tl.tensor:
-    """With several `PARTS` each warp sums one, and the weight is the left operand, so that 8 rows fill the right."""
+def _summed(parts: tl.tensor) -> tl.tensor:
+    """Over the last axis. Splitting it takes one trip through shared memory, and `tl.sum` a shuffle for each part."""
+    if parts.shape[2] == 1:
+        return tl.reshape(parts, (parts.shape[0], parts.shape[1]))
+    else:
+        even, odd = tl.split(tl.reshape(parts, (parts.shape[0], parts.shape[1], parts.shape[2] // 2, 2)))
+        return _summed(even + odd)
+
+
+@triton.jit
+def _products(
+    a: tl.tensor, weights: tl.tuple, at: Window, depth: tl.tensor, STEP: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tuple:
+    """One for each of `weights`, which share the loads of `a`.
+
+    With several `PARTS` each warp sums one, and the weight is the left operand, so that 8 rows fill the right.
+    """
     if PARTS == 1:
         ks, rows, columns = tl.arange(0, STEP)[None, :], at.rows[:, None], at.columns[:, None]
         left_ks, right_ks = ks, ks
@@ -36,12 +49,15 @@ def _product(
             at.columns[None, :, None],
         )
         total = tl.zeros((PARTS, at.columns.shape[0], at.rows.shape[0]), tl.float32)
-    left, right = a + rows * depth + left_ks, b + columns.to(tl.int64) * depth + right_ks
+    left, right = a + rows * depth + left_ks, columns.to(tl.int64) * depth + right_ks
+    totals = (total,) * len(weights)
     for k in range(0, depth, STEP):
         x = tl.load(left + k, (rows < at.row_end) & (left_ks < depth - k), other=0.0)
-        weight = _widened(tl.load(right + k, (columns < at.column_end) & (right_ks < depth - k), other=0.0), x.dtype)
-        total = tl.dot(x, weight.T, total) if PARTS == 1 else tl.dot(weight, x, total)
-    return total if PARTS == 1 else tl.sum(total, 0).T
+        inside, before, totals = (columns < at.column_end) & (right_ks < depth - k), totals, ()
+        for index in tl.static_range(len(weights)):
+            weight = _widened(tl.load(weights[index] + right + k, inside, other=0.0), x.dtype)
+            totals = totals + (tl.dot(x, weight.T, before[index]) if PARTS == 1 else tl.dot(weight, x, before[index]),)
+    return totals if PARTS == 1 else [_summed(tl.permute(parts, (2, 1, 0))) for parts in totals]
 
 
 @Kernel
@@ -63,7 +79,8 @@ def few_rows_kernel(
     down = tl.cdiv(tokens, ROWS)
     at = window_at(tl.program_id(0) % down * ROWS, tl.program_id(0) // down * COLUMNS, tokens, width, ROWS, COLUMNS)
     descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
-    tiles = (_product(a, b, at, depth, STEP, PARTS) * descale,)
+    weights = (b,)
     if steps.kind == "gate":
-        tiles = tiles + (_product(a, b, half(at, 1), depth, STEP, PARTS) * descale,)
+        weights = (b, b + width.to(tl.int64) * depth)
+    tiles = [product * descale for product in _products(a, weights, at, depth, STEP, PARTS)]
     close_sink(sink, finish(steps, sink, at, tiles, fetched, open_sink(sink), no_peaks(at)))

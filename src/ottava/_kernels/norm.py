@@ -11,18 +11,27 @@ from ottava._records import Norm
 
 
 @triton.jit
-def _gain(norm: Norm, at: Window) -> tl.tensor:
-    gain = get_vector(norm.weight, at).to(tl.float32)
+def _gain(norm: Norm, weight: tl.tensor) -> tl.tensor:
+    gain = weight.to(tl.float32)
     if norm.zero_centered_gamma:
         gain += 1.0
     return gain
 
 
 @triton.jit
-def _affine(norm: Norm, at: Window, unit: tl.tensor) -> tl.tensor:
-    y = unit * _gain(norm, at)
+def _parameters(norm: Norm, at: Window) -> tl.tuple:
+    """Only start the loads, so that they need not wait for a sum over the row."""
+    if norm.bias is None:
+        return (get_vector(norm.weight, at),)
+    else:
+        return get_vector(norm.weight, at), get_vector(norm.bias, at)
+
+
+@triton.jit
+def _affine(norm: Norm, at: Window, unit: tl.tensor, parameters: tl.tuple) -> tl.tensor:
+    y = unit * _gain(norm, parameters[0])
     if norm.bias is not None:
-        y = zero_below(at, y + get_vector(norm.bias, at).to(tl.float32))
+        y = zero_below(at, y + parameters[1].to(tl.float32))
     return y
 
 
@@ -55,7 +64,7 @@ def normalize_kernel(
     """Each program holds whole rows, too few to transpose well; `renormalize_kernel` makes the columns."""
     at = window_at(tl.program_id(0) * ROWS, 0, tokens, width, ROWS, COLUMNS)
     rows = at.rows
-    x = get(source, at).to(tl.float32)
+    x, parameters = get(source, at).to(tl.float32), _parameters(norm, at)
     scale = open_sink(sink)
     if norm.centered:
         mean = tl.sum(x, 1) / width
@@ -63,7 +72,7 @@ def normalize_kernel(
         x = _minus(x, mean, at)
     reciprocal = tl.where(rows < tokens, tl.rsqrt(tl.sum(x * x, 1) / width + norm.eps), 0.0)
     tl.store(stats + rows, reciprocal, rows < tokens)
-    close_sink(sink, emit(sink, at, _affine(norm, at, x * reciprocal[:, None]), scale, no_peaks(at)))
+    close_sink(sink, emit(sink, at, _affine(norm, at, x * reciprocal[:, None], parameters), scale, no_peaks(at)))
 
 
 @Kernel
@@ -83,7 +92,7 @@ def renormalize_kernel(
     add_up(sums, 64, COLUMNS, WARPS)
     at = own_window(tokens, width, ROWS, COLUMNS, WARPS)
     unit, _ = _standardized(norm, stats, at, get(source, at).to(tl.float32))
-    close_sink(sink, emit(sink, at, _affine(norm, at, unit), open_sink(sink), no_peaks(at)))
+    close_sink(sink, emit(sink, at, _affine(norm, at, unit, _parameters(norm, at)), open_sink(sink), no_peaks(at)))
 
 
 @Kernel
@@ -104,7 +113,7 @@ def normalize_backward_kernel(
 ) -> None:
     """Adds `bypass`, the gradient that went around the norm. Each program leaves one row of partial sums."""
     first = window_at(0, 0, tokens, width, ROWS, COLUMNS)
-    gain = _gain(norm, first)
+    gain = _gain(norm, get_vector(norm.weight, first))
     weight_sum, bias_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for row in tl.range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES):
         at = window_at(row, 0, tokens, width, ROWS, COLUMNS)

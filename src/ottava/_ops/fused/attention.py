@@ -46,10 +46,11 @@ def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: 
         return forward(query, key, value, pattern, dropout)[0]
     p, device = _problem(query, key, value, pattern, None), query.get_device()
     p = p._replace(query=_rows(query.squeeze(2).unflatten(1, (groups, -1))))
-    rows, step, options = attention_tiles.decode_tile(p.members, max(p.key.width, p.value.width), query.itemsize)
-    # Two programs fit each processor. The split follows the room for keys, as a graph must serve every length.
-    room = 2 * _device.chip(device).processors // (batch * groups)
-    splits = max(1, min(room, ceil_div(key.shape[2], 2 * step), _MOST_SPLITS))
+    crowd, width = batch * groups / _device.chip(device).processors, max(p.key.width, p.value.width)
+    rows, step, options = attention_tiles.decode_tile(p.members, width, query.itemsize, crowd > 2)
+    # One program for each processor keeps memory busy. The split follows the room for keys, as a graph must serve
+    # every length.
+    splits = max(1, min(round(1 / crowd), ceil_div(key.shape[2], 2 * step), _MOST_SPLITS))
     output = parts = query.new_empty((batch, groups, p.members, channels))
     log_totals = None
     if splits > 1:

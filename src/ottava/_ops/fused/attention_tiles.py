@@ -48,7 +48,8 @@ def tiling(capability: int, width: int, itemsize: int, crowded: bool) -> Tiling:
 
 
 @functools.cache
-def decode_tile(members: int, width: int, itemsize: int) -> Tile:
-    """A block of keys is at most 16 KiB, so that three stages of keys and values leave room for a second program."""
-    step = min(64, 16384 // (width * itemsize))
-    return tile(max(16, 1 << (members - 1).bit_length()), step, 4, 3 if itemsize == 2 else 1)
+def decode_tile(members: int, width: int, itemsize: int, crowded: bool) -> Tile:
+    """With blocks of 16 KiB of keys, two programs fit each processor. If it is `crowded` with more, they are halved."""
+    step, rows = min(64, 16384 // (width * itemsize)), max(16, 1 << (members - 1).bit_length())
+    stages = 3 if itemsize == 2 else 1
+    return tile(rows, max(16, step // 2), 2, stages) if crowded else tile(rows, step, 4, stages)

@@ -10,7 +10,7 @@ from ottava._kernels.few_rows import few_rows_kernel
 from ottava._kernels.launch import Const, Count, Options
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
-from ottava._records import FEW_ROWS, Matrix, ceil_div
+from ottava._records import FEW_ROWS, Chip, Matrix, ceil_div
 
 _ROWS, _COLUMNS = 16, 32
 
@@ -37,24 +37,25 @@ def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
 
 
 def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
-    (tokens, depth), width, device = a.data.shape, len(b.data) // (1 + (steps.kind == "gate")), a.data.get_device()
-    tile = _tile(tokens, width, b.data.itemsize, _device.chip(device).processors)
+    (tokens, depth), halves, device = a.data.shape, 1 + (steps.kind == "gate"), a.data.get_device()
+    width = len(b.data) // halves
+    tile = _tile(tokens, width, halves, b.data.itemsize, _device.chip(device))
     options = Options(tile.parts if tile.parts > 1 else 4, tile.stages)
     sizes = Count(tokens), width, depth, *map(Const, tile[:4])
     programs = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
     few_rows_kernel(device, programs, options, a.data, b.data, b.scales, steps, sink, *sizes)
 
 
-def _tile(tokens: int, width: int, itemsize: int, processors: int) -> _Tile:
+def _tile(tokens: int, width: int, halves: int, itemsize: int, chip: Chip) -> _Tile:
     """Memory is kept busy by long loads if programs are few. If they are many, short ones let all run at once.
 
     Widening FP8 takes so many instructions that it needs more warps, with less of the input for each to read.
     """
-    if tokens > _ROWS:
-        return _Tile(2 * _ROWS, _COLUMNS, 256 // itemsize)
-    is_narrow, rows = ceil_div(width, _COLUMNS) <= 2 * processors, 8 if tokens <= 8 else _ROWS
-    if itemsize == 1 and is_narrow:
-        return _Tile(rows, 16, 512, parts=4)
-    if itemsize == 1 and rows == 8:
-        return _Tile(rows, 16, 256, parts=2, stages=3)
-    return _Tile(_ROWS, _COLUMNS, (512 if is_narrow else 256) // itemsize)
+    crowd = ceil_div(ceil_div(width, _COLUMNS), chip.processors)
+    if itemsize == 2 or tokens > _ROWS:
+        rows, length = (2 * _ROWS, 256) if tokens > _ROWS else (_ROWS, 512 if crowd <= 2 else 256)
+        return _Tile(rows, _COLUMNS, length // (itemsize * halves))
+    if tokens <= 8:
+        return _Tile(8, 16, 512, parts=4) if crowd <= 2 else _Tile(8, 16, 256, parts=2, stages=3)
+    parts = 8 if crowd == 1 and chip.capability == 90 else 4 if crowd <= 3 else 2  # Eight take 128 KiB.
+    return _Tile(_ROWS, _COLUMNS, 128 * parts // halves, parts, stages=3)
