@@ -15,7 +15,7 @@ from ottava._autograd import attention, feedforward, projection, steps, weights
 from ottava._autograd.padding import joined, suits_fp8
 from ottava._autograd.running import Call, run_backward, run_forward
 from ottava._fp8_weight import Fp8Weight
-from ottava._ops.pattern import PATTERN_TENSORS
+from ottava._ops.pattern import PATTERN_TENSORS, token_order
 from ottava._records import Activation, Heads, Norm
 from ottava._scaling.plan import GemmPlan, Plan
 
@@ -60,7 +60,8 @@ class Spec:
     small = True
 
     def __post_init__(self) -> None:
-        self.ops = self.qkv.ops
+        assert self.qkv.heads is not None
+        self.ops, self.token_order = self.qkv.ops, token_order(self.qkv.heads.batch_first)
         self.casts_gradients = self.qkv.casts_gradients + self.proj.casts_gradients + self.mlp.casts_gradients
 
 
@@ -85,7 +86,7 @@ def _forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Seq
     del query, key, value
 
     seed = steps.new_seed(spec.proj.dropout, device)
-    context = context.permute(_tokens_first(spec)).flatten(2)
+    context = context.permute(spec.token_order).flatten(2)
     inputs = [context, None, None, p.proj_weight, p.proj_bias, x, seed, None, None, None]
     middle, *for_proj = projection.forward(spec.proj, gemms[1:2], inputs)
 
@@ -108,17 +109,13 @@ def _backward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> Se
     if not spec.proj.needs.x:
         return *[None] * 5, *proj_grads, *mlp_grads
 
-    order = _tokens_first(spec)
+    order = spec.token_order
     grad = grad.view([tensors[0].shape[dim] for dim in order]).movedim((0, 1, 2, 3), order)
     grads = attention.backward(spec.attention, (), [grad, *_take(tensors, attention.KEPT)])[:3]
     del grad
 
     dx, *qkv_grads = projection.backward(spec.qkv, gemms[:1], [*grads, middle_grad, *tensors])
     return None if dx is None else dx.view(shape), *qkv_grads, *proj_grads, *mlp_grads
-
-
-def _tokens_first(spec: Spec) -> tuple[int, int, int, int]:
-    return (0, 2, 1, 3) if spec.qkv.heads and spec.qkv.heads.batch_first else (2, 0, 1, 3)
 
 
 def _take(tensors: list[Any], count: int) -> list[Any]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ottava._nn import checks
+from ottava._ops.pattern import token_order
 
 _FORMATS = ("sbhd", "bshd", "thd")
 
@@ -16,13 +17,13 @@ def checked_format(name: str, value: str) -> str:
 def heads_first(x: Tensor, qkv_format: str) -> Tensor:
     if qkv_format == "thd":
         return x.transpose(0, 1)[None]
-    return x.permute((0, 2, 1, 3) if qkv_format == "bshd" else (1, 2, 0, 3))
+    return x.movedim((0, 1, 2, 3), token_order(qkv_format == "bshd"))
 
 
 def tokens_first(x: Tensor, qkv_format: str) -> Tensor:
     if qkv_format == "thd":
         return x.squeeze(0).transpose(0, 1)
-    return x.permute((0, 2, 1, 3) if qkv_format == "bshd" else (2, 0, 1, 3))
+    return x.permute(token_order(qkv_format == "bshd"))
 
 
 def batch_and_tokens(name: str, x: Tensor, qkv_format: str, trailing: int) -> tuple[int, int]:

@@ -68,3 +68,8 @@ def token_major(like: Tensor, dim: int, batch_first: bool) -> Tensor:
     width = heads * dim
     strides = (tokens * width, dim, width, 1) if batch_first else (width, dim, batch * width, 1)
     return like.new_empty_strided((batch, heads, tokens, dim), strides)
+
+
+def token_order(batch_first: bool) -> tuple[int, int, int, int]:
+    """The permutation of `[batch, heads, tokens, dim]` that puts each token's heads side by side."""
+    return (0, 2, 1, 3) if batch_first else (2, 0, 1, 3)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ottava._ops.pattern import token_order
 from ottava._ops.twins.quantize import deliver
 from ottava._records import Forms, Heads, Rotary, Want
 
@@ -49,7 +50,7 @@ def merge_heads(query: Tensor, key: Tensor, value: Tensor, heads: Heads, rotary:
     if rotary is not None:
         query = rotate(query, rotary.query, rotary.interleaved, backward=True)
         key = rotate(key, rotary.key, rotary.interleaved, backward=True)
-    parts = [part.float().permute((0, 2, 1, 3) if heads.batch_first else (2, 0, 1, 3)) for part in (query, key, value)]
+    parts = [part.float().permute(token_order(heads.batch_first)) for part in (query, key, value)]
     if heads.interleaved:
         parts = [part.unflatten(2, (heads.groups, part.shape[2] // heads.groups)) for part in parts]
     return deliver(torch.cat(parts, -2).flatten(2).flatten(0, 1), dtype, want)
