@@ -120,3 +120,9 @@ def path(device: torch.device) -> Path:
     if torch.version.cuda is not None and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 9):
         return Path(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
     return Path()
+
+
+def check_group(name: str, group: object) -> None:
+    """A rank that is not in a group holds an integer in its place."""
+    if not (group is None or isinstance(group, int) or callable(getattr(group, "rank", None))):
+        raise TypeError(f"{name} must be a process group of torch.distributed, not {group!r}. A mesh has get_group()")

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ottava._device import check_group
+
 
 class TensorParallel(NamedTuple):
     """Under `sequence` parallelism, each rank holds its share of dimension 0 outside the blocks."""
@@ -20,12 +22,14 @@ class TensorParallel(NamedTuple):
 
     @staticmethod
     def of(group: Any, size: int, sequence: bool | None) -> "TensorParallel":
+        check_group("tp_group", group)
         size = size if group is None else dist.get_world_size(group)
         if size < 1:
             raise ValueError(f"tp_size must be at least 1, and this rank must be in tp_group, but the size is {size}")
         return TensorParallel(group, size, bool(sequence) and size > 1)
 
     def bound_to(self, group: Any) -> "TensorParallel":
+        check_group("tp_group", group)
         if group is not None and (size := dist.get_world_size(group)) != self.size:
             raise ValueError(f"The module was built with tp_size={self.size}, but tp_group has {size} ranks")
         return self._replace(group=group)

@@ -68,6 +68,8 @@ class Recipe:
 
     def _check(self) -> None:
         """Recipes can be changed after they are made, so `autocast` calls this too."""
+        if type(self) is Recipe:
+            raise TypeError("Recipe is only the base of the recipes. Use one such as DelayedScaling()")
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
             raise ValueError(f"fp8_format must be Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}")
         for name in ("fp8_dpa", "fp8_mha", "backward_override"):
@@ -118,8 +120,8 @@ class DelayedScaling(Recipe):
         super()._check()
         if not isinstance(self.margin, int | float) or not math.isfinite(self.margin) or abs(self.margin) > 100:
             raise ValueError(f"margin must be a number from -100 to 100, not {self.margin!r}")
-        if not isinstance(self.amax_history_len, int) or self.amax_history_len < 1:
-            raise ValueError(f"amax_history_len must be a positive integer, not {self.amax_history_len!r}")
+        if not isinstance(self.amax_history_len, int) or not 0 < self.amax_history_len <= 2**24:
+            raise ValueError(f"amax_history_len must be an integer from 1 to 2**24, not {self.amax_history_len!r}")
         if self.amax_compute_algo not in ("max", "most_recent") and not callable(self.amax_compute_algo):
             raise ValueError(
                 f"amax_compute_algo must be 'max', 'most_recent' or callable, not {self.amax_compute_algo!r}"

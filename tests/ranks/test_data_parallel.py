@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from unittest import mock
 
 import pytest
@@ -153,6 +154,20 @@ def rules_hold(rank):
 
 def test_the_scaling_rules_hold_between_ranks():
     on_ranks(2, rules_hold)
+
+
+def count_modules(rank):
+    found = []
+    for extra in (0, rank):
+        modules, group = [build("Linear") for _ in range(1 + extra)], dist.new_group()
+        with warnings.catch_warnings(record=True) as caught, ottava.autocast(amax_reduction_group=group, emulate=True):
+            modules[-1](torch.ones(1, 64))
+        found.append(["different numbers of FP8 modules" in str(warning.message) for warning in caught])
+    assert found == [[], [True]]
+
+
+def test_ranks_that_built_different_numbers_of_modules_are_warned():
+    on_ranks(2, count_modules)
 
 
 def sharded_children(rank):

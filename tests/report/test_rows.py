@@ -164,3 +164,11 @@ def test_the_example_in_the_manual(device, capsys):
     page = (Path(__file__).parents[2] / "docs" / "diagnosis.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert "Values were clipped in the input of 0" in capsys.readouterr().out
+
+
+def test_a_frozen_layer_that_no_gradient_passes_claims_no_precision_for_one(device):
+    model = nn.Sequential(linear(device).requires_grad_(False), linear(device), linear(device).requires_grad_(False))
+    with region("delayed", device):
+        y = model(torch.randn(16, model[0].in_features).to(model[0].weight))
+    y.sum().backward()
+    assert [row.precision for row in report(model).rows if row.tensor == "grad"] == ["unknown", "E5M2", "E5M2"]

@@ -7,7 +7,8 @@ import pytest
 import torch
 from modules.running import BF16, assert_equal, build, region, scaling_state
 
-from ottava.recipe import DelayedScaling, Float8CurrentScaling
+import ottava
+from ottava.recipe import DelayedScaling, Float8CurrentScaling, Recipe
 from safety.subjects import batch, every_kind, every_recipe, make, step
 
 ERRORS = ValueError, TypeError, RuntimeError
@@ -131,3 +132,49 @@ def test_a_region_that_fails_under_other_settings_leaves_the_saved_state_as_it_w
         model(batch())
         raise MemoryError
     assert_equal(model.state_dict(), before)
+
+
+def test_a_calibration_that_fails_leaves_the_one_before():
+    model = make("layer", "delayed")
+    with ottava.autocast(False, True):
+        model(batch())
+    before = copy.deepcopy(model.state_dict())
+    with contextlib.suppress(MemoryError), ottava.autocast(False, True):
+        model.layernorm_mlp.fc2_weight.data *= 1024
+        model(batch())
+        raise MemoryError
+    model.layernorm_mlp.fc2_weight.data /= 1024
+    assert_equal(model.state_dict(), before)
+
+
+def test_an_inner_region_that_fails_records_nothing_when_the_outer_goes_on():
+    module = build("Linear", 32, 32)
+    step(module, batch(), "delayed")
+    before = copy.deepcopy(module.state_dict())
+    with region("delayed"), contextlib.suppress(MemoryError), region("delayed"):
+        module(batch(1e6))
+        raise MemoryError
+    assert_equal(module.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "match"),
+    [
+        (lambda: ottava.Linear(32.0, 32), "Sizes must be integers"),
+        (lambda: ottava.Linear(32, 32, params_dtype=torch.int8), "params_dtype"),
+        (lambda: ottava.Linear(32, 32, init_method="xavier"), "init_method"),
+        (lambda: ottava.Linear(32, 32, parallel_mode="row", tp_group="tp"), "tp_group"),
+        (lambda: ottava.LayerNorm(32, eps=float("nan")), "eps"),
+        (lambda: ottava.TransformerLayer(32, 32, 2, layernorm_epsilon=-1), "eps"),
+        (lambda: ottava.TransformerLayer(32, 32, 2, hidden_dropout="0.1"), "hidden_dropout"),
+        (lambda: build("TransformerLayer", 32)((X,)), "hidden_states must be a tensor, not tuple"),
+        (lambda: build("TransformerLayer", 32)(X.float(), rotary_pos_emb=3), "rotary_pos_emb"),
+        (lambda: build("Linear", 32)(inp=X[0].to_sparse()), "inp must be a dense tensor"),
+        (lambda: ottava.autocast(amax_reduction_group="dp"), "amax_reduction_group"),
+        (lambda: ottava.autocast(recipe=Recipe()).__enter__(), "only the base"),
+        (lambda: DelayedScaling(amax_history_len=2**40), "amax_history_len"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(mistake, match):
+    with pytest.raises(ERRORS, match=match):
+        mistake()

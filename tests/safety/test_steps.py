@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import ottava
+from ottava.recipe import DelayedScaling, Format
 from safety.subjects import (
     assert_near,
     batch,
@@ -173,3 +174,38 @@ def test_a_converted_model_runs_on_a_gpu_without_fp8_with_one_warning(stored, mo
     for _ in range(2):
         assert_equal(step(model, x, mode), expected)
     assert ["fused kernels run in high precision" in str(warning.message) for warning in recwarn] == [True]
+
+
+@pytest.mark.parametrize("kind", ["layer", "converted"])
+def test_loading_weights_alone_drops_the_scales(kind):
+    model, new, x = make(kind, "delayed"), make(kind, "plain"), batch()
+    for parameter in model.parameters():
+        parameter.data /= 100
+    step(model, x, "delayed")
+    model.load_state_dict(dict(new.named_parameters()))
+    with torch.no_grad():
+        assert_near({"output": forward(model, x, "delayed") - x}, {"output": new(x) - x})
+
+
+def test_resetting_the_parameters_drops_the_scales():
+    module, x = build("Linear", 32, 32), batch()
+    module.weight.data /= 1000
+    step(module, x, "delayed")
+    module.reset_parameters()
+    assert_near({"output": forward(module, x, "delayed")}, {"output": module(x)})
+
+
+@pytest.mark.parametrize("formats", ["HYBRID E4M3", "E4M3 E4M3", "HYBRID HYBRID"])
+def test_the_format_may_change_across_a_checkpoint(formats):
+    def steps(module, name, size):
+        def run(module, x, _):
+            with ottava.autocast(recipe=DelayedScaling(fp8_format=Format[name]), emulate=True):
+                return module(x)
+
+        return [step(module, x, None, factor * grad, run) for factor in (size, 0.7)]
+
+    (before, after), x, grad = formats.split(), batch(), batch()
+    module, loaded = build("Linear", 32, 32), build("Linear", 32, 32)
+    steps(module, before, 1)
+    loaded.load_state_dict(module.state_dict())
+    assert_equal(steps(copy.deepcopy(loaded), after, 0.9), steps(module, after, 0.9))

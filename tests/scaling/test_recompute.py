@@ -214,3 +214,46 @@ def test_the_record_of_calls_is_bounded_and_a_forgotten_one_raises():
     outputs[-128].sum().backward()
     with pytest.raises(RuntimeError, match="more than 128 regions"):
         outputs[0].sum().backward()
+
+
+def in_a_thread(function, nodes_before):
+    """Each thread numbers its autograd nodes from zero."""
+
+    def run():
+        for _ in range(nodes_before):
+            torch.ones(1, requires_grad=True).sum()
+        return function()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+@pytest.mark.parametrize(("inside", "reentrant"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("mode", ["delayed", "current"])
+def test_a_call_from_another_thread_does_not_hide_one_that_is_pending(mode, inside, reentrant):
+    def run(wrap, model, x):
+        y = in_a_thread(lambda: forward(model, x, wrap, mode, inside), nodes_before=100)
+        in_a_thread(lambda: forward(model, x, call, "block" if mode == "current" else mode, False), nodes_before=0)
+        return y
+
+    model, wrap = build("LayerNormMLP", 32, 32), partial(checkpoint, use_reentrant=reentrant)
+    assert_equal(*(train(model, partial(run, how)) for how in (wrap, call)))
+
+
+def test_threads_whose_calls_cannot_be_told_apart_get_a_warning():
+    model, x = build("Linear", 32, 32), torch.randn(4, 32, requires_grad=True)
+    run = partial(forward, model, x, partial(checkpoint, use_reentrant=True), "delayed", False)
+    first, _ = in_a_thread(run, 0), in_a_thread(run, 0)
+    with pytest.warns(UserWarning, match="in several threads"):
+        first.sum().backward()
+
+
+@both_modes
+def test_scales_go_stale_at_the_first_pass_in_another_precision(reentrant):
+    def run(wrap, model, x):
+        with region("delayed"):
+            before = model(x)
+        return before + forward(model, x, wrap, "plain", False) + forward(model, 10 * x, wrap, "delayed", False)
+
+    model, wrap = build("Linear", 32, 32), partial(checkpoint, use_reentrant=reentrant)
+    assert_equal(train(model, partial(run, wrap)), train(model, partial(run, call)))

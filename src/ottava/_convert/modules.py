@@ -85,6 +85,11 @@ class _WithGemms(Converted, Scaled):
             )
         return self._own_region
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if any(key.startswith(prefix) for key in state_dict):
+            self._scaling.forget()
+
 
 class ConvertedLinear(_WithGemms):
     weight: Tensor

@@ -79,8 +79,7 @@ class Module(Parallel, Editioned, Compilable):
     def _add_parameter(
         self, name: str, shape: tuple[int, ...], initialize: Initializer, dtype: torch.dtype | None, device: Device
     ) -> None:
-        if min(shape, default=0) < 0:
-            raise ValueError(f"{name} cannot have shape {list(shape)}")
+        checks.new_parameter(name, shape, dtype, initialize)
         data = torch.empty(shape, dtype=dtype, device=_device.default_device() if device is None else device)
         if not data.is_meta:
             with self._own_randomness():
@@ -126,6 +125,11 @@ class GemmModule(Scaled, Module):
     def primary_weights_in_fp8(self) -> bool:
         """Whether the module was built under `quantized_model_init`."""
         return any(isinstance(parameter, Fp8Weight) for parameter in self.parameters())
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        super().reset_parameters(defer_init)
+        if not defer_init:
+            self._scaling.forget()
 
     def get_extra_state(self) -> Tensor:
         return _extra_state.encode(self._scaling.save())
@@ -173,7 +177,7 @@ class GemmModule(Scaled, Module):
         self, width: int, eps: float, kind: str, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device
     ) -> None:
         checks.one_of("normalization", kind, ("LayerNorm", "RMSNorm"))
-        self.eps, self.normalization, self.zero_centered_gamma = eps, kind, zero_centered_gamma
+        self.eps, self.normalization, self.zero_centered_gamma = checks.epsilon(eps), kind, zero_centered_gamma
         self._add_parameter("layer_norm_weight", (width,), gain_initializer(zero_centered_gamma), dtype, device)
         if kind == "LayerNorm":
             self._add_parameter("layer_norm_bias", (width,), nn.init.zeros_, dtype, device)

@@ -1,6 +1,8 @@
 """Checks of arguments and inputs that the modules share."""
 
+import math
 from collections.abc import Collection, Sequence
+from typing import SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +28,33 @@ def one_of(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def rate(name: str, value: float) -> float:
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    if not (isinstance(value, SupportsFloat) and 0 <= value <= 1):
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
+
+
+def epsilon(value: float) -> float:
+    if not (isinstance(value, SupportsFloat) and 0 <= value < math.inf):
+        raise ValueError(f"A norm's eps must be a finite number that is not negative, not {value!r}")
+    return value
+
+
+def new_parameter(name: str, shape: Sequence[int], dtype: torch.dtype | None, initialize: object) -> None:
+    if not all(isinstance(size, SupportsIndex) for size in shape):
+        raise TypeError(f"Sizes must be integers, but {name} would have shape {list(shape)}")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name} cannot have shape {list(shape)}")
+    if dtype not in (None, *_FLOATS, torch.float64):  # The last serves a module that is cast before it runs.
+        raise TypeError(f"params_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+    if not callable(initialize):
+        raise TypeError(f"init_method must be a function that fills a tensor, not {initialize!r}")
+
+
+def dense(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a nested or a sparse one. Pad it, or pack it as 'thd'")
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -62,6 +62,8 @@ def one_operator(forward: _F) -> _F:
     operators.FORWARDS[name] = forward
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (first := args[0] if args else kwargs.get(positional[0])) is not None:
+            checks.dense(positional[0], first)
         if not torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)
         arguments = dict(zip(positional[: len(args)], args, strict=True)) | kwargs

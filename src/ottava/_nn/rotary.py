@@ -107,6 +107,8 @@ def checked_rotary(
     if isinstance(angles, Tensor):
         table = _table("rotary_pos_emb", angles, max(queries, keys), dim, device)
         return Rotary(table, table, bool(interleaved))
+    if not (isinstance(angles, tuple | list) and len(angles) == 2):
+        raise TypeError(f"rotary_pos_emb must be a tensor, or one for queries and one for keys, not {angles!r:.80}")
     query, key = (_table("rotary_pos_emb", *pair, dim, device) for pair in zip(angles, (queries, keys), strict=True))
     if query.shape[1] != key.shape[1]:
         raise ValueError("The angles for queries and for keys must rotate the same number of channels")

@@ -75,12 +75,16 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
     slots = slots_of(state.save() if in_force else None, len(gemms))
     grad_format = gradient_format(slot for (_, role), slot in slots.items() if role == "grad")
     has_blocks = latest is None or precision.is_emulated(latest) or not _device.path(latest.device).no_block_scaling
+    is_frozen = not any(parameter.requires_grad for parameter in module.parameters())
     for index, gemm in enumerate(gemms):
         layer, why = layer_name(name, gemm.name), precision.why(latest, gemm)
         for role in ROLES:
             tally, slot = seen.tallies.get((index, role)), slots.get((index, role))
             if role == "weight" and isinstance(stored := next(iter(gemm.weights), None), Fp8Weight):
                 yield Evidence(stored_row(layer, stored, precision.why_stored(latest, stored))), tally
+                continue
+            if role == "grad" and is_frozen and (seen.tallies or slots) and tally is slot is None:
+                yield Evidence(Row(layer=layer, tensor=role, precision=UNKNOWN, why=precision.UNREACHED)), None
                 continue
             cast = getattr(gemm_plan(recipe), role) if recipe else None
             dtype = cast.dtype if cast else grad_format if role == "grad" else E4M3

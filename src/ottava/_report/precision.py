@@ -6,6 +6,8 @@ from ottava._records import ALIGNMENT, FEW_ROWS
 from ottava._report.layers import Gemm
 from ottava._scaling.state import Latest
 
+UNREACHED = "it is frozen, and no gradient has been seen to pass through it"
+
 
 def is_emulated(latest: Latest) -> bool:
     return latest.asked.emulate or not _device.path(latest.device).kernels

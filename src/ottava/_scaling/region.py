@@ -31,8 +31,9 @@ class Span:
         self.backward_pass = _torch_internals.backward_pass_id()
         self.start = _torch_internals.next_node_number()
         self.end: int | None = None
+        self.was_recomputed = False
         self.due: dict[Scales, Due] = {}
-        self.undo: list[Callable[[], None]] = []  # For the changes that cannot wait for the end, should it fail.
+        self.undo: list[Callable[[], object]] = []  # For the changes that cannot wait for the end, should it fail.
         self.sharings: dict[Any, Sharing] = {}  # By group.
         self._before: dict[Scales, Before] = {}
 
@@ -45,15 +46,19 @@ class Span:
         copies, start = self._before[scales]
         return copies[start : start + len(scales.slot_scales)].unbind()
 
+    def abandon(self, kept: int) -> None:
+        """Undo all but the first `kept` changes. Amaxes do not say which region they came from, so all of them go."""
+        abandon(self.due)
+        while len(self.undo) > kept:
+            self.undo.pop()()
+
     def close(self, failed: bool, in_graph: bool) -> None:
         """A graphed callable is replayed inside another region, which does the sharing and the update for it."""
         self.end = _torch_internals.next_node_number()
-        due, undo, self.due, self.undo = self.due, self.undo, {}, []
+        due, self.due, self.undo = self.due, {}, []
         if failed:
-            abandon(due)
-            for restore in reversed(undo):
-                restore()
-        elif not self.sharings:
+            return
+        if not self.sharings:
             self._before = update(due)
         elif not (in_graph and any(_device.is_capturing(scales.device) for scales in due)):
             for sharing in self.sharings.values():
@@ -66,6 +71,7 @@ class Region(NamedTuple):
     span: Span
     training: bool  # Whether calls record their amaxes.
     group: Any  # The ranks that they share them with.
+    earlier_changes: int  # How many of the span's `undo` are from before this region.
 
     def may_recompute(self) -> bool:
         """Whether a call made now can have a backward pass, as one in a reentrant checkpoint's first pass can."""
@@ -129,6 +135,7 @@ class autocast(ContextDecorator):
         recipe = checked_recipe(enabled, recipe)
         self._recipe = recipe if enabled else None
         self._calibrated = recipe if calibrating and not enabled and isinstance(recipe, DelayedScaling) else None
+        _device.check_group("amax_reduction_group", amax_reduction_group)
         self._group, self._lean, self._emulate = amax_reduction_group, is_lean(memory), emulate
         self._calibrating, self._graph = bool(calibrating), _graph
 
@@ -150,11 +157,14 @@ class autocast(ContextDecorator):
         settings = Settings(recipe, self._lean, self._emulate, self._calibrated)
         if settings != _stack.latest:  # While they stay equal they stay one object, which modules can tell at once.
             _stack.latest = settings
-        _stack.regions.append(Region(_stack.latest, span, training, group))
+        _stack.regions.append(Region(_stack.latest, span, training, group, len(span.undo)))
 
     @not_compiled
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        span = _stack.regions.pop().span
+        region = _stack.regions.pop()
+        span = region.span
+        if kind is not None:
+            span.abandon(region.earlier_changes)
         if not _stack.regions or _stack.regions[-1].span is not span:
             span.close(kind is not None, self._graph)
 

@@ -30,6 +30,7 @@ class Scales:
         self.warmed_elsewhere = False  # Other ranks' amaxes may have warmed it since `cold` was last read back.
         self.waiting: Due | None = None  # An update that waits for the amaxes of the other ranks.
         self.fp8_max: float | None = None  # That of the last update, if it is known.
+        self._loaded_top = 0.0  # The most to which loaded scales take their newest amaxes.
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
 
     @property
@@ -54,6 +55,12 @@ class Scales:
             self.warmed_elsewhere = False
         return self.stale or slot in self.cold
 
+    def suit(self, how: "Due") -> bool:
+        """Whether they were made for this format. No format is saved, but E5M2's scales overshoot E4M3 by far."""
+        if self.fp8_max is not None:
+            return self.fp8_max == how.fp8_max
+        return self._loaded_top <= 2 * how.limit or how.has_callbacks
+
     def fit(self, length: int, device: torch.device) -> None:
         """Move to `device`, and keep the newest amaxes that fit in `length` rows."""
         if length != self.length or device != self.device:
@@ -75,7 +82,7 @@ class Scales:
             self._adopt(scale, history, self.device)
         warm = ((history[1:] > 0).any(0) | (scale != 1)) & (scale != 1).any()
         self.cold = {slot for slot, is_warm in enumerate(warm.tolist()) if not is_warm}
-        self.stale, self.fp8_max = False, None
+        self.stale, self.fp8_max, self._loaded_top = False, None, float((scale * history[-1]).max())
         self.calibrated = not warm.any() and bool((history[0] > 0).any())
 
     def _adopt(self, scale: Tensor, history: Tensor, device: torch.device) -> None:
@@ -87,11 +94,12 @@ class Scales:
         self.length, self.device = len(history), self._scale.device
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated
+        return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated, self._loaded_top
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        scale, history, cold, self.stale, self.fp8_max, *calibrated = state  # Older pickles lack the last.
-        self.cold, self.touched, self.calibrated, self.waiting = set(cold), set(), any(calibrated), None
+        state += (False, 0.0)[len(state) - 5 :]  # Older pickles lack these.
+        scale, history, cold, self.stale, self.fp8_max, self.calibrated, self._loaded_top = state
+        self.cold, self.touched, self.waiting = set(cold), set(), None
         self.group, self.warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)
 
@@ -107,6 +115,10 @@ class Due(NamedTuple):
     def limit(self) -> float:
         return self.fp8_max * 2.0**-self.recipe.margin
 
+    @property
+    def has_callbacks(self) -> bool:
+        return callable(self.recipe.amax_compute_algo) or self.recipe.scaling_factor_compute_algo is not None
+
 
 # Where an update left a copy of the scales that it replaced: a tensor, and the start in it.
 Before = tuple[Tensor, int]
@@ -114,7 +126,7 @@ Before = tuple[Tensor, int]
 
 def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
     for scales, how in due.items():
-        if scales.touched and (scales.stale or scales.fp8_max not in (None, how.fp8_max)):
+        if scales.touched and (scales.stale or not scales.suit(how)):
             scales.cold = set(range(len(scales.slot_scales)))  # One that sees only zeros keeps its outdated scale.
     _notice_warm_slots([scales for scales in due if not scales.cold.isdisjoint(scales.touched)])
     batches: dict[tuple[Any, ...], list[Scales]] = defaultdict(list)
@@ -125,7 +137,7 @@ def update(due: dict[Scales, Due]) -> dict[Scales, Before]:
             scales.stale, scales.fp8_max = False, fp8_max
             scales.touched.clear()
         scales.warmed_elsewhere, scales.calibrated, scales.waiting = scales.fp8_max is None, False, None
-        if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+        if how.has_callbacks:
             before[scales] = scales.scale.clone(), 0
             _update_by_callbacks(scales, how)
         else:

@@ -7,12 +7,15 @@ they are needed.
 
 import itertools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ottava import _device
 from ottava._scaling.scales import ANY_GROUP, Due, Scales
 from ottava._torch_internals import maximum_in_place
 from ottava.recipe import DelayedScaling, Recipe
@@ -20,6 +23,7 @@ from ottava.recipe import DelayedScaling, Recipe
 # Modules that are this far apart share a place, and so may get each other's amax. That costs range, never overflow.
 _PLACES = 4096
 _SLOTS = 6  # The most that a module has in one direction.
+_MOST_EXACT = 2**23  # FP32 holds every integer up to here.
 
 
 class Member(Protocol):
@@ -28,6 +32,7 @@ class Member(Protocol):
 
 _numbers = itertools.count()
 _members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+_compared: set[int] = set()  # The groups in which this rank has compared its count of modules with the others'.
 
 
 def enroll(member: Member) -> None:
@@ -49,8 +54,8 @@ class Sharing(NamedTuple):
 
     def exchange(self, ran: dict[Scales, Due]) -> dict[Scales, Due]:
         """Take the largest amax of all ranks in each slot. Returns the updates that are then due."""
-        device, due = self._device(ran), dict(ran)
-        buffer, rows, places = torch.zeros(_PLACES, 2, _SLOTS, dtype=torch.float32, device=device), [], []
+        device, due = self._home(ran), dict(ran)
+        buffer, rows, places = torch.zeros(_PLACES + 1, 2, _SLOTS, dtype=torch.float32, device=device), [], []
         for number, member in list(_members.items()):
             for direction, scales in enumerate(member.scales_to_share(self.recipe.amax_history_len, device)):
                 if scales.group is not self.group and scales.group != ANY_GROUP:
@@ -60,11 +65,26 @@ class Sharing(NamedTuple):
                 usual = Due(self.recipe, self.recipe.fp8_format.value[direction], self.emulate)
                 due.setdefault(scales, scales.waiting or usual)
         _maximum(places, rows)
-        dist.all_reduce(buffer, dist.ReduceOp.MAX, self.group)
+        is_first = id(self.group) not in _compared and not _device.is_capturing(device)
+        with self._comparing_counts(buffer[_PLACES, 0, :2]) if is_first else nullcontext():
+            dist.all_reduce(buffer, dist.ReduceOp.MAX, self.group)
         _maximum(rows, places)
         return due
 
-    def _device(self, ran: dict[Scales, Due]) -> torch.device:
+    @contextmanager
+    def _comparing_counts(self, room: Tensor) -> Iterator[None]:
+        """Taking the maximum over ranks of this `room` gives the largest count, and the complement of the smallest."""
+        count = max(_members, default=0) % _MOST_EXACT
+        room.copy_(torch.tensor([count, _MOST_EXACT - count], device="cpu"))
+        yield
+        _compared.add(id(self.group))
+        if sum(room.tolist()) > _MOST_EXACT:
+            _device.warn_once(
+                "The ranks have built different numbers of FP8 modules, and amaxes are matched by the order of "
+                "building. Build a module that only some ranks have last, or the others will get wrong scales."
+            )
+
+    def _home(self, ran: dict[Scales, Due]) -> torch.device:
         """It must be the same kind on every rank, or they would call different backends."""
         if "nccl" not in dist.get_backend_config(self.group):
             return torch.device("cpu")

@@ -82,6 +82,7 @@ class ModuleScaling:
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
+        self._undecided = False  # Whether the latest call in another precision could not tell if it was training.
         sharing.enroll(self)
 
     def plan(self, device: torch.device, tokens: int, is_first_microbatch: bool | None, stored: bool = False) -> Plan:
@@ -124,8 +125,8 @@ class ModuleScaling:
             if original is None and region is not None and region.may_recompute():
                 self._log.add(Call(region.span, settings, _NO_SLOTS, None))
             if settings.calibrating is not None and original is None:
-                gemms = self._calibrating(settings.calibrating, device)
-            elif torch.is_grad_enabled():
+                gemms = self._calibrating(settings.calibrating, device, region)
+            elif self._trains(region):
                 for scales in self.both_scales():
                     if region is not None and not scales.stale:
                         region.span.undo.append(partial(setattr, scales, "stale", False))
@@ -172,16 +173,21 @@ class ModuleScaling:
 
     def load(self, saved: SavedScales | None, device: torch.device) -> None:
         """New weights come with this, so the old scales go even if there are no new ones."""
+        if saved is None:
+            return self.forget()
+        self.check(saved)
         self._clear_caches()
         self._steady = None
-        if saved is None:
-            for scales in self.both_scales():
-                scales.load(torch.ones_like(scales.scale), torch.zeros_like(scales.amax_history))
-            return
-        self.check(saved)
         forward, backward = self.both_scales() or self._create(len(saved.amax_history_fwd), device)
         forward.load(saved.scale_fwd, saved.amax_history_fwd)
         backward.load(saved.scale_bwd, saved.amax_history_bwd)
+
+    def forget(self) -> None:
+        """The weights are new."""
+        self._clear_caches()
+        self._steady = None
+        for scales in self.both_scales():
+            scales.load(torch.ones_like(scales.scale), torch.zeros_like(scales.amax_history))
 
     def move(self, device: torch.device) -> None:
         self._clear_caches()
@@ -201,12 +207,25 @@ class ModuleScaling:
         if original is not None:
             if _torch_internals.inside_autograd_function():
                 raise NotImplementedError(_NESTED)
-            self._recomputed_in = running_pass().identity
+            self._recomputed_in, original.span.was_recomputed = running_pass().identity, True
         return original
 
-    def _calibrating(self, recipe: DelayedScaling, device: torch.device) -> tuple[GemmPlan, ...]:
+    def _trains(self, region: Region | None) -> bool:
+        """A step counts once. If a reentrant checkpoint's first pass cannot tell that it trains, its second counts."""
+        trains = torch.is_grad_enabled()
+        if _torch_internals.running_node_number() is not None:
+            return trains and self._undecided
+        if trains or _torch_internals.inside_autograd_function():
+            trains = trains or (region is not None and region.training)
+            self._undecided = not trains
+        return trains
+
+    def _calibrating(self, recipe: DelayedScaling, device: torch.device, region: Region | None) -> tuple[GemmPlan, ...]:
         self.move(device)
         forward, _ = self.declare(recipe.amax_history_len, device)
+        if region is not None:
+            region.span.undo.append(partial(setattr, forward, "calibrated", forward.calibrated))
+            region.span.undo.append(partial(forward.newest.copy_, forward.newest.clone()))
         forward.calibrated = True
         return tuple(GemmPlan(watch=partial(_calibrate, forward, gemm)) for gemm in range(self._gemms))
 
@@ -316,7 +335,7 @@ def _gradient_cast(warm: Cast, scales: Scales, slot: int, due: Due, outer: int |
     else:
         running_pass(outer).due[scales] = due
     scales.touched.add(slot)
-    if scales.in_hand(slot) or scales.fp8_max not in (None, due.fp8_max):  # E5M2's scales would saturate E4M3.
+    if scales.in_hand(slot) or not scales.suit(due):  # E5M2's scales would saturate E4M3.
         return _attached(warm, None, scales.slot_amaxes[slot])
     scale = scales.slot_scales[slot]
     return warm if warm.scale is scale else _attached(warm, scale, scales.slot_amaxes[slot])
