@@ -146,6 +146,7 @@ def test_drop_path_drops_whole_sequences(silenced, qkv_format):
         ({"softmax_type": "hard"}, {}, "softmax_type"),
         ({"drop_path_rate": 2}, {}, "drop_path_rate"),
         ({"layer_type": "decoder"}, {}, "needs encoder_output"),
+        ({}, {"cu_seqlens_kv": totals(3, 2)}, "takes its lengths from cu_seqlens_q"),
         ({}, ENCODED, "encoder_output"),
         ({}, {"enc_dec_attn_mask": PADS}, "enc_dec_attn_mask"),
         ({"layer_type": "decoder"}, {"encoder_output": torch.zeros(8, 3, 64)}, "encoder_output is"),

@@ -110,3 +110,8 @@ def test_the_page_names_every_submodule_and_query():
     paths = [path.removeprefix("ottava.") for path in SUBMODULES if path.startswith("ottava.")]
     names = {word for path in paths for word in path.split(".")} | {*te.compat._queries.__all__, *_absent.MODULES}
     assert names - set(re.findall(r"\w+", PAGE)) == set()
+
+
+def test_the_version_of_cudnn(monkeypatch):
+    monkeypatch.setattr("torch.backends.cudnn.version", lambda: 91002)
+    assert ottava.get_cudnn_version() == ottava.utils.get_cudnn_version() == (9, 10, 2)

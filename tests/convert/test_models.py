@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -235,3 +236,26 @@ def test_the_trainer(causal_lm, tmp_path):
     assert model.model.layers[0].mlp.fp8
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
     assert trainer.state.log_history[-2]["loss"] == pytest.approx(losses[-1], rel=0.02)
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers"])
+def test_fp8_weights_in_a_part_of_a_model_get_a_warning_about_saving(causal_lm, part):
+    with pytest.warns(UserWarning, match="Convert the whole model"):
+        convert(causal_lm().get_submodule(part), fp8_weights=True)
+    with warnings.catch_warnings(action="error"):
+        convert(causal_lm(), fp8_weights=True, include=[part])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "keyword"),
+    [
+        ("llama", "model.norm", "hidden_states"),
+        ("gpt2", "transformer.ln_f", "input"),
+        ("gpt2", "transformer.h.0.mlp.c_fc", "x"),
+    ],
+)
+def test_an_input_keeps_its_keyword(causal_lm, kind, name, keyword):
+    model, x = causal_lm(kind), torch.randn(3, 64)
+    assert name in convert(model).converted
+    module = model.get_submodule(name)
+    assert torch.equal(module(**{keyword: x}), module(x))

@@ -19,6 +19,7 @@ from ottava._kernels import launch
 from ottava._kernels.launch import Signature
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import fused
+from ottava._ops.twins.quantize import compress
 from ottava._records import Cast, Matrix, Stash, Want
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
@@ -69,11 +70,12 @@ def workload(capability):
         train(LLAMA, Float8CurrentScaling(), "lean")
     if capability == 90:
         train(LLAMA, DelayedScaling(), "lean", steps=2)
-        train(GPT, Float8BlockScaling())
+        train(GPT, Float8BlockScaling(), "lean")
         weight = torch.zeros(128, 256, dtype=torch.bfloat16)
         want = Want(Cast(torch.float8_e4m3fn, 448.0, block=1), columns=True)
         rows = fused.cast(weight, weight.dtype, want).rows
-        fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], Stash(weight), want)
+        for stash in (Stash(weight), compress(weight.float(), 2)):
+            fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], stash, want)
     if thorough:
         launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
         train(GPT, DelayedScaling() if capability >= 89 else None)

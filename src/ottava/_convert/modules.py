@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -42,8 +43,19 @@ class Converted(Compilable):
 
 
 @functools.cache
-def _subclass(mixin: type, original: type) -> Any:
-    return type(original.__name__, (mixin, original), {"_mixin": mixin, "_original": original})
+def _subclass(mixin: Any, original: Any) -> Any:
+    attributes = {"_mixin": mixin, "_original": original}
+    ours, theirs = (list(inspect.signature(kind.forward).parameters)[1] for kind in (mixin, original))
+    if ours != theirs:
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            """The input keeps its keyword."""
+            if theirs in kwargs:
+                args = *args, kwargs.pop(theirs)
+            return mixin.forward(self, *args, **kwargs)
+
+        attributes["forward"] = forward
+    return type(original.__name__, (mixin, original), attributes)
 
 
 def _blank(mixin: type, original: type) -> Converted:

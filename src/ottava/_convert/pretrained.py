@@ -14,9 +14,18 @@ from ottava._records import BLOCK
 
 
 def mend_saving(root: nn.Module) -> None:
-    for model in root.modules():
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
-            vars(model)["save_pretrained"] = _SavePretrained(model)
+    """A model that has `root` as a part is out of reach, so what looks like a part gets a warning."""
+    modules: list[Any] = list(root.modules())
+    models = [module for module in modules if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)]
+    for model in models:
+        vars(model)["save_pretrained"] = _SavePretrained(model)
+    is_theirs = any(type(module).__module__.startswith("transformers.") for module in modules)
+    if is_theirs and all(model.base_model is model and not model.can_generate() for model in models):
+        warnings.warn(
+            "If this is a part of a larger Hugging Face model, that model's save_pretrained will write FP8 weights "
+            "that load wrongly. Convert the whole model, and choose its parts with include=.",
+            stacklevel=3,
+        )
 
 
 class _SavePretrained:

@@ -85,12 +85,12 @@ def convert(
         weight: Any = layer.weight
         replace_contents(weight, weight.detach())
     _convert_layers(model, layers, settings, stored_cast(recipe) if fp8_weights else None, account)
-    if fp8_weights:
-        mend_saving(model)
     for name, module in mlps.items():
         _convert_mlp(name, module, settings, account)
     for name, module in norms.items():
         _convert_norm(name, module, account)
+    if fp8_weights:
+        mend_saving(model)
     if layers and any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
         account.notes.append(
             "In eval mode without gradients, nn.TransformerEncoderLayer skips its layers for a path of PyTorch's own, "

@@ -155,18 +155,19 @@ def _times_groups(tile: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _group_scales(scales: tl.tensor, at: Window, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to the scales of the tile's groups, and their mask."""
-    rows, starts = at.rows[:, None], at.column
-    if at.columns.shape[0] > SIZE:
-        starts += tl.arange(0, at.columns.shape[0] // SIZE)[None, :] * SIZE
-    index = tl.cast(tl.cdiv(starts, SIZE), tl.int64)
+def _group_scales(scales: tl.tensor, at: Window, starts: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the scales of the groups that begin at these columns, and their mask."""
+    rows, index = at.rows[:, None], tl.cast(tl.cdiv(starts, SIZE), tl.int64)
     return scales + index * at.pitch + rows, (rows < at.row_end) & (starts < at.column_end)
 
 
 @triton.jit
 def _put_group_scales(scales: tl.tensor, at: Window, scale: tl.tensor) -> None:
-    pointers, mask = _group_scales(scales, at, at.columns.shape[0] // scale.shape[1])
+    SIZE: tl.constexpr = at.columns.shape[0] // scale.shape[1]
+    starts = at.column
+    if scale.shape[1] > 1:
+        starts += tl.arange(0, scale.shape[1])[None, :] * SIZE
+    pointers, mask = _group_scales(scales, at, starts, SIZE)
     tl.store(pointers, _inverse(scale), mask)
 
 
@@ -191,13 +192,20 @@ def get_stash(stash: _records.Stash, at: Window) -> tuple[tl.tensor, ...]:
     if stash.scales is None:
         return (get(stash.data, at),)
     else:
-        pointers, mask = _group_scales(stash.scales, at, _STASH_GROUP)
-        return get(stash.data, at), tl.load(pointers, mask, other=0.0)
+        for start in tl.static_range(0, at.columns.shape[0], _STASH_GROUP):
+            pointers, mask = _group_scales(stash.scales, at, at.column + start, _STASH_GROUP)
+            if start == 0:
+                scales = tl.load(pointers, mask, other=0.0)
+            else:
+                scales = tl.where(
+                    (at.columns >= at.column + start)[None, :], tl.load(pointers, mask, other=0.0), scales
+                )
+        return get(stash.data, at), scales
 
 
 @triton.jit
 def expand(stored: tl.tuple) -> tl.tensor:
     tile = stored[0].to(tl.float32)
     if len(stored) == 2:
-        tile = _times_groups(tile, stored[1])
+        tile *= stored[1]
     return tile

@@ -256,7 +256,11 @@ class TransformerLayer(Parallel, Composite):
         return self.layernorm(x) if self.output_layernorm else x
 
     def _one_block(self, arguments: dict[str, Any]) -> Call | None:
-        if self.layer_type == "decoder" or self.parallel_attention_mlp or self.output_layernorm:
+        if self.layer_type == "decoder":
+            return None
+        if arguments.get("cu_seqlens_kv") is not None and arguments.get("cu_seqlens_q") is None:
+            raise ValueError("Self-attention takes its lengths from cu_seqlens_q. Pass that with cu_seqlens_kv")
+        if self.parallel_attention_mlp or self.output_layernorm:
             return None
         if self.training and self.drop_path_rate > 0:
             return None

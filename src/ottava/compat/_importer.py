@@ -47,7 +47,7 @@ def attribute(api: ModuleType, module: str, name: str) -> Any:
 def _names(api: ModuleType, module: str) -> Sequence[str]:
     if module in ("ottava", _TE_PYTORCH):
         own = [name for name in api.__all__ if name != "__version__"]
-        return [*own, *_absent.TOP_LEVEL, "get_device_compute_capability"]
+        return [*own, *_absent.TOP_LEVEL, "get_device_compute_capability", "get_cudnn_version"]
     return SUBMODULES.get(module, ())
 
 

@@ -18,6 +18,7 @@ __all__ = [
     "check_fp8_support",
     "check_mxfp8_support",
     "check_nvfp4_support",
+    "get_cudnn_version",
     "get_default_fp8_recipe",
     "get_device_compute_capability",
     "is_bf16_compatible",
@@ -48,6 +49,12 @@ def is_bf16_compatible() -> bool:
 
 def get_device_compute_capability() -> tuple[int, int]:
     return torch.cuda.get_device_capability()
+
+
+def get_cudnn_version() -> tuple[int, int, int]:
+    """Major, minor and patch. They are zeros if PyTorch has no cuDNN."""
+    number = torch.backends.cudnn.version() or 0
+    return number // 10000, number // 100 % 100, number % 100
 
 
 class FP8GlobalStateManager:

@@ -11,7 +11,7 @@ from ottava._kernels.sink import Sink
 from ottava._kernels.sums import Sum, sum_partials_kernel
 from ottava._ops.fused.outputs import Result, Tile, new_sums, produce, tile_for
 from ottava._ops.twins.quantize import Jobs
-from ottava._records import Activation, Dropout, Forms, Stash, Want, ceil_div
+from ottava._records import STASH_GROUP, Activation, Dropout, Forms, Stash, Want, ceil_div
 
 PRECISIONS = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 _SUM_TILE = Const(128), Const(32)
@@ -32,6 +32,8 @@ def run_epilogue(tile: Tile, source: Stash, steps: Epilogue, sink: Sink) -> None
 def one_pass(source: Stash, steps: Epilogue, result: Result, want: Want, found: Tensor | None = None) -> Forms:
     gated = steps.activation is not None and steps.activation.gated
     tile = tile_for(want.cast, halved=gated)
+    if steps.kind != "backward" and steps.stash.scales is not None and tile.columns > STASH_GROUP:
+        tile = tile._replace(options=tile.options._replace(gluon=False))  # Gluon compresses one group at a time.
     return produce(partial(run_epilogue, tile, source, steps), tile.rows, result, want, found)
 
 
