@@ -9,11 +9,10 @@ pytest.importorskip("triton")
 MAIN = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}
 # Chips other than Hopper share their tiles, so each takes one of the cases that need the most shared memory.
 WORKLOADS = {
-    80: ["window-64"],
-    86: ["everything-128"],
+    80: ["everything-128"],
     89: ["window-256"],
     90: ["packed-128", "padded-64", "everything-128", "decode-128"],
-    100: ["window-128"],
+    100: ["window-64"],
     120: ["window-256-float32", "decode-256"],
 }
 

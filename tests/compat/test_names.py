@@ -114,4 +114,4 @@ def test_the_page_names_every_submodule_and_query():
 
 def test_the_version_of_cudnn(monkeypatch):
     monkeypatch.setattr("torch.backends.cudnn.version", lambda: 91002)
-    assert ottava.get_cudnn_version() == ottava.utils.get_cudnn_version() == (9, 10, 2)
+    assert te.get_cudnn_version() == te.utils.get_cudnn_version() == (9, 10, 2)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
 # The most shared memory that one block may have, in KiB, from NVIDIA's table of compute capabilities.
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+# sm_86 has the instructions and the tiles of sm_80, which is therefore held to sm_86's limit and stands for both.
+SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def kernels_in(folder):

@@ -49,14 +49,15 @@ def other_weights(capability):
     if capability >= 89:
         with ottava.quantized_model_init():
             mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")
-        mlp(torch.zeros(3, 512, dtype=torch.bfloat16))
+        for tokens in (3, 11):
+            mlp(torch.zeros(tokens, 512, dtype=torch.bfloat16))
         fused.widen(mlp.fc2_weight.matrix, weight.dtype)
         fused.transpose(mlp.fc2_weight.matrix)
 
 
 def workload(capability):
-    """Chips after Hopper take the same paths as sm_89, so they get each kernel but fewer of its variants."""
-    thorough = capability < 100
+    """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
+    thorough = capability in (89, 90)
     train(GPT, None)
     if thorough:
         train(LLAMA, None, "lean")
@@ -66,7 +67,7 @@ def workload(capability):
     other_weights(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
-    if capability >= 89 and thorough:
+    if thorough:
         train(LLAMA, Float8CurrentScaling(), "lean")
     if capability == 90:
         train(LLAMA, DelayedScaling(), "lean", steps=2)
@@ -78,7 +79,7 @@ def workload(capability):
             fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], stash, want)
     if thorough:
         launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
-        train(GPT, DelayedScaling() if capability >= 89 else None)
+        train(GPT, DelayedScaling())
 
 
 def record(capability, run, processors=1):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import warnings
 
@@ -68,6 +69,14 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _by_name(numpy_type):
+    """The interpreter builds its whole table of types at each look-up."""
+    known = {}
+    return lambda dtype: (
+        known[name] if (name := dtype.scalar.name) in known else known.setdefault(name, numpy_type(dtype))
+    )
+
+
 interpreter._patch_lang_tensor = _patch_tensor
 tl.constexpr.__rmod__ = lambda self, other: other % self.value  # A loop's index is a Python integer here.
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
@@ -76,6 +85,10 @@ InterpreterBuilder.create_fma = _fma
 InterpreterBuilder.create_inline_asm = _inline_asm
 InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
 InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+# Each integer sum would be made again in 64 bits, for an assertion that is never evaluated.
+_builder_in_use = interpreter.interpreter_builder
+_builder_in_use.options = dataclasses.replace(_builder_in_use.options, sanitize_overflow=False)
+interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
 # `load` patches the language. Doing so again at every call is most of the interpreter's time.
 InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
 

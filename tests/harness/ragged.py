@@ -147,9 +147,10 @@ def biased(bias_shape, device):
 
 @torch.no_grad()
 def decode(batch, device):
-    """One sequence is split among programs, and several are not. The last step fills the cache."""
-    module = ottava.MultiheadAttention(WIDTH, 6, 40, 0.0, num_gqa_groups=2, params_dtype=BF16, device=device)
-    cache, angles = InferenceParams(batch, 301, 2, 40, BF16), torch.randn(301, 1, 1, 32, device=device)
+    """One group of one sequence is split among programs, and several are not. The last step fills the cache."""
+    groups = min(batch, 2)
+    module = ottava.MultiheadAttention(WIDTH, 6, 40, 0.0, num_gqa_groups=groups, params_dtype=BF16, device=device)
+    cache, angles = InferenceParams(batch, 301, groups, 40, BF16), torch.randn(301, 1, 1, 32, device=device)
     for tokens in (300, 1):
         cache.pre_step({index: max(1, tokens - 99 * (batch - 1 - index)) for index in range(batch)})
         x = noise(device, tokens, batch, WIDTH)
