@@ -58,7 +58,7 @@ def other_weights(capability):
 def workload(capability):
     """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
     thorough = capability in (89, 90)
-    train(GPT, None)
+    train(GPT, None, "default" if thorough else "lean")
     if thorough:
         train(LLAMA, None, "lean")
     for width, dtype in ((8192, torch.bfloat16), (4096, torch.float32)):  # The most shared memory that a norm takes.

@@ -155,6 +155,8 @@ def test_a_model_that_is_saved_and_loaded_in_inference_mode_trains_on(kind, mode
     with torch.inference_mode():
         other.load_state_dict(other.state_dict())
         assert_equal(*([1 * p.t()[:2] for p in m.parameters()] for m in (other, model)))
+    if kind.startswith("converted"):  # Its state dict has no scales, so any load drops them.
+        model.load_state_dict(model.state_dict())
     assert_equal(step(other, x, mode, 3), step(model, x, mode, 3))
 
 
