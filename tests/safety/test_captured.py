@@ -69,7 +69,7 @@ def test_a_graph_keeps_the_recipe_and_the_scales_of_a_model_and_sees_loaded_weig
             model.load_state_dict(weights)
         assert_equal(step(graphed, size * x, mode, 1e-7), step(eager, size * x, mode, 1e-7))
         assert_equal(scaling_state(graphed), scaling_state(eager))
-    cold_steps = 0 if mode != "delayed" else 2 if kind == "stored" else 1  # A converted model's scales outlast a load.
+    cold_steps = 2 if mode == "delayed" else 0  # The first step, and the one after the load.
     assert len(replays) == 2 * (4 - cold_steps)
 
 
