@@ -41,5 +41,9 @@ class MainGrad(NamedTuple):
             target.copy_(grad)
         else:
             target.add_(grad)
-        if hasattr(parameter, "grad_added_to_main_grad"):
-            parameter.grad_added_to_main_grad = True
+        mark_added(parameter)
+
+
+def mark_added(parameter: Any) -> None:
+    if hasattr(parameter, "grad_added_to_main_grad"):
+        parameter.grad_added_to_main_grad = True

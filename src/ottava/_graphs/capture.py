@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ottava import _device, _torch_internals
 from ottava._nn.scaled import Scaled
 from ottava._scaling.scales import Scales
+from ottava._scaling.state import ModuleScaling
 
 
 def parameters_of(function: Callable[..., Any]) -> list[nn.Parameter]:
@@ -20,15 +21,29 @@ def modules_of(function: Callable[..., Any]) -> list[nn.Module]:
     return list(function.modules()) if isinstance(function, nn.Module) else []
 
 
+def scalings_of(function: Callable[..., Any]) -> list[ModuleScaling]:
+    return [module._scaling for module in modules_of(function) if isinstance(module, Scaled)]
+
+
 def scales_in(function: Callable[..., Any]) -> list[Scales]:
-    modules = modules_of(function)
-    return [scales for module in modules if isinstance(module, Scaled) for scales in module._scaling.both_scales()]
+    return [scales for scaling in scalings_of(function) for scales in scaling.both_scales()]
+
+
+def accumulating_weights(function: Callable[..., Any]) -> list[Any]:
+    """Those whose gradient goes into their `main_grad`."""
+    modules = (module for module in modules_of(function) if isinstance(module, Scaled))
+    owners = (module for module in modules if getattr(module, "fuse_wgrad_accumulation", False))
+    weights = (p for owner in owners for p in owner.parameters(recurse=False) if p.ndim == 2 and p.requires_grad)
+    return [weight for weight in weights if isinstance(getattr(weight, "main_grad", None), Tensor)]
 
 
 @contextmanager
 def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
-    """Put back the scales, the buffers and the random generator, in place."""
+    """Put back the scales, the buffers, each `main_grad` and the random generator, in place."""
     buffers = [(b, b.clone()) for f in functions if isinstance(f, nn.Module) for b in f.buffers()]
+    weights = [weight for function in functions for weight in accumulating_weights(function)]
+    buffers += [(weight.main_grad, weight.main_grad.to("cpu", copy=True)) for weight in weights]
+    marks = [(w, w.grad_added_to_main_grad) for w in weights if hasattr(w, "grad_added_to_main_grad")]
     before = {s: (s.scale.cpu(), s.amax_history.cpu(), s.stale) for f in functions for s in scales_in(f)}
     try:
         with torch.random.fork_rng([torch.cuda.current_device()]):
@@ -37,6 +52,8 @@ def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
         with torch.no_grad():
             for buffer, value in buffers:
                 buffer.copy_(value)
+        for weight, mark in marks:
+            weight.grad_added_to_main_grad = mark
         for scales in (scales for function in functions for scales in scales_in(function)):
             kept = Scales(len(scales.scale), scales.length, torch.device("cpu"))
             if scales in before:  # The recipe may have changed the history's length, and the graph holds the new one.
@@ -46,22 +63,40 @@ def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
             scales.stale = scales in before and before[scales][2]
 
 
+@contextmanager
+def _keeping_no_weights(scalings: Sequence[ModuleScaling]) -> Iterator[None]:
+    """A graph must not read the FP8 weights that `is_first_microbatch` kept, nor leave its own there."""
+    for scaling in scalings:
+        scaling.clear_caches()
+    try:
+        yield
+    finally:
+        for scaling in scalings:
+            scaling.clear_caches()
+
+
+def _require_on_gpu(leaves: list[Any]) -> None:
+    if any(isinstance(leaf, Tensor) and not leaf.is_cuda for leaf in leaves):
+        raise ValueError("Every tensor among the sample arguments must be on the GPU")
+
+
 class Capture:
     """The two graphs of one callable, and the tensors that they read and write."""
 
     def __init__(
         self,
         function: Callable[..., Any],
+        forward: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
         region: Callable[[], AbstractContextManager[Any]],
         allow_unused: bool,
     ) -> None:
-        self.function, self._region, self._allow_unused = function, region, allow_unused
-        self.forward = function.forward if isinstance(function, nn.Module) else function
+        self.function, self.forward, self._region = function, forward, region
+        self.accumulating = accumulating_weights(function)
+        self._allow_unused = allow_unused or bool(self.accumulating)  # Autograd gets no gradient for those.
         leaves, self.input_structure = _torch_internals.flatten((tuple(args), dict(sorted(kwargs.items()))))
-        if any(isinstance(leaf, Tensor) and not leaf.is_cuda for leaf in leaves):
-            raise ValueError("Every tensor among the sample arguments must be on the GPU")
+        _require_on_gpu(leaves)
         self.leaves = [
             x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in leaves
         ]
@@ -75,7 +110,8 @@ class Capture:
         self._run_backward([torch.randn_like(y) if y.requires_grad else None for y in self.outputs], False)
 
     def capture_forward(self, pool: Any, stream: torch.cuda.Stream) -> None:
-        slots = ((scales, set(range(len(scales.scale))) - scales.cold) for scales in scales_in(self.function))
+        used = (scales for scaling, _ in self.calls for scales in scaling.both_scales() if not scales.stale)
+        slots = ((scales, set(range(len(scales.scale))) - scales.cold) for scales in used)
         self.delayed_slots = [(scales, warm) for scales, warm in slots if warm]
         with _device.capture(self.forward_graph, stream, pool):
             self._run_forward()
@@ -88,8 +124,10 @@ class Capture:
 
     def _run_forward(self) -> None:
         args, kwargs = _torch_internals.unflatten(self.leaves, self.input_structure)
-        with self._region():
+        earlier = {scaling: scaling.latest for scaling in scalings_of(self.function)}
+        with _keeping_no_weights(list(earlier)), self._region():
             result = self.forward(*args, **kwargs)
+        self.calls = [(s, s.latest) for s, latest in earlier.items() if s.latest is not None and s.latest is not latest]
         leaves, self.output_structure = _torch_internals.flatten(result)
         self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}

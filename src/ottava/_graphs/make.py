@@ -52,8 +52,7 @@ def make_graphed_callables(
     checks.unsupported(
         _order=_order, _num_layers_per_chunk=_num_layers_per_chunk, capture_time_hooks=capture_time_hooks
     )
-    if not torch.cuda.is_available():
-        raise RuntimeError("CUDA graphs need a GPU, and PyTorch finds none")
+    _require_gpu()
     if current_region() is not None:
         raise RuntimeError("Call make_graphed_callables outside autocast, and give it enabled and recipe")
     single = not isinstance(modules, tuple | list)
@@ -61,7 +60,8 @@ def make_graphed_callables(
     all_kwargs = [sample_kwargs or {}] * len(functions) if single or not sample_kwargs else sample_kwargs
     enabled = _either("enabled", enabled, fp8_enabled)
     recipe = copy.copy(_either("recipe", recipe, fp8_recipe) or get_default_recipe())
-    recipes = [recipe if on else None for on in (enabled if isinstance(enabled, tuple) else [enabled] * len(functions))]
+    flags = enabled if isinstance(enabled, tuple | list) else [enabled] * len(functions)
+    recipes = [recipe if on else None for on in flags]
     if not len(functions) == len(all_args) == len(all_kwargs) == len(recipes):
         raise ValueError("sample_args, sample_kwargs and enabled must each have one entry for each module")
 
@@ -73,9 +73,9 @@ def make_graphed_callables(
         kwargs = {name: value for name, value in kwargs.items() if name != "is_first_microbatch"}
         if not isinstance(args, tuple | list):
             raise TypeError(f"The sample arguments of a module must be a tuple, not a {type(args).__name__}")
-        region = autocast(own is not None, calibrating, own, group, _graph=True, memory=memory)
+        region = autocast(own is not None, False, own, group, _graph=True, memory=memory)
         entered = _capture_region(region if in_region else nullcontext())
-        captures.append(Capture(function, args, kwargs, entered, allow_unused_input))
+        captures.append(Capture(function, _ungraphed(function), args, kwargs, entered, allow_unused_input))
 
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle() if pool is None else pool
     with restoring(functions), torch.enable_grad():
@@ -92,6 +92,11 @@ def make_graphed_callables(
         for index, capture in enumerate(captures)
     ]
     return results[0] if single else tuple(results)
+
+
+def _require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise RuntimeError("CUDA graphs need a GPU, and PyTorch finds none")
 
 
 def _either(name: str, new: Any, old: Any) -> Any:
@@ -128,6 +133,11 @@ def _warm_up(
         if after is not None:
             after()
     torch.cuda.synchronize()
+
+
+def _ungraphed(function: Callable[..., Any]) -> Callable[..., Any]:
+    forward = function.forward if isinstance(function, nn.Module) else function
+    return forward.capture.forward if isinstance(forward, Replay) else forward
 
 
 def _installed(replay: Replay) -> Any:

@@ -3,17 +3,23 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ottava import _device, _torch_internals
 from ottava._convert.modules import Converted
 from ottava._graphs.capture import Capture, modules_of, parameters_of
+from ottava._main_grad import mark_added
 from ottava._scaling.region import current_region
 from ottava.recipe import Recipe
 
 
 def _kind(leaf: Any) -> Any:
     return (leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+
+
+def _accumulation(weight: Any) -> tuple[int | None, bool]:
+    target = getattr(weight, "main_grad", None)
+    return None if target is None else target.data_ptr(), bool(getattr(weight, "overwrite_main_grad", False))
 
 
 class Replay:
@@ -30,25 +36,30 @@ class Replay:
         clone: bool,
     ) -> None:
         self.capture, self.pending, self.index, self.retain, self.clone = capture, pending, index, retain, clone
-        self._recipe, self._mode, self._storage = recipe, self._current_mode(), self._current_storage()
+        self._modules = modules_of(capture.function)
+        self._recipe, self._modes, self._storage = recipe, self._current_modes(), self._current_storage()
         self._kinds = list(map(_kind, capture.leaves))
         # Only a converted module can tell a region in high precision from none.
-        converted = any(isinstance(module, Converted) for module in modules_of(capture.function))
+        converted = any(isinstance(module, Converted) for module in self._modules)
         self._in_region = (in_region,) if converted else (False, True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         capture = self.capture
         named = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
         leaves, structure = _torch_internals.flatten((args, named))
-        if not torch.is_grad_enabled() or self._current_mode() != self._mode:
+        modes = self._current_modes()
+        if not torch.is_grad_enabled() or modes[:1] != self._modes[:1] or torch.cuda.is_current_stream_capturing():
             return capture.forward(*args, **kwargs)
-        if difference := self._difference(leaves, structure):
+        if difference := self._difference(leaves, structure, modes):
             _device.warn_once(f"A graphed callable runs without its graph, because {difference}.")
             return capture.forward(*args, **kwargs)
-        if any(scales.stale or not scales.cold.isdisjoint(slots) for scales, slots in capture.delayed_slots):
+        if any(s.stale or s.calibrated or not s.cold.isdisjoint(slots) for s, slots in capture.delayed_slots):
             return capture.forward(*args, **kwargs)  # This step gives the scales the history that the graph relies on.
 
-        results = list(_Replay.apply(self, *(leaf for leaf in leaves if isinstance(leaf, Tensor)), *capture.parameters))
+        for scaling, call in capture.calls:
+            scaling.note_replay(call)
+        inputs = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        results = list(_Replay.apply(self, bool(kwargs.get("is_first_microbatch")), *inputs, *capture.parameters))
         for index, constant in capture.constants.items():
             results.insert(index, constant)
         return _torch_internals.unflatten(results, capture.output_structure)
@@ -57,33 +68,40 @@ class Replay:
         """A graph may reuse the memory of those that were captured after it."""
         self.pending[self.index :] = [token] + [None] * (len(self.pending) - self.index - 1)
 
-    def _current_mode(self) -> bool:
-        return not isinstance(self.capture.function, nn.Module) or self.capture.function.training
+    def _current_modes(self) -> list[bool]:
+        return [module.training for module in self._modules]
 
     def _current_storage(self) -> list[Any]:
         parameters = [(id(p), p.data_ptr(), p.requires_grad) for p in parameters_of(self.capture.function)]
         histories = [scales.amax_history.data_ptr() for scales, _ in self.capture.delayed_slots]
-        return [parameters, histories, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")]
+        mixed = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        return [parameters, histories, list(map(_accumulation, self.capture.accumulating)), mixed]
 
-    def _difference(self, leaves: list[Any], structure: Any) -> str:
+    def _difference(self, leaves: list[Any], structure: Any, modes: list[bool]) -> str:
         region = current_region()
+        if _torch_internals.running_node_number() is not None or _torch_internals.saved_tensors_are_hooked():
+            return "it is under a checkpoint or a hook on saved tensors"
+        if region is not None and (region.settings.calibrating or region.settings.emulate):
+            return "its region calibrates or emulates"
         if (region.settings.recipe if region else None) != self._recipe or (region is not None) not in self._in_region:
             return "the FP8 recipe in force is not the one that it was captured with"
         if structure != self.capture.input_structure or list(map(_kind, leaves)) != self._kinds:
             return "its arguments are unlike the samples"
+        if modes != self._modes:
+            return "one of its modules has changed between train() and eval() since the capture"
         if self._current_storage() != self._storage:
-            return "its parameters, its scales or torch.autocast have changed since the capture"
+            return "its parameters, their main_grad, its scales or torch.autocast have changed since the capture"
         return ""
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: Replay, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replay: Replay, first_microbatch: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         capture = replay.capture
         for static, given in zip(capture.inputs, tensors, strict=False):
             static.copy_(given)
         capture.forward_graph.replay()
-        ctx.replay, ctx.token = replay, object()
+        ctx.replay, ctx.token, ctx.first_microbatch = replay, object(), first_microbatch
         replay.overwrite(ctx.token)
         outputs = tuple(output.detach() for output in capture.outputs)
         ctx.mark_non_differentiable(*(y for y, grad in zip(outputs, capture.output_grads, strict=True) if grad is None))
@@ -101,8 +119,12 @@ class _Replay(torch.autograd.Function):
         for static, given in zip(capture.output_grads, output_grads, strict=True):
             if static is not None:
                 static.copy_(given)
+        for weight in capture.accumulating:
+            mark_added(weight)
+            if ctx.first_microbatch:  # The graph always adds.
+                weight.main_grad.zero_()
         capture.backward_graph.replay()
         replay.overwrite(ctx.token if replay.retain else None)
         present = [grad for grad in capture.grads if grad is not None]
         results = iter(_torch_internals.copies(present) if replay.clone and present else (g.detach() for g in present))
-        return None, *(None if grad is None else next(results) for grad in capture.grads)
+        return None, None, *(None if grad is None else next(results) for grad in capture.grads)

@@ -41,6 +41,10 @@ class Latest(NamedTuple):
     device: torch.device
     tokens: int
 
+    @property
+    def is_delayed(self) -> bool:
+        return isinstance(self.recipe, DelayedScaling)
+
 
 class _Steady(NamedTuple):
     """The plan of a module's latest call, if that was a training step with delayed scales that all had a history."""
@@ -96,7 +100,7 @@ class ModuleScaling:
         else:
             plan = self._new_plan(device, tokens, stored, region, original)
         if is_first_microbatch:
-            self._clear_caches()
+            self.clear_caches()
         if is_first_microbatch is not None and plan.gemms[0].input is not None:
             cached = (gemm._replace(cache=cache) for gemm, cache in zip(plan.gemms, self._caches, strict=True))
             plan = plan._replace(gemms=tuple(cached))
@@ -127,15 +131,22 @@ class ModuleScaling:
             if settings.calibrating is not None and original is None:
                 gemms = self._calibrating(settings.calibrating, device, region)
             elif self._trains(region):
-                for scales in self.both_scales():
-                    if region is not None and not scales.stale:
-                        region.span.undo.append(partial(setattr, scales, "stale", False))
-                    if scales.waiting:  # That update is of an older step, and must not make them fresh.
-                        scales.touched.clear()
-                    scales.stale = True
+                self._make_stale(region)
         if recipe is not None:
             self.meta["recipe"] = recipe
         return Plan(gemms, settings.lean, settings.emulate)
+
+    def note_replay(self, captured: Latest) -> None:
+        """A CUDA graph repeats the training call that was `captured`, with weights that it quantizes itself."""
+        self.latest = captured
+        self.clear_caches()
+        if not captured.is_delayed:
+            self._make_stale(current_region())
+
+    def clear_caches(self) -> None:
+        """In place, because an autograd graph that is still alive refers to them."""
+        for cache in self._caches:
+            cache.clear()
 
     def leave_unused(self, role: Role) -> None:
         """The call that was just planned has these operands in FP8 already, so no amax is to be waited for."""
@@ -176,7 +187,7 @@ class ModuleScaling:
         if saved is None:
             return self.forget()
         self.check(saved)
-        self._clear_caches()
+        self.clear_caches()
         self._steady = None
         forward, backward = self.both_scales() or self._create(len(saved.amax_history_fwd), device)
         forward.load(saved.scale_fwd, saved.amax_history_fwd)
@@ -184,13 +195,13 @@ class ModuleScaling:
 
     def forget(self) -> None:
         """The weights are new."""
-        self._clear_caches()
+        self.clear_caches()
         self._steady = None
         for scales in self.both_scales():
             scales.load(torch.ones_like(scales.scale), torch.zeros_like(scales.amax_history))
 
     def move(self, device: torch.device) -> None:
-        self._clear_caches()
+        self.clear_caches()
         for scales in self.both_scales():
             if device not in (scales.device, torch.device("meta")):
                 scales.fit(scales.length, device)
@@ -219,6 +230,14 @@ class ModuleScaling:
             trains = trains or (region is not None and region.training)
             self._undecided = not trains
         return trains
+
+    def _make_stale(self, region: Region | None) -> None:
+        for scales in self.both_scales():
+            if region is not None and not scales.stale:
+                region.span.undo.append(partial(setattr, scales, "stale", False))
+            if scales.waiting:  # That update is of an older step, and must not make them fresh.
+                scales.touched.clear()
+            scales.stale = True
 
     def _calibrating(self, recipe: DelayedScaling, device: torch.device, region: Region | None) -> tuple[GemmPlan, ...]:
         self.move(device)
@@ -297,11 +316,6 @@ class ModuleScaling:
         device = torch.device("cpu") if device.type == "meta" else device
         self.meta["scaling_fwd"], self.meta["scaling_bwd"] = (Scales(n, length, device) for n in self._slot_counts())
         return self.both_scales()
-
-    def _clear_caches(self) -> None:
-        """In place, because an autograd graph that is still alive refers to them."""
-        for cache in self._caches:
-            cache.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the scales and nothing of past calls. Their recipe may hold a function that cannot be pickled."""

@@ -1,0 +1,166 @@
+"""A replay runs no Python of the module's, and must still keep the rules that eager calls keep on the host."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from modules.running import BF16, RECIPES, assert_equal, build, noise_like, scaling_state
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ottava
+from harness import graphs
+
+pytestmark = pytest.mark.filterwarnings("ignore:FP8 on the CPU")
+in_another_recipe = pytest.mark.filterwarnings("ignore:.*the FP8 recipe in force")
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch, device):
+    if device.type == "cpu":
+        graphs.pose(monkeypatch)
+    calls, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(graph) or replay(graph))
+    return calls
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(32, 128).to(device, BF16).requires_grad_()
+
+
+@pytest.fixture
+def linear(device):
+    return build("Linear", 128, 128, device, BF16)
+
+
+def settings(mode):
+    return {"enabled": mode != "plain", "recipe": RECIPES[mode][0]}
+
+
+def graphed(module, mode, *args, **options):
+    return ottava.make_graphed_callables(module, args, **settings(mode), **options)
+
+
+def step(function, x, mode, **call):
+    x = x.detach().requires_grad_()
+    with ottava.autocast(**settings(mode)):
+        y = function(x, **call)
+    y.backward(noise_like(y))
+    return y.detach().clone(), x.grad
+
+
+@pytest.mark.parametrize("mode", RECIPES)
+def test_replays_equal_eager_steps(device, x, mode, replays):
+    eager = build("LayerNormMLP", 128, 256, device, BF16)
+    module = graphed(copy.deepcopy(eager), mode, x)
+    for size in (1, 3, 2):
+        assert_equal(step(module, size * x, mode), step(eager, size * x, mode))
+        assert_equal(scaling_state(module), scaling_state(eager))
+    assert len(replays) == 2 * (2 if mode == "delayed" else 3)
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_main_grad_is_kept_by_the_capture_and_overwritten_by_a_first_microbatch(device, x, marked, replays):
+    eager = build("Linear", 128, 128, device, BF16, fuse_wgrad_accumulation=True)
+    module = copy.deepcopy(eager)
+    for weight in (eager.weight, module.weight):
+        weight.main_grad = torch.ones(128, 128, device=device)
+        vars(weight).update({"grad_added_to_main_grad": False} if marked else {})
+    graphed(module, "current", x, sample_kwargs={"is_first_microbatch": True})
+    assert not getattr(module.weight, "grad_added_to_main_grad", False)
+    for first in (False, True, False, True):
+        for each in (eager, module):
+            step(each, x, "current", is_first_microbatch=first)
+        assert_equal(module.weight.main_grad, eager.weight.main_grad)
+        assert getattr(module.weight, "grad_added_to_main_grad", False) == marked
+    assert len(replays) == 8
+
+    module.weight.main_grad = torch.zeros_like(module.weight.main_grad)
+    with pytest.warns(ottava.FallbackWarning, match="main_grad"):
+        step(module, x, "current")
+    assert_equal(module.weight.main_grad, eager.weight.main_grad)
+
+
+def test_an_eager_microbatch_after_a_replay_sees_the_new_weights(linear, x):
+    module = graphed(copy.deepcopy(linear), "current", x)
+    for _ in range(2):
+        found = []
+        for each in (module, linear):
+            each.weight.data *= 2
+            step(each, x, "current", is_first_microbatch=True)
+            with torch.no_grad(), ottava.autocast(**settings("current")):
+                found.append(each(x, is_first_microbatch=False))
+        assert_equal(*found)
+
+
+def test_a_kept_weight_is_not_captured(linear, x, replays):
+    module = graphed(copy.deepcopy(linear), "current", x, False)
+    for each in (module, linear):
+        each.weight.data *= 2
+    assert_equal(step(lambda x: module(x, False), x, "current"), step(linear, x, "current"))
+    assert replays
+
+
+@in_another_recipe
+def test_replays_in_another_precision_make_the_scales_stale_and_go_on(linear, x, replays):
+    module = copy.deepcopy(linear)
+    for each in (module, linear):
+        step(each, x, "delayed")
+    graphed(module, "plain", x)
+    for mode in ("delayed", "plain", "plain", "delayed"):
+        x = 10 * x
+        assert_equal(step(module, x, mode), step(linear, x, mode))
+        assert module.fp8 == linear.fp8
+    assert len(replays) == 4
+
+
+@pytest.mark.parametrize("mode", ["plain", "delayed"])
+@in_another_recipe
+def test_calibration_takes_effect(linear, x, mode):
+    module, recipe = graphed(copy.deepcopy(linear), mode, x, calibrating=True), RECIPES["delayed"][0]
+    for each in (module, linear):
+        step(each, x, "delayed")
+    with ottava.autocast(False, calibrating=True, recipe=recipe):
+        linear(50 * x)
+        with pytest.warns(ottava.FallbackWarning, match="calibrates"):
+            module(50 * x)
+    assert_equal(step(module, 50 * x, mode), step(linear, 50 * x, mode))
+    assert_equal(scaling_state(module), scaling_state(linear))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("mode", ["plain", "delayed"])
+def test_a_checkpoint_runs_without_the_graph_and_says_so(linear, x, mode, reentrant):
+    def checkpointed(module):
+        function = partial(checkpoint, lambda x: module(x).tanh(), use_reentrant=reentrant)
+        return [step(function, x, mode) for _ in range(2)]
+
+    module = graphed(copy.deepcopy(linear), mode, x)
+    with pytest.warns(ottava.FallbackWarning, match="checkpoint"):
+        assert_equal(checkpointed(module), checkpointed(linear))
+
+
+@pytest.mark.parametrize("again", [lambda module: module, nn.Sequential], ids=["itself", "its parent"])
+def test_a_graphed_module_can_be_captured_again(linear, x, again, replays):
+    module = graphed(again(graphed(copy.deepcopy(linear), "current", x)), "current", x)
+    replays.clear()
+    assert_equal(step(module, 2 * x, "current"), step(linear, 2 * x, "current"))
+    assert len(replays) == 2
+
+
+def test_the_mode_of_a_child_is_followed(linear, x):
+    model = graphed(nn.Sequential(linear, nn.Dropout(0.5)), "plain", x)
+    model[1].eval()
+    with pytest.warns(ottava.FallbackWarning, match="eval"):
+        assert_equal(model(x), linear(x))
+
+
+def test_enabled_may_be_a_list(linear, x, replays):
+    modules = [linear, copy.deepcopy(linear)]
+    ottava.make_graphed_callables(modules, [(x,), (x,)], enabled=[True, False], recipe=RECIPES["current"][0])
+    for module, mode in zip(modules, ("current", "plain"), strict=True):
+        step(module, x, mode)
+    assert [module.fp8 for module in modules] == [True, False]
+    assert len(replays) == 4
