@@ -120,8 +120,8 @@ class DelayedScaling(Recipe):
         super()._check()
         if not isinstance(self.margin, int | float) or not math.isfinite(self.margin) or abs(self.margin) > 100:
             raise ValueError(f"margin must be a number from -100 to 100, not {self.margin!r}")
-        if not isinstance(self.amax_history_len, int) or not 0 < self.amax_history_len <= 2**24:
-            raise ValueError(f"amax_history_len must be an integer from 1 to 2**24, not {self.amax_history_len!r}")
+        if not isinstance(self.amax_history_len, int) or not 0 < self.amax_history_len <= 2**20:
+            raise ValueError(f"amax_history_len must be an integer from 1 to 2**20, not {self.amax_history_len!r}")
         if self.amax_compute_algo not in ("max", "most_recent") and not callable(self.amax_compute_algo):
             raise ValueError(
                 f"amax_compute_algo must be 'max', 'most_recent' or callable, not {self.amax_compute_algo!r}"

@@ -238,7 +238,7 @@ def test_the_trainer(causal_lm, tmp_path):
     assert trainer.state.log_history[-2]["loss"] == pytest.approx(losses[-1], rel=0.02)
 
 
-@pytest.mark.parametrize("part", ["model", "model.layers"])
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp.down_proj"])
 def test_fp8_weights_in_a_part_of_a_model_get_a_warning_about_saving(causal_lm, part):
     with pytest.warns(UserWarning, match="Convert the whole model"):
         convert(causal_lm().get_submodule(part), fp8_weights=True)
@@ -259,3 +259,10 @@ def test_an_input_keeps_its_keyword(causal_lm, kind, name, keyword):
     assert name in convert(model).converted
     module = model.get_submodule(name)
     assert torch.equal(module(**{keyword: x}), module(x))
+
+
+def test_a_converted_norm_takes_a_nested_tensor():
+    norm, x = torch.nn.LayerNorm(64), torch.nested.as_nested_tensor(list(torch.randn(2, 3, 64)), layout=torch.jagged)
+    expected = norm(x).values()
+    assert convert(norm).converted
+    assert torch.equal(norm(x).values(), expected)

@@ -75,6 +75,22 @@ def test_a_frozen_weight_keeps_nothing_that_grows_with_tokens():
     assert saved_bytes(module, few, "current") == saved_bytes(module, many, "current")
 
 
+@pytest.mark.parametrize("inner", [256, 250])
+@pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
+def test_lean_keeps_no_more_after_a_module_that_drops_its_output(inner):
+    modules = [build(kind, 64, inner, dtype=BF16) for kind in ("LayerNormMLP", "LayerNormLinear")]
+    modules.append(torch.nn.Sequential(build("LayerNorm", dtype=BF16), build("Linear", 64, inner, dtype=BF16)))
+    for module in modules:
+        x = torch.randn(512, 64, dtype=BF16)
+        assert saved_bytes(module, x, "current-lean") <= saved_bytes(module, x, "current")
+
+
+def test_lean_keeps_no_copy_of_an_original_input():
+    x = torch.randn(512, 64, dtype=BF16)
+    usual, original = (build("Linear", dtype=BF16, save_original_input=flag) for flag in (False, True))
+    assert saved_bytes(usual, x, "current-lean") - saved_bytes(original, x, "current-lean") == x.numel()
+
+
 @pytest.mark.parametrize("mode", ["plain", "delayed", "current", "block"])
 def test_lean_keeps_less(mode):
     layer, x = build("TransformerLayer", 128, 512, dtype=BF16, fuse_qkv_params=True), torch.randn(16, 16, 128).to(BF16)
@@ -113,7 +129,7 @@ def test_an_output_can_be_changed_in_place(kind, mode, width, deterministic, mon
 @pytest.mark.parametrize("mode", ["plain", "current-lean"])
 @pytest.mark.parametrize("changed", ["input", "weight"])
 def test_changing_what_backward_needs_raises(changed, mode):
-    module, x = build("Linear"), torch.randn(5, 64, requires_grad=True)
+    module, x = build("Linear", save_original_input=True), torch.randn(5, 64, requires_grad=True)
     with region(mode):
         y = module(x)
     (x if changed == "input" else module.weight).detach().add_(1)

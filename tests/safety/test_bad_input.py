@@ -170,9 +170,11 @@ def test_an_inner_region_that_fails_records_nothing_when_the_outer_goes_on():
         (lambda: build("TransformerLayer", 32)((X,)), "hidden_states must be a tensor, not tuple"),
         (lambda: build("TransformerLayer", 32)(X.float(), rotary_pos_emb=3), "rotary_pos_emb"),
         (lambda: build("Linear", 32)(inp=X[0].to_sparse()), "inp must be a dense tensor"),
+        (lambda: build("Linear", 32)(None), "inp must be a tensor"),
+        (lambda: ottava.DotProductAttention(1, 32)(X[:, :, None], *[X[:, :, None].to_sparse()] * 2), "key_layer"),
         (lambda: ottava.autocast(amax_reduction_group="dp"), "amax_reduction_group"),
         (lambda: ottava.autocast(recipe=Recipe()).__enter__(), "only the base"),
-        (lambda: DelayedScaling(amax_history_len=2**40), "amax_history_len"),
+        (lambda: DelayedScaling(amax_history_len=2**21), "amax_history_len"),
     ],
 )
 def test_an_argument_of_the_wrong_kind_is_named(mistake, match):

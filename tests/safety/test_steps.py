@@ -187,22 +187,33 @@ def test_loading_weights_alone_drops_the_scales(kind):
         assert_near({"output": forward(model, x, "delayed") - x}, {"output": new(x) - x})
 
 
-def test_resetting_the_parameters_drops_the_scales():
-    module, x = build("Linear", 32, 32), batch()
+def test_loading_one_layer_of_a_fused_mlp_drops_its_scales():
+    mlp, x = copy.deepcopy(make("converted", "delayed").mlp), batch()
+    weight = mlp.up_proj.weight.detach().clone()
+    mlp.up_proj.weight.data /= 1000
+    step(mlp, x, "delayed")
+    mlp.up_proj.load_state_dict({"weight": weight})
+    assert_near({"output": forward(mlp, x, "delayed")}, {"output": forward(mlp, x, "plain")})
+
+
+@pytest.mark.parametrize("kind", ["layer", "converted"])
+def test_resetting_the_parameters_drops_the_scales(kind):
+    module, x = build("Linear", 32, 32) if kind == "layer" else make(kind, "delayed").mixer.o_proj, batch()
     module.weight.data /= 1000
     step(module, x, "delayed")
     module.reset_parameters()
-    assert_near({"output": forward(module, x, "delayed")}, {"output": module(x)})
+    assert_near({"output": forward(module, x, "delayed")}, {"output": forward(module, x, "plain")})
 
 
+@pytest.mark.parametrize("last", [0.7, 0.01])
 @pytest.mark.parametrize("formats", ["HYBRID E4M3", "E4M3 E4M3", "HYBRID HYBRID"])
-def test_the_format_may_change_across_a_checkpoint(formats):
+def test_the_format_may_change_across_a_checkpoint(formats, last):
     def steps(module, name, size):
         def run(module, x, _):
             with ottava.autocast(recipe=DelayedScaling(fp8_format=Format[name]), emulate=True):
                 return module(x)
 
-        return [step(module, x, None, factor * grad, run) for factor in (size, 0.7)]
+        return [step(module, x, None, factor * grad, run) for factor in (size, last)]
 
     (before, after), x, grad = formats.split(), batch(), batch()
     module, loaded = build("Linear", 32, 32), build("Linear", 32, 32)

@@ -67,7 +67,7 @@ def forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tupl
     source, norm = steps.as_matrix(x), steps.norm_of(spec.norm, gamma, beta)
     bias1, bias2 = (None if bias is None else bias.contiguous() for bias in (bias1, bias2))
 
-    a, kept_input, stats = steps.input_rows(ops, fc1, source, norm, needs.weight1 is not None, lean)
+    a, kept_input, stats = steps.input_rows(ops, fc1, source, norm, needs.weight1 is not None, lean and bool(norm))
     b, kept_weight1 = weights.weight_rows(ops, fc1, weight1, source, needs.before_fc1, spec.lean_weights)
     want = Want(fc2.input, columns=needs.weight2 is not None and not (lean and needs.before_fc2))
     keep = "nothing" if not needs.before_fc2 else "compressed" if lean and fc2.input is not None else "plain"

@@ -136,9 +136,8 @@ def spec_of(
     gamma_grad, beta_grad, bias_grad = steps.gradient_dtypes(gamma, beta, bias)
     needs = _Gradients(x_grad, gamma_grad, beta_grad, weights.gradient_dtype(plan.gemms[0], *parts), bias_grad)
     lean_weight, transposed = plan.lean or plan.sharded, len(parts) == 1 and weights.is_transposed(parts[0])
-    return Spec(
-        ops, small, plan.lean, lean_weight, needs, options, temporary, transposed, dropout, heads, rotates_pairs
-    )
+    lean = plan.lean and (norm is not None or (plan.input_is_kept and not temporary))
+    return Spec(ops, small, lean, lean_weight, needs, options, temporary, transposed, dropout, heads, rotates_pairs)
 
 
 def call(

@@ -82,7 +82,7 @@ def kept_columns(cast: Cast | None, kept: Kept) -> Matrix | None:
 def input_rows(
     ops: Ops, plan: GemmPlan, x: Tensor, norm: Norm | None, for_wgrad: bool, lean: bool
 ) -> tuple[Matrix, Kept, Tensor | None]:
-    """A block's first operand, what is kept of it, and the norm's statistics."""
+    """A block's first operand, what is kept of it, and the norm's statistics. If `lean`, that is `x` alone."""
     columns = for_wgrad and not lean
     if norm is None:
         shared, cast = plan.shared, plan.input

@@ -55,6 +55,13 @@ def _subclass(mixin: Any, original: Any) -> Any:
             return mixin.forward(self, *args, **kwargs)
 
         attributes["forward"] = forward
+    if issubclass(mixin, _WithGemms) and hasattr(original, "reset_parameters"):
+
+        def reset_parameters(self: Any, *args: Any, **kwargs: Any) -> None:
+            original.reset_parameters(self, *args, **kwargs)
+            self._forget_scales()
+
+        attributes["reset_parameters"] = reset_parameters
     return type(original.__name__, (mixin, original), attributes)
 
 
@@ -85,6 +92,7 @@ def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
 
 class _WithGemms(Converted, Scaled):
     _own_region: autocast | None
+    _fused_scaling: ModuleScaling | None = None  # That of the MLP which runs this layer's GEMM.
     _casts_input = True
 
     def _region(self) -> AbstractContextManager[None]:
@@ -100,7 +108,11 @@ class _WithGemms(Converted, Scaled):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)
         if any(key.startswith(prefix) for key in state_dict):
-            self._scaling.forget()
+            self._forget_scales()
+
+    def _forget_scales(self) -> None:
+        for scaling in filter(None, (self._scaling, self._fused_scaling)):
+            scaling.forget()
 
 
 class ConvertedLinear(_WithGemms):
@@ -205,7 +217,7 @@ class ConvertedNorm(Converted):
 
     def forward(self, x: Tensor) -> Tensor:
         # The compiler fuses a norm with its neighbours. And each kind has its own rule for mixed dtypes.
-        if torch.compiler.is_compiling() or x.dtype != self.weight.dtype:
+        if torch.compiler.is_compiling() or x.dtype != self.weight.dtype or x.is_nested:
             return self._original.forward(self, x)
         weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
         checks.shaped("bias", bias, len(weight))

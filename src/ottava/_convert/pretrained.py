@@ -1,5 +1,6 @@
 """`save_pretrained` for a model with FP8 weights. Left alone, `from_pretrained` would take their bytes for values."""
 
+import sys
 import warnings
 import weakref
 from typing import Any
@@ -20,7 +21,9 @@ def mend_saving(root: nn.Module) -> None:
     for model in models:
         vars(model)["save_pretrained"] = _SavePretrained(model)
     is_theirs = any(type(module).__module__.startswith("transformers.") for module in modules)
-    if is_theirs and all(model.base_model is model and not model.can_generate() for model in models):
+    may_be_theirs = is_theirs or (recognize.is_linear(root) and "transformers" in sys.modules)
+    is_whole = any(model.base_model is not model or model.can_generate() for model in models)
+    if may_be_theirs and not is_whole and any(isinstance(weight, Fp8Weight) for weight in root.parameters()):
         warnings.warn(
             "If this is a part of a larger Hugging Face model, that model's save_pretrained will write FP8 weights "
             "that load wrongly. Convert the whole model, and choose its parts with include=.",

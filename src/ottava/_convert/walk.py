@@ -136,6 +136,7 @@ def _convert_layers(
             _width=features(layer)[1],
             _transposed=transposed,
             _shared=shared.get(readers[name]),
+            _fused_scaling=None,
             **scaling(1, settings),
         )
         account.converted[name] = text
@@ -157,6 +158,8 @@ def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -
         account.left[name] = "not fused: it does not compute a gated MLP that Ottava has"
     else:
         become(module, ConvertedMLP, _activation=activation, _act_kind=type(module.act_fn), **scaling(2, settings))
+        for child in recognize.MLP_LAYERS:
+            getattr(module, child)._fused_scaling = module._scaling
         account.converted[name] = "fused gated MLP in FP8"
         account.converted.update(dict.fromkeys(children, "FP8, as part of its MLP"))
         return

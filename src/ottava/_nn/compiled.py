@@ -59,10 +59,11 @@ def one_operator(forward: _F) -> _F:
     """An argument that a graph cannot hold, such as a KV cache, breaks the graph instead."""
     name, code = f"{forward.__module__}.{forward.__qualname__}", forward.__code__
     positional = code.co_varnames[1 : code.co_argcount]
+    needs_first = len(forward.__defaults__ or ()) < len(positional)
     operators.FORWARDS[name] = forward
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (first := args[0] if args else kwargs.get(positional[0])) is not None:
+        if (first := args[0] if args else kwargs.get(positional[0])) is not None or (args and needs_first):
             checks.dense(positional[0], first)
         if not torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)

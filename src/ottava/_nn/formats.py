@@ -40,5 +40,6 @@ def check_tensor(name: str, x: object, device: torch.device, *dtypes: torch.dtyp
     if not isinstance(x, Tensor) or x.dtype not in dtypes:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
+    checks.dense(name, x)
     if x.device != device:
         raise RuntimeError(f"The input is on {device}, but {name} is on {x.device}")

@@ -135,6 +135,8 @@ def _parts(split: Split, rows: int) -> dict[str, int]:
 class Linear(Projection):
     """`x @ weight.T + bias`, in FP8 inside `autocast`."""
 
+    save_original_input = False
+
     def __init__(
         self,
         in_features: int,
@@ -168,10 +170,14 @@ class Linear(Projection):
         self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self.parallel_mode = parallel_mode
         checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
-        self.rng_tracker_name = rng_tracker_name
+        self.rng_tracker_name, self.save_original_input = rng_tracker_name, bool(save_original_input)
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
         )
+
+    def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
+        plan = super()._plan(x, weight, is_first_microbatch)
+        return plan._replace(input_is_kept=True) if plan.lean and self.save_original_input else plan
 
 
 class LayerNormLinear(Projection):

@@ -144,6 +144,7 @@ class MultiheadAttention(Parallel, Editioned, Composite):
             first = Linear(hidden_size, sum(rows.values()), init_method=init_method, parameters_split=split, **shared)
         self._first = (("qkv", "layernorm_qkv"), ("query_layer", "layernorm_query"))[cross][bool(input_layernorm)]
         self.add_module(self._first, first)
+        shared["save_original_input"] = True  # Attention keeps its output, and all layers share the encoder's.
         if cross:
             split = None if fuse_qkv_params else key_value
             self.key_value = Linear(

@@ -33,7 +33,7 @@ _NEED_BLOCKS = (
 _OF_CONSTRUCTOR = "self_attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"
 _OF_MASKS = "alibi_slopes", "attention_mask", "cu_seqlens_q", "cu_seqlens_q_padded"
 _SHAPE_ATTENTION = _OF_CONSTRUCTOR + _OF_MASKS
-_flags = attrgetter("lean", "emulate", "sharded")
+_flags = attrgetter("lean", "emulate", "sharded", "input_is_kept")
 _kind = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
 

@@ -97,3 +97,4 @@ class Plan(NamedTuple):
     lean: bool = False
     emulate: bool = False
     sharded: bool = False  # FSDP frees the whole weights after the call, so no copy of them may be kept.
+    input_is_kept: bool = False  # By something else, so that it costs no memory to keep it in place of its FP8 copy.

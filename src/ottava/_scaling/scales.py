@@ -30,7 +30,7 @@ class Scales:
         self.warmed_elsewhere = False  # Other ranks' amaxes may have warmed it since `cold` was last read back.
         self.waiting: Due | None = None  # An update that waits for the amaxes of the other ranks.
         self.fp8_max: float | None = None  # That of the last update, if it is known.
-        self._loaded_top = 0.0  # The most to which loaded scales take their newest amaxes.
+        self._loaded_tops = 0.0, 0.0  # The most to which loaded scales take their newest amaxes, and any of them.
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
 
     @property
@@ -59,7 +59,8 @@ class Scales:
         """Whether they were made for this format. No format is saved, but E5M2's scales overshoot E4M3 by far."""
         if self.fp8_max is not None:
             return self.fp8_max == how.fp8_max
-        return self._loaded_top <= 2 * how.limit or how.has_callbacks
+        newest, largest = self._loaded_tops
+        return (largest if how.recipe.amax_compute_algo == "max" else newest) <= 2 * how.limit or how.has_callbacks
 
     def fit(self, length: int, device: torch.device) -> None:
         """Move to `device`, and keep the newest amaxes that fit in `length` rows."""
@@ -82,7 +83,9 @@ class Scales:
             self._adopt(scale, history, self.device)
         warm = ((history[1:] > 0).any(0) | (scale != 1)) & (scale != 1).any()
         self.cold = {slot for slot, is_warm in enumerate(warm.tolist()) if not is_warm}
-        self.stale, self.fp8_max, self._loaded_top = False, None, float((scale * history[-1]).max())
+        self.stale, self.fp8_max = False, None
+        tops = (scale * history).nan_to_num(0.0, 0.0, 0.0).amax(1).tolist()
+        self._loaded_tops = tops[-1], max(tops[1:] or tops)
         self.calibrated = not warm.any() and bool((history[0] > 0).any())
 
     def _adopt(self, scale: Tensor, history: Tensor, device: torch.device) -> None:
@@ -94,11 +97,11 @@ class Scales:
         self.length, self.device = len(history), self._scale.device
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated, self._loaded_top
+        return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated, self._loaded_tops
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        state += (False, 0.0)[len(state) - 5 :]  # Older pickles lack these.
-        scale, history, cold, self.stale, self.fp8_max, self.calibrated, self._loaded_top = state
+        state += (False, (0.0, 0.0))[len(state) - 5 :]  # Older pickles lack these.
+        scale, history, cold, self.stale, self.fp8_max, self.calibrated, self._loaded_tops = state
         self.cold, self.touched, self.waiting = set(cold), set(), None
         self.group, self.warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)
