@@ -93,6 +93,19 @@ def test_training_over_nccl(wrapper):
     on_ranks(min(torch.cuda.device_count(), 2), like_one_process, wrapper, "cuda", backend="nccl")
 
 
+def one_rank_is_empty(rank, wrapper):
+    batches, model = torch.randn(3, 2, 8, 32), stack()
+    expected = train(copy.deepcopy(model), batches, LOCAL)
+    model = DistributedDataParallel(model) if wrapper == "ddp" else sharded(model)
+    found = train(model, batches[:, :0] if rank else batches, SHARED, dist.get_world_size())
+    assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_rank_with_no_tokens_adds_nothing(wrapper):
+    on_ranks(2, one_rank_is_empty, wrapper)
+
+
 def exact_scales(rank):
     """Magnitudes are far apart. Rank 1 skips a layer on the first step, and has no tokens on the second."""
     layers = nn.ModuleList(build("Linear", 16, 16) for _ in range(2))
