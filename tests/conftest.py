@@ -45,3 +45,13 @@ def kernel_device(device, monkeypatch):
         importlib.import_module("harness.gluon")
         posing.pose_as(monkeypatch, capability=90, processors=2, load=interpreter.load)
     return device
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The CUDA graphs that have been replayed. With no GPU, a recorder of operators stands in for them."""
+    if not HAS_GPU:
+        importlib.import_module("harness.graphs").pose(monkeypatch)
+    graphs, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(graph) or replay(graph))
+    return graphs

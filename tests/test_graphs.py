@@ -43,13 +43,6 @@ def train(model, recipe, steps=4, microbatches=2):
     return seen, model.state_dict()
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    calls, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (calls.append(graph), replay(graph))[1])
-    return calls
-
-
 @gpu
 @pytest.mark.parametrize("recipe", [None, DELAYED, Float8CurrentScaling(), Float8BlockScaling()])
 def test_graphed_training_equals_eager(recipe, replays):

@@ -10,19 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ottava
-from harness import graphs
 
-pytestmark = pytest.mark.filterwarnings("ignore:FP8 on the CPU")
+pytestmark = [pytest.mark.usefixtures("replays"), pytest.mark.filterwarnings("ignore:FP8 on the CPU")]
 in_another_recipe = pytest.mark.filterwarnings("ignore:.*the FP8 recipe in force")
-
-
-@pytest.fixture(autouse=True)
-def replays(monkeypatch, device):
-    if device.type == "cpu":
-        graphs.pose(monkeypatch)
-    calls, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(graph) or replay(graph))
-    return calls
 
 
 @pytest.fixture

@@ -12,13 +12,6 @@ from safety.subjects import every_recipe, forward, on_device, step
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::ottava.FallbackWarning")]
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    graphs, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(graph) or replay(graph))
-    return graphs
-
-
 def sample(device):
     return torch.randn(48, 2, 128).to(device, BF16).requires_grad_()
 

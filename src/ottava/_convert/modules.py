@@ -111,8 +111,9 @@ class _WithGemms(Converted, Scaled):
             self._forget_scales()
 
     def _forget_scales(self) -> None:
-        for scaling in filter(None, (self._scaling, self._fused_scaling)):
-            scaling.forget()
+        self._scaling.forget()
+        if self._fused_scaling is not None:
+            self._fused_scaling.forget()
 
 
 class ConvertedLinear(_WithGemms):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava import _device, _torch_internals
+from ottava._nn.base import GemmModule
 from ottava._nn.scaled import Scaled
 from ottava._scaling.scales import Scales
 from ottava._scaling.state import ModuleScaling
@@ -31,8 +32,7 @@ def scales_in(function: Callable[..., Any]) -> list[Scales]:
 
 def accumulating_weights(function: Callable[..., Any]) -> list[Any]:
     """Those whose gradient goes into their `main_grad`."""
-    modules = (module for module in modules_of(function) if isinstance(module, Scaled))
-    owners = (module for module in modules if getattr(module, "fuse_wgrad_accumulation", False))
+    owners = (m for m in modules_of(function) if isinstance(m, GemmModule) and m.fuse_wgrad_accumulation)
     weights = (p for owner in owners for p in owner.parameters(recurse=False) if p.ndim == 2 and p.requires_grad)
     return [weight for weight in weights if isinstance(getattr(weight, "main_grad", None), Tensor)]
 

@@ -41,10 +41,6 @@ class Latest(NamedTuple):
     device: torch.device
     tokens: int
 
-    @property
-    def is_delayed(self) -> bool:
-        return isinstance(self.recipe, DelayedScaling)
-
 
 class _Steady(NamedTuple):
     """The plan of a module's latest call, if that was a training step with delayed scales that all had a history."""
@@ -140,7 +136,7 @@ class ModuleScaling:
         """A CUDA graph repeats the training call that was `captured`, with weights that it quantizes itself."""
         self.latest = captured
         self.clear_caches()
-        if not captured.is_delayed:
+        if captured.recipe is None or not captured.recipe.delayed():
             self._make_stale(current_region())
 
     def clear_caches(self) -> None:
