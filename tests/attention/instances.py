@@ -11,7 +11,6 @@ from attention.explicit import padding, totals
 
 import ottava
 from harness.instances import describe, record
-from ottava._kernels.launch import Signature
 from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
 
@@ -69,6 +68,5 @@ if __name__ == "__main__":
     for workload in sys.argv[2:]:
         for kernel, options, arguments in launches(chip, workload):
             compiled = kernel.compile(chip, options, arguments)
-            facts = {"workload": workload, "passed": len(Signature(arguments).formats) + 2}
-            facts["tensor_memory"] = getattr(compiled.metadata, "tmem_size", 0) or 0
-            print(json.dumps(describe(compiled) | facts), flush=True)
+            facts = {"workload": workload, "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0}
+            print(json.dumps(describe(compiled, arguments) | facts), flush=True)

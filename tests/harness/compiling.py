@@ -29,4 +29,5 @@ def compiled_to_fit(module, capability, *arguments):
         assert instance["shared"] <= SHARED_KIB[capability] * 1024, instance
         assert instance["parameters"] == instance["passed"], instance
         assert instance["scratch"] == 0, instance
+        assert instance["early"] == instance["waits first"], instance
     return instances

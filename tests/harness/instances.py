@@ -96,13 +96,18 @@ def record(capability, run, processors=1):
     return instances
 
 
-def describe(compiled):
+def describe(compiled, arguments):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    early = dict(zip(compiled.src.fn.arg_names, arguments, strict=True)).get("EARLY", False)
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red|cp)\.[\w.:]*global|\bbra\b", compiled.asm["ptx"])[0]
     return {
+        "early": early,
+        "waits first": first == "griddepcontrol.wait",
+        "passed": len(Signature(arguments).formats) + 2,
         "name": compiled.metadata.name,
         "shared": compiled.metadata.shared,
         "scratch": compiled.metadata.global_scratch_size,
@@ -116,5 +121,4 @@ def describe(compiled):
 if __name__ == "__main__":
     chip = int(sys.argv[1])
     for kernel, options, arguments in record(chip, lambda: workload(chip)):
-        facts = describe(kernel.compile(chip, options, arguments))
-        print(json.dumps(facts | {"passed": len(Signature(arguments).formats) + 2}), flush=True)
+        print(json.dumps(describe(kernel.compile(chip, options, arguments), arguments)), flush=True)

@@ -57,6 +57,8 @@ class _Results(list):
 
 
 def _inline_asm(self, text, constraints, operands, *options):
+    if text.startswith(("griddepcontrol", "prefetch")):
+        return _Results([TensorHandle(np.zeros(operands[0].data.shape if operands else 1, np.int32), tl.int32)])
     if "cvt.rn.satfinite" in text:
         rounded = _convert(self, operands[0], tl.float8e4nv if "e4m3" in text else tl.float8e5)
         return _Results([TensorHandle(rounded.data, tl.uint8)])

@@ -13,8 +13,9 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
-_LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes.
+_LAUNCH_CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
 _STREAM_WORD = 4  # Where that has the stream, in units of 8 bytes.
+_EARLY_START = (c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization is allowed.
 _KERNEL_NODE = "Q7I4xQ24x"  # CUDA_KERNEL_NODE_PARAMS_v2: function, grid, block, shared bytes, arguments.
 _TENSOR_MAP_BYTES = 128
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
@@ -49,6 +50,12 @@ def _call_on(device: int, doing: str, function: Any, *arguments: Any) -> None:
         library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
+def _captures_early_starts() -> bool:
+    version = c_int()
+    _check(library().cuDriverGetVersion(byref(version)), "reading the driver's version")
+    return version.value >= 12030
+
+
 def pointer_indices(formats: Sequence[str]) -> list[int]:
     return [index for index, code in enumerate(formats) if code in (POINTER, TENSOR_MAP)]
 
@@ -56,13 +63,23 @@ def pointer_indices(formats: Sequence[str]) -> list[int]:
 class Function:
     """A kernel loaded on one device. `formats` has the `struct` code of each of its parameters."""
 
-    def __init__(self, device: int, name: str, cubin: bytes, threads: int, shared: int, formats: Sequence[str]) -> None:
+    def __init__(
+        self,
+        device: int,
+        name: str,
+        cubin: bytes,
+        threads: int,
+        shared: int,
+        formats: Sequence[str],
+        early: bool = False,
+    ) -> None:
         cuda, doing = library(), f"loading {name}"
         module, handle = c_void_p(), c_void_p()
         _call_on(device, doing, cuda.cuModuleLoadData, byref(module), cubin)
         _call_on(device, doing, cuda.cuModuleGetFunction, byref(handle), module, name.encode())
         _call_on(device, doing, cuda.cuFuncSetAttribute, handle, _MAX_DYNAMIC_SHARED_BYTES, shared)
         self._device, self._doing, self._threads, self._shared = device, f"launching {name}", threads, shared
+        self._attributes = (ctypes.addressof(_EARLY_START), 1) if early and _captures_early_starts() else (0, 0)
 
         # One buffer holds the launch configuration and every argument, so that a launch fills it with one call.
         layout, self._offsets = _LAUNCH_CONFIG, []
@@ -96,7 +113,9 @@ class Function:
         return buffer, table, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, table, None)
 
     def _fill(self, buffer: Any, programs: int, stream: int, arguments: list[Any]) -> None:
-        self._struct.pack_into(buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *arguments)
+        self._struct.pack_into(
+            buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *self._attributes, *arguments
+        )
 
     def _recover(self, status: int, launch: Callable[[], int]) -> None:
         if status == _INVALID_CONTEXT:

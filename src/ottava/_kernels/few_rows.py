@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ottava._kernels.early import await_previous, prefetch_rows
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, no_peaks, open_sink
@@ -74,13 +75,18 @@ def few_rows_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`a [tokens, depth]` times `b [width, depth]` transposed. For `gate`, `width` is that of one half of `b`."""
     down = tl.cdiv(tokens, ROWS)
     at = window_at(tl.program_id(0) % down * ROWS, tl.program_id(0) // down * COLUMNS, tokens, width, ROWS, COLUMNS)
-    descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
     weights = (b,)
     if steps.kind == "gate":
         weights = (b, b + width.to(tl.int64) * depth)
+    if EARLY:
+        for index in tl.static_range(len(weights)):
+            prefetch_rows(weights[index] + tl.minimum(at.columns, width - 1).to(tl.int64) * depth, depth)
+    await_previous(EARLY)
+    descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
     tiles = [product * descale for product in _products(a, weights, at, depth, STEP, PARTS)]
     close_sink(sink, finish(steps, sink, at, tiles, fetched, open_sink(sink), no_peaks(at)))

@@ -117,6 +117,11 @@ def destination(device: int) -> tuple[int, bool]:
     return _torch_internals.raw_stream(device), _torch_internals.current_device() == device
 
 
+def can_start_early(device: int) -> bool:
+    """Whether a kernel's argument `EARLY` may be true. See `early.py`."""
+    return _device.chip(device).capability >= 90
+
+
 class Kernel:
     """A Triton or Gluon kernel over a one-dimensional grid."""
 
@@ -183,9 +188,9 @@ class Kernel:
         debug = not triton.knobs.compilation.disable_line_info
         code = installed.find(instance) or cache.obtain(instance, debug, lambda: self.build(instance))
         formats = [*signature.formats, driver.POINTER, driver.POINTER]
-        return _Instance(
-            driver.Function(device, code.kernel, code.cubin, code.threads, code.shared, formats), code.boxes
-        )
+        early = dict(zip(self.jit.arg_names, arguments, strict=True)).get("EARLY", False)
+        function = driver.Function(device, code.kernel, code.cubin, code.threads, code.shared, formats, early)
+        return _Instance(function, code.boxes)
 
 
 def _flatten(arguments: Iterable[Any], kinds: list[Any], values: list[Any], tiles: list[tuple[int, Tensor]]) -> None:

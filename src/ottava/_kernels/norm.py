@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ottava._kernels.early import admit_next, await_previous
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
 from ottava._kernels.sums import add_up
@@ -60,8 +61,11 @@ def normalize_kernel(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each program holds whole rows, too few to transpose well; `renormalize_kernel` makes the columns."""
+    await_previous(EARLY)
+    admit_next(EARLY)
     at = window_at(tl.program_id(0) * ROWS, 0, tokens, width, ROWS, COLUMNS)
     rows = at.rows
     x, parameters = get(source, at).to(tl.float32), _parameters(norm, at)

@@ -22,6 +22,7 @@ from ottava._kernels.attention.scores import (
     unit,
 )
 from ottava._kernels.attention.sequences import Rows, Span, clamp, flat_index, get, is_real, put, put_real
+from ottava._kernels.early import await_previous
 from ottava._kernels.launch import Kernel
 
 _LOWEST = tl.constexpr(-3e38)  # A finite peak lets a row in which all is hidden pass without a NaN.
@@ -101,13 +102,20 @@ def attention_kernel(p: Problem, output: Rows, log_totals: tl.tensor, ROWS: tl.c
 
 @Kernel
 def decode_kernel(
-    p: Problem, output: Rows, log_totals: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
+    p: Problem,
+    output: Rows,
+    log_totals: tl.tensor,
+    splits: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each sequence has one query, so a tile's rows are the heads of a group, and `p.query` has them as its tokens.
 
     Each of `splits` programs takes a share of the keys. `output` is `[sequences * splits, groups, members, channels]`.
     With several splits it and `log_totals` are for `combine_kernel`.
     """
+    await_previous(EARLY)
     groups = p.heads // p.members
     group, part = tl.program_id(0) % groups, tl.program_id(0) // groups
     pair, split, members = pair_of(p, part // splits), part % splits, tl.arange(0, ROWS)
@@ -136,8 +144,10 @@ def combine_kernel(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The mean of one head's `parts` `[sequences, splits, heads, channels]`, each weighted by its softmax's total."""
+    await_previous(EARLY)
     program, split, channels = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     rows = (program // heads * splits + split) * heads + program % heads
     log_total = tl.load(log_totals + rows, split < splits, other=-INFINITY)

@@ -20,7 +20,7 @@ from ottava._kernels.attention.rotary import append_kernel, rotate_kernel
 from ottava._kernels.attention.scores import Broadcast, Problem
 from ottava._kernels.attention.sequences import Layout, Rows, measure_kernel
 from ottava._kernels.heads import Rotation
-from ottava._kernels.launch import Const, Count, Options, Stride
+from ottava._kernels.launch import Const, Count, Options, Stride, can_start_early
 from ottava._ops.fused import attention_tiles
 from ottava._ops.pattern import Gradients, Pattern, Side, token_major
 from ottava._records import Dropout, Rotary, ceil_div
@@ -52,14 +52,15 @@ def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: 
     # every length.
     splits = max(1, min(round(1 / crowd), ceil_div(key.shape[2], 2 * step), _MOST_SPLITS))
     output = parts = query.new_empty((batch, groups, p.members, channels))
-    log_totals = None
+    log_totals, early = None, can_start_early(device)
     if splits > 1:
         parts = query.new_empty((batch * splits, *output.shape[1:]), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
-    decode_kernel(device, batch * splits * groups, options, p, _rows(parts), log_totals, Count(splits), rows, step)
+    arguments = p, _rows(parts), log_totals, Count(splits), rows, step, early
+    decode_kernel(device, batch * splits * groups, options, *arguments)
     if splits > 1:
         sizes = Count(heads), Count(splits), p.value.channels, p.value.width, Const(_MOST_SPLITS)
-        combine_kernel(device, batch * heads, Options(), parts, log_totals, output, *sizes)
+        combine_kernel(device, batch * heads, Options(), parts, log_totals, output, *sizes, early)
     return output.view(batch, heads, 1, channels)
 
 
@@ -129,8 +130,9 @@ def append(
     rows = Const(1 if tokens == 1 else _ROTARY_ELEMENTS // max(x.width for x in tensors))
     programs = groups * (members + 2) * _slots(new, sequences, rows)
     counts = query.stride(1) // unit, query.stride(2) // unit, positions, sequences, groups, members
-    numbers = *map(Count, counts), rows
-    append_kernel(key.get_device(), programs, Options(1 if rows == 1 else 4), *tensors, new, cached, rotation, *numbers)
+    device = key.get_device()
+    numbers = *map(Count, counts), rows, can_start_early(device)
+    append_kernel(device, programs, Options(1 if rows == 1 else 4), *tensors, new, cached, rotation, *numbers)
     return new_query
 
 

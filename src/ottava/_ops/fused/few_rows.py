@@ -7,7 +7,7 @@ import torch
 from ottava import _device
 from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.few_rows import few_rows_kernel
-from ottava._kernels.launch import Const, Count, Options
+from ottava._kernels.launch import Const, Count, Options, can_start_early
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
 from ottava._records import FEW_ROWS, Chip, Matrix, ceil_div
@@ -43,7 +43,7 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     options = Options(tile.parts if tile.parts > 1 else 4, tile.stages)
     sizes = Count(tokens), width, depth, *map(Const, tile[:4])
     programs = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
-    few_rows_kernel(device, programs, options, a.data, b.data, b.scales, steps, sink, *sizes)
+    few_rows_kernel(device, programs, options, a.data, b.data, b.scales, steps, sink, *sizes, can_start_early(device))
 
 
 def _tile(tokens: int, width: int, halves: int, itemsize: int, chip: Chip) -> _Tile:

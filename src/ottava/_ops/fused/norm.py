@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava import _device
-from ottava._kernels.launch import Const, Count, Options
+from ottava._kernels.launch import Const, Count, Options, can_start_early
 from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, renormalize_kernel
 from ottava._kernels.sink import Sink
 from ottava._ops import twins
@@ -39,10 +39,12 @@ def normalize(x: Tensor, norm: Norm, want: Want) -> tuple[Forms, Tensor]:
         return renormalize(x, norm, stats, want), stats
     stats = torch.empty((2, aligned(tokens)), dtype=torch.float32, device=x.device)
     options, rows, columns = _row_tile(width, per_thread=32)
+    device = x.get_device()
+    early = want.cast is None and can_start_early(device)  # Decoding does not round its inputs.
 
     def launch(sink: Sink) -> None:
-        programs = ceil_div(tokens, rows)
-        normalize_kernel(x.get_device(), programs, options, x, norm, stats, sink, Count(tokens), width, rows, columns)
+        arguments = x, norm, stats, sink, Count(tokens), width, rows, columns, early
+        normalize_kernel(device, ceil_div(tokens, rows), options, *arguments)
 
     return produce(launch, rows, Result(tokens, width, x.dtype, x.device), want), stats
 
