@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ottava
+from ottava.recipe import DelayedScaling, Format
 
 pytestmark = [pytest.mark.usefixtures("replays"), pytest.mark.filterwarnings("ignore:FP8 on the CPU")]
 in_another_recipe = pytest.mark.filterwarnings("ignore:.*the FP8 recipe in force")
@@ -71,6 +72,15 @@ def test_main_grad_is_kept_by_the_capture_and_overwritten_by_a_first_microbatch(
     with pytest.warns(ottava.FallbackWarning, match="main_grad"):
         step(module, x, "current")
     assert_equal(module.weight.main_grad, eager.weight.main_grad)
+
+
+def test_a_first_microbatch_spares_a_layer_that_the_graph_does_not_run(device, x, replays):
+    module, module.head = (build("Linear", 128, 128, device, BF16, fuse_wgrad_accumulation=True) for _ in range(2))
+    for weight in (module.weight, module.head.weight):
+        weight.main_grad = torch.ones(128, 128, device=device)
+    step(graphed(module, "current", x), x, "current", is_first_microbatch=True)
+    assert replays
+    assert (module.head.weight.main_grad == 1).all()
 
 
 def test_an_eager_microbatch_after_a_replay_sees_the_new_weights(linear, x):
@@ -137,6 +147,24 @@ def test_a_graphed_module_can_be_captured_again(linear, x, again, replays):
     module = graphed(again(graphed(copy.deepcopy(linear), "current", x)), "current", x)
     replays.clear()
     assert_equal(step(module, 2 * x, "current"), step(linear, 2 * x, "current"))
+    assert len(replays) == 2
+
+
+def test_the_parent_of_a_graphed_module_waits_for_its_scales(linear, x):
+    module = graphed(nn.Sequential(graphed(copy.deepcopy(linear), "delayed", x)), "delayed", x)
+    for _ in range(3):
+        assert_equal(step(module, 1e-4 * x, "delayed"), step(linear, 1e-4 * x, "delayed"))
+
+
+def test_loaded_scales_of_another_format_are_not_replayed(linear, x, monkeypatch, replays):
+    trained = copy.deepcopy(linear)
+    step(trained, x, "delayed")
+    monkeypatch.setitem(RECIPES, "E4M3", (DelayedScaling(amax_history_len=4, fp8_format=Format.E4M3), None))
+    module = graphed(copy.deepcopy(linear), "E4M3", x)
+    for each in (module, linear):
+        each.load_state_dict(trained.state_dict())
+    for _ in range(2):
+        assert_equal(step(module, x, "E4M3"), step(linear, x, "E4M3"))
     assert len(replays) == 2
 
 

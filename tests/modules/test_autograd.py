@@ -91,6 +91,12 @@ def test_lean_keeps_no_copy_of_an_original_input():
     assert saved_bytes(usual, x, "current-lean") - saved_bytes(original, x, "current-lean") == x.numel()
 
 
+def test_lean_keeps_no_cast_of_an_original_input():
+    x, module = torch.randn(512, 64), build("Linear", save_original_input=True)
+    with torch.autocast("cpu", BF16):
+        assert saved_bytes(module, x, "current-lean") <= saved_bytes(module, x, "current")
+
+
 @pytest.mark.parametrize("mode", ["plain", "delayed", "current", "block"])
 def test_lean_keeps_less(mode):
     layer, x = build("TransformerLayer", 128, 512, dtype=BF16, fuse_qkv_params=True), torch.randn(16, 16, 128).to(BF16)

@@ -256,3 +256,13 @@ def test_updates_go_on_after_a_failed_backward():
         y.backward(PATTERN)
     feed(module, 1.0, 2.0)
     assert history(module, "bwd") == [0, 0, 0, 2]
+
+
+@pytest.mark.parametrize("tail", [(), (False,), (False, 448.0)], ids=["five fields", "six", "one top"])
+def test_scales_in_an_older_pickle_train_on(monkeypatch, tail):
+    trained, module = identity(), identity()
+    feed(trained, 3.0)
+    module.load_state_dict(trained.state_dict())
+    kind = type(module.fp8_meta["scaling_fwd"])
+    monkeypatch.setattr(kind, "__getstate__", lambda self, state=kind.__getstate__: state(self)[:5] + tail)
+    assert_equal(feed(copy.deepcopy(module), 5.0, 2.0), feed(trained, 5.0, 2.0))

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ottava import _device, _torch_internals
 from ottava._nn.base import GemmModule
 from ottava._nn.scaled import Scaled
-from ottava._scaling.scales import Scales
+from ottava._scaling.scales import Due, Scales
 from ottava._scaling.state import ModuleScaling
+from ottava.recipe import DelayedScaling
 
 
 def parameters_of(function: Callable[..., Any]) -> list[nn.Parameter]:
@@ -30,21 +31,25 @@ def scales_in(function: Callable[..., Any]) -> list[Scales]:
     return [scales for scaling in scalings_of(function) for scales in scaling.both_scales()]
 
 
-def accumulating_weights(function: Callable[..., Any]) -> list[Any]:
+def accumulating_weights(modules: list[nn.Module]) -> list[Any]:
     """Those whose gradient goes into their `main_grad`."""
-    owners = (m for m in modules_of(function) if isinstance(m, GemmModule) and m.fuse_wgrad_accumulation)
+    owners = (m for m in modules if isinstance(m, GemmModule) and m.fuse_wgrad_accumulation)
     weights = (p for owner in owners for p in owner.parameters(recurse=False) if p.ndim == 2 and p.requires_grad)
     return [weight for weight in weights if isinstance(getattr(weight, "main_grad", None), Tensor)]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)
 
 
 @contextmanager
 def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
     """Put back the scales, the buffers, each `main_grad` and the random generator, in place."""
     buffers = [(b, b.clone()) for f in functions if isinstance(f, nn.Module) for b in f.buffers()]
-    weights = [weight for function in functions for weight in accumulating_weights(function)]
-    buffers += [(weight.main_grad, weight.main_grad.to("cpu", copy=True)) for weight in weights]
+    weights = [weight for function in functions for weight in accumulating_weights(modules_of(function))]
+    buffers += [(weight.main_grad, _copy(weight.main_grad)) for weight in weights]
     marks = [(w, w.grad_added_to_main_grad) for w in weights if hasattr(w, "grad_added_to_main_grad")]
-    before = {s: (s.scale.cpu(), s.amax_history.cpu(), s.stale) for f in functions for s in scales_in(f)}
+    before = {s: (_copy(s.scale), _copy(s.amax_history), s.stale) for f in functions for s in scales_in(f)}
     try:
         with torch.random.fork_rng([torch.cuda.current_device()]):
             yield
@@ -93,8 +98,8 @@ class Capture:
         allow_unused: bool,
     ) -> None:
         self.function, self.forward, self._region = function, forward, region
-        self.accumulating = accumulating_weights(function)
-        self._allow_unused = allow_unused or bool(self.accumulating)  # Autograd gets no gradient for those.
+        # Autograd gets no gradient for a weight that accumulates.
+        self._allow_unused = allow_unused or bool(accumulating_weights(modules_of(function)))
         leaves, self.input_structure = _torch_internals.flatten((tuple(args), dict(sorted(kwargs.items()))))
         _require_on_gpu(leaves)
         self.leaves = [
@@ -110,17 +115,27 @@ class Capture:
         self._run_backward([torch.randn_like(y) if y.requires_grad else None for y in self.outputs], False)
 
     def capture_forward(self, pool: Any, stream: torch.cuda.Stream) -> None:
-        used = (scales for scaling, _ in self.calls for scales in scaling.both_scales() if not scales.stale)
-        slots = ((scales, set(range(len(scales.scale))) - scales.cold) for scales in used)
-        self.delayed_slots = [(scales, warm) for scales, warm in slots if warm]
+        self.delayed_slots = list(self._warm_slots())
         with _device.capture(self.forward_graph, stream, pool):
             self._run_forward()
+        called = dict(self.calls)
+        modules = (module for module in modules_of(self.function) if isinstance(module, Scaled))
+        self.accumulating = accumulating_weights([module for module in modules if module._scaling in called])
 
     def capture_backward(self, pool: Any, stream: torch.cuda.Stream, retain: bool) -> None:
         self.output_grads = [torch.empty_like(y) if y.requires_grad else None for y in self.outputs]
         if any(y.requires_grad for y in self.outputs):
             with _device.capture(self.backward_graph, stream, pool):
                 self.grads = self._run_backward(self.output_grads, retain)
+
+    def _warm_slots(self) -> Iterator[tuple[Scales, set[int], Due]]:
+        """The delayed scales that the graph takes on trust."""
+        for scaling, call in self.calls:
+            if isinstance(call.recipe, DelayedScaling):
+                for scales, fp8_max in zip(scaling.both_scales(), call.recipe.fp8_format.value, strict=True):
+                    warm, due = set(range(len(scales.scale))) - scales.cold, Due(call.recipe, fp8_max, emulate=False)
+                    if warm and not scales.stale and scales.suit(due):
+                        yield scales, warm, due
 
     def _run_forward(self) -> None:
         args, kwargs = _torch_internals.unflatten(self.leaves, self.input_structure)

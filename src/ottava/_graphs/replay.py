@@ -53,7 +53,7 @@ class Replay:
         if difference := self._difference(leaves, structure, modes):
             _device.warn_once(f"A graphed callable runs without its graph, because {difference}.")
             return capture.forward(*args, **kwargs)
-        if any(s.stale or s.calibrated or not s.cold.isdisjoint(slots) for s, slots in capture.delayed_slots):
+        if not all(scales.are_ready(slots, due) for scales, slots, due in capture.delayed_slots):
             return capture.forward(*args, **kwargs)  # This step gives the scales the history that the graph relies on.
 
         for scaling, call in capture.calls:
@@ -73,7 +73,7 @@ class Replay:
 
     def _current_storage(self) -> list[Any]:
         parameters = [(id(p), p.data_ptr(), p.requires_grad) for p in parameters_of(self.capture.function)]
-        histories = [scales.amax_history.data_ptr() for scales, _ in self.capture.delayed_slots]
+        histories = [scales.amax_history.data_ptr() for scales, *_ in self.capture.delayed_slots]
         mixed = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         return [parameters, histories, list(map(_accumulation, self.capture.accumulating)), mixed]
 

@@ -107,8 +107,10 @@ class Projection(GemmModule):
         return x, norm, parts, biases
 
     def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> Operands:
-        x, norm, parts, biases = self._checked(x)
+        given, (x, norm, parts, biases) = x, self._checked(x)
         plan = self._plan(x, parts[0], is_first_microbatch)
+        if plan.input_is_kept and x is not given:  # Nothing else keeps the copy that `torch.autocast` asked for.
+            plan = plan._replace(input_is_kept=False)
         if self.fuse_wgrad_accumulation:
             plan = self._into_main_grads(plan, is_first_microbatch, (parts, 1))
         return Operands(plan, x, norm, parts, _autograd.joined(biases) if biases else None)

@@ -62,6 +62,10 @@ class Scales:
         newest, largest = self._loaded_tops
         return (largest if how.recipe.amax_compute_algo == "max" else newest) <= 2 * how.limit or how.has_callbacks
 
+    def are_ready(self, slots: set[int], how: "Due") -> bool:
+        """Whether these slots can be used as they are, with no look at the tensors."""
+        return not (self.stale or self.calibrated) and self.cold.isdisjoint(slots) and self.suit(how)
+
     def fit(self, length: int, device: torch.device) -> None:
         """Move to `device`, and keep the newest amaxes that fit in `length` rows."""
         if length != self.length or device != self.device:
@@ -100,8 +104,9 @@ class Scales:
         return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated, self._loaded_tops
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        state += (False, (0.0, 0.0))[len(state) - 5 :]  # Older pickles lack these.
-        scale, history, cold, self.stale, self.fp8_max, self.calibrated, self._loaded_tops = state
+        state += (False, 0.0)[len(state) - 5 :]  # Older pickles lack these, or have one top for both.
+        scale, history, cold, self.stale, self.fp8_max, self.calibrated, tops = state
+        self._loaded_tops = tops if isinstance(tops, tuple) else (tops, tops)
         self.cold, self.touched, self.waiting = set(cold), set(), None
         self.group, self.warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)

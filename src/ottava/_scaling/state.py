@@ -134,7 +134,7 @@ class ModuleScaling:
 
     def note_replay(self, captured: Latest) -> None:
         """A CUDA graph repeats the training call that was `captured`, with weights that it quantizes itself."""
-        self.latest = captured
+        self.latest = Latest(*captured)  # A capture tells that a module has run by a new object here.
         self.clear_caches()
         if captured.recipe is None or not captured.recipe.delayed():
             self._make_stale(current_region())
