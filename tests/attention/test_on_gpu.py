@@ -8,7 +8,7 @@ from modules.running import BF16, FP16, FP32, angles, assert_equal, build
 
 import ottava
 from harness.compare import distance
-from ottava import _device
+from harness.graphs import graph_of
 from ottava._nn.inference import InferenceParams
 
 pytestmark = pytest.mark.gpu
@@ -72,16 +72,6 @@ def test_memory_is_linear_and_the_host_never_waits(name, device):
     assert torch.cuda.max_memory_allocated() - before < 3.2 * inputs[0].nbytes  # The output and the gradients are 3.
 
 
-def graph_of(function):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        function()
-    with _device.capture(graph, stream):
-        result = function()
-    return graph, result
-
-
 def test_a_graph_of_packed_training_follows_new_lengths(device):
     inputs = [torch.randn(SIZE, heads, 128, dtype=BF16, device=device) for heads in (4, 2, 2)]
     module = ottava.DotProductAttention(4, 128, 2, qkv_format="thd", attn_mask_type="padding_causal")
@@ -123,7 +113,7 @@ def test_a_graph_of_one_decoding_step_serves_the_later_ones(groups, device):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("batch", [1, 12, 40])
+@pytest.mark.parametrize("batch", [1, 12, 20, 40])
 def test_decoding_with_fewer_and_more_programs_than_processors(batch, device):
     module = ottava.DotProductAttention(16, 128, 8, qkv_format="bshd")
     inputs = [torch.randn(batch, 333, heads, 128, dtype=BF16, device=device) for heads in (16, 8, 8)]

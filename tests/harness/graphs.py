@@ -9,6 +9,17 @@ from ottava import _device, _torch_internals
 from ottava._graphs import capture
 
 
+def graph_of(function):
+    """A graph of one call, and the result that its replays fill."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    with _device.capture(graph, stream):
+        result = function()
+    return graph, result
+
+
 def _tensors(tree):
     return [leaf for leaf in _torch_internals.flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 

@@ -49,7 +49,7 @@ def other_weights(capability):
     if capability >= 89:
         with ottava.quantized_model_init():
             mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")
-        for tokens in (3, 11):
+        for tokens in (3, 11, 37):
             mlp(torch.zeros(tokens, 512, dtype=torch.bfloat16))
         fused.widen(mlp.fc2_weight.matrix, weight.dtype)
         fused.transpose(mlp.fc2_weight.matrix)
@@ -102,8 +102,9 @@ def describe(compiled, arguments):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    early = dict(zip(compiled.src.fn.arg_names, arguments, strict=True)).get("EARLY", False)
-    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red|cp)\.[\w.:]*global|\bbra\b", compiled.asm["ptx"])[0]
+    ptx = compiled.asm["ptx"]
+    early = dict(zip(compiled.src.fn.arg_names, arguments, strict=True)).get("EARLY") is not None
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red|cp)\.(?!\S*prefetch)\S*global|\bbra\b", ptx)[0]
     return {
         "early": early,
         "waits first": first == "griddepcontrol.wait",
@@ -113,8 +114,8 @@ def describe(compiled, arguments):
         "scratch": compiled.metadata.global_scratch_size,
         "registers": registers,
         "spilled": stack,
-        "wgmma": "wgmma.mma_async" in compiled.asm["ptx"],
-        "parameters": len(re.findall(r"\.param ", compiled.asm["ptx"].split(".entry")[1].split(")")[0])),
+        "wgmma": "wgmma.mma_async" in ptx,
+        "parameters": len(re.findall(r"\.param ", ptx.split(".entry")[1].split(")")[0])),
     }
 
 

@@ -1,5 +1,6 @@
 """Run kernels in Triton's interpreter, with its arithmetic corrected to what a GPU does."""
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -22,6 +23,7 @@ _NARROW = {
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8, np.uint8),
     "fp8e5": (torch.float8_e5m2, torch.uint8, np.uint8),
 }
+PREFETCHED = collections.deque(maxlen=4096)  # The address and the bytes of the latest prefetches.
 _INSTRUCTIONS = {"tanh.approx.f32": np.tanh, "sin.approx.f32": np.sin, "cos.approx.f32": np.cos}
 
 
@@ -57,7 +59,11 @@ class _Results(list):
 
 
 def _inline_asm(self, text, constraints, operands, *options):
-    if text.startswith(("griddepcontrol", "prefetch")):
+    if "prefetch" in text:
+        address, size, threads = (operand.data for operand in operands)
+        assert not (address % 16).any() and not (size % 16).any() and size[threads > 0].all()
+        PREFETCHED.extend(zip(address[threads > 0].tolist(), size[threads > 0].tolist(), strict=True))
+    if "prefetch" in text or "griddepcontrol" in text:
         return _Results([TensorHandle(np.zeros(operands[0].data.shape if operands else 1, np.int32), tl.int32)])
     if "cvt.rn.satfinite" in text:
         rounded = _convert(self, operands[0], tl.float8e4nv if "e4m3" in text else tl.float8e5)

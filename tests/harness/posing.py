@@ -57,6 +57,10 @@ class IdleDriver:
         self.loaded.append(cubin)
         return 0
 
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value._obj.value = {16: 132, 81: 228 * 1024}[attribute]  # An H100's processors, and the shared memory of each.
+        return 0
+
     def cuLaunchKernelEx(self, *arguments):
         self.launches += 1
         return 0

@@ -7,11 +7,17 @@ import pytest
 import torch
 
 import ottava
+from harness.graphs import graph_of
 from harness.posing import IdleDriver, pose_with_driver
-from ottava import _device
+from ottava._records import aligned
 
 launch = pytest.importorskip("ottava._kernels.launch")
+driver = pytest.importorskip("ottava._kernels.driver")
 BF16 = torch.bfloat16
+
+
+def shared_bytes(config):
+    return struct.unpack_from("I", config, 24)[0]
 
 
 def note_attributes(monkeypatch, version):
@@ -43,9 +49,45 @@ def test_which_chips_and_drivers_start_early(monkeypatch, capability, version, a
     assert not any(noted[1:])
 
 
+@pytest.mark.parametrize(("programs", "share"), [(1, 1), (132, 1), (133, 2), (512, 4), (1500, 12)])
+def test_a_processor_has_room_for_its_share_of_a_long_kernel_and_no_more(monkeypatch, programs, share):
+    pose_with_driver(monkeypatch, 90, 132)
+    note_attributes(monkeypatch, 13000)
+    asked, allowed = [], []
+    monkeypatch.setattr(IdleDriver, "cuFuncSetAttribute", lambda *given: allowed.append(given[-1]), False)
+    monkeypatch.setattr(IdleDriver, "cuLaunchKernelEx", lambda _, config, *rest: asked.append(shared_bytes(config)))
+    for needed, early in ((4096, "long"), (200_000, "long"), (4096, "brief")):
+        driver.Function(0, "kernel", b"", 32, needed, [], early).launch(programs, [], [], 0, True)
+    assert 228 * 1024 // (asked[0] + 1024) == share
+    assert asked[1:] == [200_000, 4096]
+    assert all(taken <= most <= 227 * 1024 for taken, most in zip(asked, allowed, strict=True))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter shows prefetches")
+@pytest.mark.parametrize("batch", [1, 3])
+@torch.no_grad()
+def test_prefetches_stay_in_what_the_step_reads(kernel_device, batch):
+    from harness.interpreter import PREFETCHED
+
+    options = {"self_attn_mask_type": "padding_causal", "fuse_qkv_params": True, "params_dtype": BF16}
+    layer = ottava.TransformerLayer(48, 75, 2, activation="swiglu", **options).eval()
+    cache = ottava.InferenceParams(batch, 5, 2, 24, BF16)
+    cache.pre_step(dict.fromkeys(range(batch), 1))
+    PREFETCHED.clear()
+    layer(torch.ones(1, batch, 48, dtype=BF16), inference_params=cache)
+
+    keys, values = cache.cache[1]
+    read = dict(layer.named_parameters()) | {"keys": keys, "values": values, "lengths": cache._lengths}
+    spans = {name: range(x.data_ptr(), x.data_ptr() + aligned(x.nbytes) + 1) for name, x in read.items()}
+    owners = {
+        next((n for n, span in spans.items() if at in span and at + size in span), None) for at, size in PREFETCHED
+    }
+    assert owners == {name for name in read if "norm_" in name.rpartition(".")[2] or not name.endswith("bias")}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("batch", [1, 16, 40])
 @torch.no_grad()
 def test_decoding_gives_the_bits_of_kernels_that_do_not_overlap(device, monkeypatch, batch, fp8):
     options = {"attn_input_format": "bshd", "self_attn_mask_type": "padding_causal", "fuse_qkv_params": True}
@@ -60,9 +102,7 @@ def test_decoding_gives_the_bits_of_kernels_that_do_not_overlap(device, monkeypa
 
     for tokens in (600, 1):
         cache.pre_step(dict.fromkeys(range(batch), tokens))
-    step(x)
-    with _device.capture(graph := torch.cuda.CUDAGraph(), torch.cuda.Stream()):
-        y = step(x)
+    graph, y = graph_of(lambda: step(x))
 
     call = launch.Kernel.__call__
     monkeypatch.setattr(launch.Kernel, "__call__", lambda *arguments: call(*arguments) or torch.cuda.synchronize())

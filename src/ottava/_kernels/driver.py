@@ -7,9 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, Literal
+
+from ottava._records import ceil_div
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_PROCESSORS, _SHARED_BYTES_OF_A_PROCESSOR = 16, 81  # CUdevice_attribute
+_RESERVED_SHARED_BYTES = 1024  # What the driver adds to each program's.
 _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
@@ -19,6 +23,7 @@ _EARLY_START = (c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream se
 _KERNEL_NODE = "Q7I4xQ24x"  # CUDA_KERNEL_NODE_PARAMS_v2: function, grid, block, shared bytes, arguments.
 _TENSOR_MAP_BYTES = 128
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
+Early = Literal["brief", "long"] | None
 
 
 @functools.cache
@@ -33,12 +38,20 @@ def _check(status: int, doing: str) -> None:
         raise RuntimeError(f"CUDA error {status} while {doing}: {(text.value or b'unknown').decode()}")
 
 
+def _handle(device: int) -> c_int:
+    _check(library().cuDeviceGet(byref(handle := c_int()), device), f"opening GPU {device}")
+    return handle
+
+
 @functools.cache
 def _context(device: int) -> c_void_p:
-    handle, context = c_int(), c_void_p()
-    _check(library().cuDeviceGet(byref(handle), device), f"opening GPU {device}")
-    _check(library().cuDevicePrimaryCtxRetain(byref(context), handle), f"opening GPU {device}")
+    _check(library().cuDevicePrimaryCtxRetain(byref(context := c_void_p()), _handle(device)), f"opening GPU {device}")
     return context
+
+
+def _attribute(device: int, number: int) -> int:
+    _check(library().cuDeviceGetAttribute(byref(value := c_int()), number, _handle(device)), f"asking GPU {device}")
+    return value.value
 
 
 def _call_on(device: int, doing: str, function: Any, *arguments: Any) -> None:
@@ -56,6 +69,15 @@ def _captures_early_starts() -> bool:
     return version.value >= 12030
 
 
+def _spreading(processors: int, room: int, shared: int, programs: int) -> int:
+    """So much shared memory that a processor with this much `room` holds its share of the programs, and no more.
+
+    A program that starts early goes wherever there is room. The first processors to be free would otherwise take all
+    that they can, and the kernel would last as long as they do.
+    """
+    return max(shared, int(room / (ceil_div(programs, processors) + 0.5)) - _RESERVED_SHARED_BYTES)
+
+
 def pointer_indices(formats: Sequence[str]) -> list[int]:
     return [index for index, code in enumerate(formats) if code in (POINTER, TENSOR_MAP)]
 
@@ -71,15 +93,20 @@ class Function:
         threads: int,
         shared: int,
         formats: Sequence[str],
-        early: bool = False,
+        early: Early = None,
     ) -> None:
         cuda, doing = library(), f"loading {name}"
         module, handle = c_void_p(), c_void_p()
         _call_on(device, doing, cuda.cuModuleLoadData, byref(module), cubin)
         _call_on(device, doing, cuda.cuModuleGetFunction, byref(handle), module, name.encode())
-        _call_on(device, doing, cuda.cuFuncSetAttribute, handle, _MAX_DYNAMIC_SHARED_BYTES, shared)
         self._device, self._doing, self._threads, self._shared = device, f"launching {name}", threads, shared
-        self._attributes = (ctypes.addressof(_EARLY_START), 1) if early and _captures_early_starts() else (0, 0)
+        early = early if early and _captures_early_starts() else None
+        self._attributes = (ctypes.addressof(_EARLY_START), 1) if early else (0, 0)
+        self._shared_for: Callable[[int], int] = lambda programs: shared
+        if early == "long":
+            chip = _attribute(device, _PROCESSORS), _attribute(device, _SHARED_BYTES_OF_A_PROCESSOR)
+            self._shared_for = functools.partial(_spreading, *chip, shared)
+        _call_on(device, doing, cuda.cuFuncSetAttribute, handle, _MAX_DYNAMIC_SHARED_BYTES, self._shared_for(1))
 
         # One buffer holds the launch configuration and every argument, so that a launch fills it with one call.
         layout, self._offsets = _LAUNCH_CONFIG, []
@@ -113,9 +140,8 @@ class Function:
         return buffer, table, functools.partial(library().cuLaunchKernelEx, buffer, self._handle, table, None)
 
     def _fill(self, buffer: Any, programs: int, stream: int, arguments: list[Any]) -> None:
-        self._struct.pack_into(
-            buffer, 0, programs, 1, 1, self._threads, 1, 1, self._shared, stream, *self._attributes, *arguments
-        )
+        sizes = programs, 1, 1, self._threads, 1, 1, self._shared_for(programs)
+        self._struct.pack_into(buffer, 0, *sizes, stream, *self._attributes, *arguments)
 
     def _recover(self, status: int, launch: Callable[[], int]) -> None:
         if status == _INVALID_CONTEXT:

@@ -1,36 +1,50 @@
-"""Start a kernel while the one before it ends. In decoding, kernels are so short that the gaps between them count.
+"""Start a kernel while those before it run. In decoding, kernels are so short that memory would idle between them.
 
-The launcher lets a kernel start early if its argument `EARLY` is true. Until such a kernel has called `await_previous`,
-it may prefetch, but not read or write.
+Until a kernel has called `await_previous`, it may prefetch, but not read or write. Its argument `EARLY` is one of:
+
+    None      It starts when the kernel before it has ended.
+    "brief"   It reads next to nothing. So it lets the next kernel start at once, to prefetch while it runs.
+    "long"    It streams from memory. It lets the next kernel start once its own turn has come, and the launcher gives
+              each processor an even share of its programs.
 """
 
 import triton
 import triton.language as tl
 
-_LINE_BYTES, _LINES_AHEAD = tl.constexpr(128), tl.constexpr(4)  # More lines gain nothing, and 16 cost time.
+_WAIT, _ADMIT = tl.constexpr("griddepcontrol.wait;"), tl.constexpr("griddepcontrol.launch_dependents;")
+# Triton gives a short vector to every warp, so only the first threads act on theirs.
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred own; .reg .u32 thread; mov.u32 thread, %tid.x; setp.lt.u32 own, thread, $3; "
+    "@own cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 
 @triton.jit
-def _signal(INSTRUCTION: tl.constexpr) -> None:
-    tl.inline_asm_elementwise(INSTRUCTION, "=r", [], tl.int32, is_pure=False, pack=1)
+def _signal(INSTRUCTIONS: tl.constexpr) -> None:
+    """Triton's own `gdc_wait` does not run in its interpreter."""
+    tl.inline_asm_elementwise(INSTRUCTIONS, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def await_previous(EARLY: tl.constexpr) -> None:
-    if EARLY:
-        _signal("griddepcontrol.wait;")
+    if EARLY == "brief":
+        _signal(_ADMIT)
+        _signal(_WAIT)
+    elif EARLY == "long":
+        _signal(_WAIT)
+        _signal(_ADMIT)
 
 
 @triton.jit
-def admit_next(EARLY: tl.constexpr) -> None:
-    """Without this, the next kernel starts as the last programs end. Only the shortest kernels gain by it."""
-    if EARLY:
-        _signal("griddepcontrol.launch_dependents;")
+def prefetch_rows(starts: tl.tensor, length: tl.tensor, wanted: tl.tensor) -> None:
+    """Fetch `length` elements of up to 32 rows into L2, where a late write by the kernel before still reaches them."""
+    address = starts.to(tl.int64)
+    size = (address % 16).to(tl.int32) + length * (starts.dtype.element_ty.primitive_bitwidth // 8)
+    operands = [address // 16 * 16, tl.cdiv(size, 16) * 16, tl.where(wanted & (length > 0), starts.shape[0], 0)]
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def prefetch_rows(starts: tl.tensor, length: tl.tensor) -> None:
-    """Fetch the first bytes of each row into L2, where a late write by the kernel before still reaches them."""
-    LINE: tl.constexpr = _LINE_BYTES * 8 // starts.dtype.element_ty.primitive_bitwidth
-    lines = starts[:, None] + tl.minimum(tl.arange(0, _LINES_AHEAD) * LINE, length - 1)[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+def prefetch_once(vector: tl.tensor, length: tl.tensor) -> None:
+    """For what every program reads. Prefetches of one line queue up, so that one from each would cost microseconds."""
+    prefetch_rows(vector + tl.arange(0, 1), length, tl.program_id(0) == 0)

@@ -35,30 +35,20 @@ def _products(
 ) -> tl.tuple:
     """One for each of `weights`, which share the loads of `a`.
 
-    With several `PARTS` each warp sums one, and the weight is the left operand, so that 8 rows fill the right.
+    Each warp sums one of `PARTS` of a step. The weight is the left operand, so that 8 rows fill the right.
     """
-    if PARTS == 1:
-        ks, rows, columns = tl.arange(0, STEP)[None, :], at.rows[:, None], at.columns[:, None]
-        left_ks, right_ks = ks, ks
-        total = tl.zeros((at.rows.shape[0], at.columns.shape[0]), tl.float32)
-    else:
-        ks = tl.arange(0, PARTS)[:, None] * (STEP // PARTS) + tl.arange(0, STEP // PARTS)[None, :]
-        left_ks, right_ks, rows, columns = (
-            ks[:, :, None],
-            ks[:, None, :],
-            at.rows[None, None, :],
-            at.columns[None, :, None],
-        )
-        total = tl.zeros((PARTS, at.columns.shape[0], at.rows.shape[0]), tl.float32)
+    ks = tl.arange(0, PARTS)[:, None] * (STEP // PARTS) + tl.arange(0, STEP // PARTS)[None, :]
+    left_ks, right_ks = ks[:, :, None], ks[:, None, :]
+    rows, columns = at.rows[None, None, :], at.columns[None, :, None]
     left, right = a + rows * depth + left_ks, columns.to(tl.int64) * depth + right_ks
-    totals = (total,) * len(weights)
+    totals = (tl.zeros((PARTS, at.columns.shape[0], at.rows.shape[0]), tl.float32),) * len(weights)
     for k in range(0, depth, STEP):
         x = tl.load(left + k, (rows < at.row_end) & (left_ks < depth - k), other=0.0)
         inside, before, totals = (columns < at.column_end) & (right_ks < depth - k), totals, ()
         for index in tl.static_range(len(weights)):
             weight = _widened(tl.load(weights[index] + right + k, inside, other=0.0), x.dtype)
-            totals = totals + (tl.dot(x, weight.T, before[index]) if PARTS == 1 else tl.dot(weight, x, before[index]),)
-    return totals if PARTS == 1 else [_summed(tl.permute(parts, (2, 1, 0))) for parts in totals]
+            totals = totals + (tl.dot(weight, x, before[index]),)
+    return [_summed(tl.permute(parts, (2, 1, 0))) for parts in totals]
 
 
 @Kernel
@@ -71,21 +61,25 @@ def few_rows_kernel(
     tokens: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
+    ahead: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`a [tokens, depth]` times `b [width, depth]` transposed. For `gate`, `width` is that of one half of `b`."""
+    """`a [tokens, depth]` times `b [width, depth]` transposed. For `gate`, `width` is that of one half of `b`.
+
+    The first `ahead` elements of each row of `b` are prefetched.
+    """
     down = tl.cdiv(tokens, ROWS)
     at = window_at(tl.program_id(0) % down * ROWS, tl.program_id(0) // down * COLUMNS, tokens, width, ROWS, COLUMNS)
     weights = (b,)
     if steps.kind == "gate":
         weights = (b, b + width.to(tl.int64) * depth)
-    if EARLY:
+    if EARLY is not None:
         for index in tl.static_range(len(weights)):
-            prefetch_rows(weights[index] + tl.minimum(at.columns, width - 1).to(tl.int64) * depth, depth)
+            prefetch_rows(weights[index] + at.columns.to(tl.int64) * depth, ahead, at.columns < width)
     await_previous(EARLY)
     descale, fetched = 1.0 if b_scales is None else tl.load(b_scales), fetch(steps, at)
     tiles = [product * descale for product in _products(a, weights, at, depth, STEP, PARTS)]

@@ -19,7 +19,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -117,9 +117,9 @@ def destination(device: int) -> tuple[int, bool]:
     return _torch_internals.raw_stream(device), _torch_internals.current_device() == device
 
 
-def can_start_early(device: int) -> bool:
-    """Whether a kernel's argument `EARLY` may be true. See `early.py`."""
-    return _device.chip(device).capability >= 90
+def early_start(device: int, kind: Literal["brief", "long"]) -> driver.Early:
+    """The argument `EARLY` for a kernel of this kind. See `early.py`."""
+    return kind if _device.chip(device).capability >= 90 else None
 
 
 class Kernel:
@@ -188,7 +188,7 @@ class Kernel:
         debug = not triton.knobs.compilation.disable_line_info
         code = installed.find(instance) or cache.obtain(instance, debug, lambda: self.build(instance))
         formats = [*signature.formats, driver.POINTER, driver.POINTER]
-        early = dict(zip(self.jit.arg_names, arguments, strict=True)).get("EARLY", False)
+        early = dict(zip(self.jit.arg_names, arguments, strict=True)).get("EARLY")
         function = driver.Function(device, code.kernel, code.cubin, code.threads, code.shared, formats, early)
         return _Instance(function, code.boxes)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ottava._kernels.early import admit_next, await_previous
+from ottava._kernels.early import await_previous, prefetch_once
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
 from ottava._kernels.sums import add_up
@@ -64,8 +64,11 @@ def normalize_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     """Each program holds whole rows, too few to transpose well; `renormalize_kernel` makes the columns."""
+    if EARLY is not None:
+        prefetch_once(norm.weight, width)
+        if norm.bias is not None:
+            prefetch_once(norm.bias, width)
     await_previous(EARLY)
-    admit_next(EARLY)
     at = window_at(tl.program_id(0) * ROWS, 0, tokens, width, ROWS, COLUMNS)
     rows = at.rows
     x, parameters = get(source, at).to(tl.float32), _parameters(norm, at)

@@ -22,10 +22,11 @@ from ottava._kernels.attention.scores import (
     unit,
 )
 from ottava._kernels.attention.sequences import Rows, Span, clamp, flat_index, get, is_real, put, put_real
-from ottava._kernels.early import await_previous
+from ottava._kernels.early import await_previous, prefetch_rows
 from ottava._kernels.launch import Kernel
 
 _LOWEST = tl.constexpr(-3e38)  # A finite peak lets a row in which all is hidden pass without a NaN.
+_KEYS_AHEAD = tl.constexpr(16)
 
 
 class Softmax(NamedTuple):
@@ -100,6 +101,16 @@ def attention_kernel(p: Problem, output: Rows, log_totals: tl.tensor, ROWS: tl.c
     )
 
 
+@triton.jit
+def _prefetch_first_keys(p: Problem, row: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> None:
+    """And their values. The lengths cannot be read yet, so this is of use only if a program starts at the first key."""
+    tokens = tl.arange(0, _KEYS_AHEAD)
+    for index in tl.static_range(2):
+        x = (p.key, p.value)[index]
+        starts = x.data + row * x.batch + group * x.head + tokens * x.token
+        prefetch_rows(starts, x.channels, wanted & (tokens < p.keys.size))
+
+
 @Kernel
 def decode_kernel(
     p: Problem,
@@ -115,9 +126,11 @@ def decode_kernel(
     Each of `splits` programs takes a share of the keys. `output` is `[sequences * splits, groups, members, channels]`.
     With several splits it and `log_totals` are for `combine_kernel`.
     """
-    await_previous(EARLY)
     groups = p.heads // p.members
     group, part = tl.program_id(0) % groups, tl.program_id(0) // groups
+    if EARLY is not None:
+        _prefetch_first_keys(p, part, group, (splits == 1) & (p.before >= p.keys.size))
+    await_previous(EARLY)
     pair, split, members = pair_of(p, part // splits), part % splits, tl.arange(0, ROWS)
     queries, head = tl.zeros_like(members), group * p.members + tl.minimum(members, p.members - 1)
     real = is_real(p.queries, pair.queries, queries) & (members < p.members)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ottava._kernels.attention.sequences import Layout, Rows, Span, find_tile, get, put, row_starts, span_of
-from ottava._kernels.early import await_previous
+from ottava._kernels.early import await_previous, prefetch_once
 from ottava._kernels.heads import Rotation, rotated
 from ottava._kernels.launch import Kernel
 
@@ -69,6 +69,9 @@ def append_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     """Each program takes some new tokens of one head. The two steps say where the heads of `query` lie."""
+    if EARLY is not None:
+        prefetch_once(new.totals, sequences + 1)
+        prefetch_once(cached.totals, sequences + 1)
     await_previous(EARLY)
     turn, member = tl.program_id(0) // (members + 2), tl.program_id(0) % (members + 2)
     group = turn % groups

@@ -20,7 +20,7 @@ from ottava._kernels.attention.rotary import append_kernel, rotate_kernel
 from ottava._kernels.attention.scores import Broadcast, Problem
 from ottava._kernels.attention.sequences import Layout, Rows, measure_kernel
 from ottava._kernels.heads import Rotation
-from ottava._kernels.launch import Const, Count, Options, Stride, can_start_early
+from ottava._kernels.launch import Const, Count, Options, Stride, early_start
 from ottava._ops.fused import attention_tiles
 from ottava._ops.pattern import Gradients, Pattern, Side, token_major
 from ottava._records import Dropout, Rotary, ceil_div
@@ -47,20 +47,21 @@ def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: 
     p, device = _problem(query, key, value, pattern, None), query.get_device()
     p = p._replace(query=_rows(query.squeeze(2).unflatten(1, (groups, -1))))
     crowd, width = batch * groups / _device.chip(device).processors, max(p.key.width, p.value.width)
-    rows, step, options = attention_tiles.decode_tile(p.members, width, query.itemsize, crowd > 2)
+    rows, step, options = attention_tiles.decode_tile(p.members, width, query.itemsize, math.ceil(crowd))
     # One program for each processor keeps memory busy. The split follows the room for keys, as a graph must serve
     # every length.
     splits = max(1, min(round(1 / crowd), ceil_div(key.shape[2], 2 * step), _MOST_SPLITS))
     output = parts = query.new_empty((batch, groups, p.members, channels))
-    log_totals, early = None, can_start_early(device)
+    log_totals = None
     if splits > 1:
         parts = query.new_empty((batch * splits, *output.shape[1:]), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
-    arguments = p, _rows(parts), log_totals, Count(splits), rows, step, early
+    arguments: Any = p, _rows(parts), log_totals, Count(splits), rows, step, early_start(device, "long")
     decode_kernel(device, batch * splits * groups, options, *arguments)
     if splits > 1:
         sizes = Count(heads), Count(splits), p.value.channels, p.value.width, Const(_MOST_SPLITS)
-        combine_kernel(device, batch * heads, Options(), parts, log_totals, output, *sizes, early)
+        arguments = parts, log_totals, output, *sizes, early_start(device, "brief")
+        combine_kernel(device, batch * heads, Options(), *arguments)
     return output.view(batch, heads, 1, channels)
 
 
@@ -131,7 +132,7 @@ def append(
     programs = groups * (members + 2) * _slots(new, sequences, rows)
     counts = query.stride(1) // unit, query.stride(2) // unit, positions, sequences, groups, members
     device = key.get_device()
-    numbers = *map(Count, counts), rows, can_start_early(device)
+    numbers = *map(Count, counts), rows, early_start(device, "brief")
     append_kernel(device, programs, Options(1 if rows == 1 else 4), *tensors, new, cached, rotation, *numbers)
     return new_query
 

@@ -48,8 +48,8 @@ def tiling(capability: int, width: int, itemsize: int, crowded: bool) -> Tiling:
 
 
 @functools.cache
-def decode_tile(members: int, width: int, itemsize: int, crowded: bool) -> Tile:
-    """With blocks of 16 KiB of keys, two programs fit each processor. If it is `crowded` with more, they are halved."""
-    step, rows = min(64, 16384 // (width * itemsize)), max(16, 1 << (members - 1).bit_length())
-    stages = 3 if itemsize == 2 else 1
-    return tile(rows, max(16, step // 2), 2, stages) if crowded else tile(rows, step, 4, stages)
+def decode_tile(members: int, width: int, itemsize: int, crowd: int) -> Tile:
+    """Blocks of 16 KiB of keys keep a processor's loads going. A `crowd` of programs on it shares that."""
+    block = 16384 if crowd == 1 else 8192 if crowd == 2 else 4096
+    step, rows = min(64, max(16, block // (width * itemsize))), max(16, 1 << (members - 1).bit_length())
+    return tile(rows, step, 4 if crowd == 1 else 2, 3 if itemsize == 2 else 1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava import _device
-from ottava._kernels.launch import Const, Count, Options, can_start_early
+from ottava._kernels.launch import Const, Count, Options, early_start
 from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, renormalize_kernel
 from ottava._kernels.sink import Sink
 from ottava._ops import twins
@@ -40,7 +40,7 @@ def normalize(x: Tensor, norm: Norm, want: Want) -> tuple[Forms, Tensor]:
     stats = torch.empty((2, aligned(tokens)), dtype=torch.float32, device=x.device)
     options, rows, columns = _row_tile(width, per_thread=32)
     device = x.get_device()
-    early = want.cast is None and can_start_early(device)  # Decoding does not round its inputs.
+    early = early_start(device, "brief") if want.cast is None else None  # Decoding does not round its inputs.
 
     def launch(sink: Sink) -> None:
         arguments = x, norm, stats, sink, Count(tokens), width, rows, columns, early
