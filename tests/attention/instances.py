@@ -35,12 +35,13 @@ def everything(dim, dtype=torch.bfloat16):
 
 
 @torch.no_grad()
-def decode(dim, dtype=torch.bfloat16):
+def decode(dim, dtype=torch.bfloat16, stored=None, steps=(1,)):
     module = ottava.MultiheadAttention(64, 8, dim, 0.0, num_gqa_groups=2, params_dtype=dtype, device="cpu")
-    cache, angles = InferenceParams(1, 1024, 2, dim, dtype), torch.zeros(1024, 1, 1, dim)
-    cache.pre_step({0: 1})
+    cache, angles = InferenceParams(1, 1024, 2, dim, stored or dtype), torch.zeros(1024, 1, 1, dim)
     options = {"attn_mask_type": "padding_causal", "inference_params": cache, "rotary_pos_emb": angles}
-    module(torch.zeros(1, 1, 64, dtype=dtype), **options)
+    for tokens in steps:
+        cache.pre_step({0: tokens})
+        module(torch.zeros(tokens, 1, 64, dtype=dtype), **options)
     apply_rotary_pos_emb(torch.zeros(32, 2, 4, dim, dtype=dtype), angles)
 
 
@@ -53,6 +54,7 @@ WORKLOADS = {
     ),
     "everything": everything,
     "decode": decode,
+    "fp8": lambda dim, dtype: decode(dim, dtype, torch.float8_e4m3fn, (32, 1)),
 }
 
 

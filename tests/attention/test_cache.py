@@ -35,9 +35,9 @@ def parts_of(y, counts, qkv_format):
     return [row[:count] for row, count in zip(explicit.batch_first(y, qkv_format), counts, strict=True)]
 
 
-def check_decoding(model, qkv_format, device, steps=STEPS):
+def check_decoding(model, qkv_format, device, steps=STEPS, dtype=torch.float32):
     """`model(x, **options)` takes 64 channels, and has two KV heads of 16."""
-    cache, inputs, outputs = InferenceParams(3, 8, 2, 16, torch.float32), {}, {}
+    cache, inputs, outputs = InferenceParams(3, 8, 2, 16, dtype), {}, {}
     for step in steps:
         cache.pre_step(step)
         new = [torch.randn(count, 64, device=device) for count in step.values()]

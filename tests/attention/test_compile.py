@@ -10,8 +10,8 @@ MAIN = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}
 # Chips other than Hopper share their tiles, so each takes one of the cases that need the most shared memory.
 WORKLOADS = {
     80: ["everything-128"],
-    89: ["window-256"],
-    90: ["packed-128", "padded-64", "everything-128", "decode-128"],
+    89: ["window-256", "fp8-128"],
+    90: ["packed-128", "padded-64", "everything-128", "decode-128", "fp8-128"],
     100: ["window-64"],
     120: ["window-256-float32", "decode-256"],
 }

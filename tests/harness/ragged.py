@@ -146,11 +146,11 @@ def biased(bias_shape, device):
 
 
 @torch.no_grad()
-def decode(batch, device):
+def decode(batch, stored, device):
     """One group of one sequence is split among programs, and several are not. The last step fills the cache."""
     groups = min(batch, 2)
     module = ottava.MultiheadAttention(WIDTH, 6, 40, 0.0, num_gqa_groups=groups, params_dtype=BF16, device=device)
-    cache, angles = InferenceParams(batch, 301, groups, 40, BF16), torch.randn(301, 1, 1, 32, device=device)
+    cache, angles = InferenceParams(batch, 301, groups, 40, stored), torch.randn(301, 1, 1, 32, device=device)
     for tokens in (300, 1):
         cache.pre_step({index: max(1, tokens - 99 * (batch - 1 - index)) for index in range(batch)})
         x = noise(device, tokens, batch, WIDTH)
@@ -191,8 +191,9 @@ CASES = {
     "window in FP32": partial(attend, dims=(7, 5), dtype=FP32, window_size=(3, 0)),
     "bias": partial(biased, (1, 4, TOKENS, TOKENS)),
     "bias for each key": partial(biased, (2, 1, 1, TOKENS)),
-    "decode one": partial(decode, 1),
-    "decode three": partial(decode, 3),
+    "decode one": partial(decode, 1, BF16),
+    "decode three": partial(decode, 3, BF16),
+    "decode from FP8": partial(decode, 3, torch.float8_e4m3fn),
     "rotate": rotate,
 }
 

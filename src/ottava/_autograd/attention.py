@@ -10,7 +10,7 @@ from ottava._autograd import steps
 from ottava._autograd.running import run_backward, run_forward
 from ottava._ops import Ops
 from ottava._ops.attention import is_little, select, twin
-from ottava._ops.pattern import PATTERN_TENSORS, Gradients, Pattern
+from ottava._ops.pattern import PATTERN_TENSORS, Cache, Gradients, Pattern
 from ottava._records import Rotary
 
 _MOST_MADE = 4  # By any backend, for its backward.
@@ -65,12 +65,12 @@ def attend(backend: Ops, query: Tensor, key: Tensor, value: Tensor, pattern: Pat
 class _CachedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, caches: Any, pattern: Pattern, rotary: Any, rate: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, cache: Cache, pattern: Pattern, rotary: Any, rate: float
     ) -> Tensor:
-        ops, dropout = select(query, key, value), steps.dropout_of(steps.new_seed(rate, query.device), rate)
+        ops, dropout = select(query, key, value, cache.keys), steps.dropout_of(steps.new_seed(rate, query.device), rate)
         with _torch_internals.no_autocast():
-            query = ops.append(query, key, value, caches, pattern, rotary)
-            return ops.infer(query, *caches, pattern, dropout)
+            query = ops.append(query, key, value, cache, pattern, rotary)
+            return ops.infer(query, cache.keys, cache.values, pattern, dropout, cache.scales)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
@@ -81,13 +81,13 @@ def attend_cached(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    caches: tuple[Tensor, Tensor],
+    cache: Cache,
     pattern: Pattern,
     rotary: Rotary | None,
     dropout: float,
 ) -> Tensor:
-    """Add the new keys and values to `caches`, and attend to all of them. The arguments are those of `append`."""
-    return _CachedAttention.apply(query, key, value, caches, pattern, rotary, dropout)
+    """Add the new keys and values to `cache`, and attend to all of them. The arguments are those of `append`."""
+    return _CachedAttention.apply(query, key, value, cache, pattern, rotary, dropout)
 
 
 class _Rotate(torch.autograd.Function):

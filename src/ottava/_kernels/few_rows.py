@@ -7,16 +7,7 @@ from ottava._kernels.early import await_previous, prefetch_rows
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, close_sink, no_peaks, open_sink
-from ottava._kernels.window import Window, window_at
-
-
-@triton.jit
-def _widened(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """FP8 fits in the top half of a float. Taking that half, and not rounding to it, saves a sixth of the kernel."""
-    if weight.dtype.is_fp8() and DTYPE.is_bf16():
-        bits = weight.to(tl.float16).to(tl.float32).to(tl.uint32, bitcast=True)
-        weight = (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
-    return weight.to(DTYPE)
+from ottava._kernels.window import Window, widened, window_at
 
 
 @triton.jit
@@ -46,7 +37,7 @@ def _products(
         x = tl.load(left + k, (rows < at.row_end) & (left_ks < depth - k), other=0.0)
         inside, before, totals = (columns < at.column_end) & (right_ks < depth - k), totals, ()
         for index in tl.static_range(len(weights)):
-            weight = _widened(tl.load(weights[index] + right + k, inside, other=0.0), x.dtype)
+            weight = widened(tl.load(weights[index] + right + k, inside, other=0.0), x.dtype)
             totals = totals + (tl.dot(weight, x, before[index]),)
     return [_summed(tl.permute(parts, (2, 1, 0))) for parts in totals]
 

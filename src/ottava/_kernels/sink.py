@@ -69,6 +69,14 @@ def _infinity_to_nan(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale_rows(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row of an FP32 tile times a scale of its own for E4M3, and the inverses of those."""
+    tile = _infinity_to_nan(tile)
+    scale = scale_for(tl.max(tl.abs(tile), 1), _E4M3_MAX, False)
+    return tile * scale[:, None], _inverse(scale)
+
+
+@triton.jit
 def open_sink(sink: Sink) -> tl.tensor:
     """Return the tensor's scale, and leave a copy with the result."""
     scale = tl.cast(1.0, tl.float32)

@@ -203,8 +203,8 @@ class DotProductAttention(Module):
             context = attend(backend or select(query, key, value), query, key, value, pattern, dropout)
         else:
             query = query if query.ndim == 5 else query.unflatten(1, (self.num_gqa_groups, -1))
-            caches = cache._caches(self._layer, len(query), qkv_format == "thd")
-            context = attend_cached(query, key, value, caches, pattern, rotary, dropout)
+            stored = cache._of_layer(self._layer, len(query), qkv_format == "thd")
+            context = attend_cached(query, key, value, stored, pattern, rotary, dropout)
         return tokens_first(context, qkv_format).flatten(-2)
 
     @property

@@ -12,14 +12,18 @@ from torch import Tensor
 from ottava import _device
 from ottava._nn import checks
 from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first
+from ottava._nn.masks import FLOATS
 from ottava._ops.attention import select
-from ottava._ops.pattern import Pattern, Side
+from ottava._ops.pattern import Cache, Pattern, Side
+
+_FP8 = torch.float8_e4m3fn
 
 
 class InferenceParams:
     """A KV cache for each layer. Call `pre_step` before each forward, and pass this as `inference_params`.
 
     The lengths live on the device and change in place, so a CUDA graph of one step can be replayed for the next.
+    With `dtype=torch.float8_e4m3fn`, it rounds each key and value to FP8 with a scale of its own.
     """
 
     def __init__(
@@ -40,6 +44,8 @@ class InferenceParams:
         checks.unsupported(is_paged=is_paged, custom_cache_manager=custom_cache_manager)
         if num_heads_kv is None or head_dim_k is None or dtype is None:
             raise ValueError("InferenceParams needs num_heads_kv, head_dim_k and dtype")
+        if dtype != _FP8 and dtype not in FLOATS:
+            raise TypeError(f"A KV cache's dtype must be that of its keys and values, or {_FP8}, not {dtype!r}")
         self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
         self.num_heads_kv, self.head_dim_k, self.dtype = num_heads_kv, head_dim_k, dtype
         self.head_dim_v = head_dim_k if head_dim_v is None else head_dim_v
@@ -48,7 +54,8 @@ class InferenceParams:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
         self.is_paged, self.max_ctx_len = False, max_ctx_len
         self.input_qkv_format = checked_format("qkv_format", qkv_format)
-        self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # By layer number: `[batch, tokens, heads, dim]`.
+        # By layer number: keys and values `[batch, tokens, heads, dim]`, and in FP8 the inverse scales of each.
+        self.cache: dict[int, tuple[Tensor, ...]] = {}
         self.sequences: OrderedDict[Hashable, int] = OrderedDict()  # Their lengths once this step is done.
         self._new: list[int] = []
         self._users: dict[int, int] = {}  # The module that has used each layer's cache in this step.
@@ -70,10 +77,13 @@ class InferenceParams:
     def allocate_memory(self, layer_number: int) -> None:
         """A layer does this itself on its first call."""
         if layer_number not in self.cache:
-            shape, device = (self.max_batch_size, self.max_sequence_length, self.num_heads_kv), self._lengths.device
+            batch, tokens, heads = self.max_batch_size, self.max_sequence_length, self.num_heads_kv
+            zeros, dims = self._lengths.new_zeros, (self.head_dim_k, self.head_dim_v)
             with torch.inference_mode(False):  # `pre_step` may change them outside that mode.
-                keys = torch.zeros((*shape, self.head_dim_k), dtype=self.dtype, device=device)
-                self.cache[layer_number] = keys, keys.new_zeros((*shape, self.head_dim_v))
+                tensors = [zeros((batch, tokens, heads, dim), dtype=self.dtype) for dim in dims]
+                if self.dtype == _FP8:
+                    tensors += [zeros((batch, heads, tokens), dtype=torch.float32).mT for _ in dims]
+            self.cache[layer_number] = tuple(tensors)
 
     def pre_step(self, step_dict: Mapping[Hashable, int]) -> None:
         """Say how many new tokens each sequence has, in the order of the batch. One that is left out has ended."""
@@ -106,6 +116,8 @@ class InferenceParams:
 
         Returns the keys, the values, `cu_seqlens_q`, `cu_seqlens_kv`, `max_sequence_length` and their format.
         """
+        if self.dtype == _FP8:
+            raise NotImplementedError("step cannot hand out an FP8 cache, whose keys and values need their scales")
         packed = checked_format("qkv_format", qkv_format) == "thd"
         batch, tokens = batch_and_tokens("new_k", new_k, qkv_format, 2)
         check_tensor("new_v", new_v, new_k.device, new_k.dtype)
@@ -113,9 +125,9 @@ class InferenceParams:
             raise ValueError(f"new_k is {list(new_k.shape)}, but new_v is {list(new_v.shape)}")
         self._admit(batch, tokens, packed, (*new_k.shape[-2:], new_v.shape[-1]), new_k.dtype, new_k.device)
         key, value = (heads_first(x.detach(), qkv_format) for x in (new_k, new_v))
-        caches = self._caches(layer_number, batch, packed)
-        select(key, value).append(key[:, :, None], key, value, caches, Pattern(*self._sides(batch, packed)), None)
-        keys, values = (x.transpose(1, 2) for x in caches)
+        cache = self._of_layer(layer_number, batch, packed)
+        select(key, value).append(key[:, :, None], key, value, cache, Pattern(*self._sides(batch, packed)), None)
+        keys, values = (x.transpose(1, 2) for x in (cache.keys, cache.values))
         formats = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
         return keys, values, self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length, formats
 
@@ -146,7 +158,7 @@ class InferenceParams:
             raise RuntimeError("Call inference_params.pre_step before each forward")
         if head != (own := (self.num_heads_kv, self.head_dim_k, self.head_dim_v)):
             raise ValueError(f"inference_params has num_heads_kv, head_dim_k and head_dim_v {own}, but needs {head}")
-        if dtype != self.dtype:
+        if self.dtype not in (dtype, _FP8):
             raise TypeError(f"inference_params holds {self.dtype}, but the keys and values are {dtype}")
         fits = tokens >= sum(self._new) if packed else tokens >= max(self._new) and batch >= len(self._new)
         if not fits or not tokens or batch > self.max_batch_size:
@@ -172,11 +184,10 @@ class InferenceParams:
             return Side(self.cu_seqlens_q, self.cu_seqlens_q), Side(self.cu_seqlens_kv)
         return Side(self.cu_seqlens_q[: batch + 1]), Side(self.cu_seqlens_kv[: batch + 1])
 
-    def _caches(self, layer_number: int, batch: int, packed: bool) -> tuple[Tensor, Tensor]:
-        """As `[sequences, heads, tokens, dim]`."""
+    def _of_layer(self, layer_number: int, batch: int, packed: bool) -> Cache:
         self.allocate_memory(layer_number)
-        keys, values = (x[: None if packed else batch].transpose(1, 2) for x in self.cache[layer_number])
-        return keys, values
+        keys, values, *scales = (x[: None if packed else batch].transpose(1, 2) for x in self.cache[layer_number])
+        return Cache(keys, values, (scales[0], scales[1]) if scales else None)
 
 
 def checked_cache(given: object) -> InferenceParams:

@@ -28,6 +28,9 @@ def select(*tensors: Tensor, channels: int = 0) -> _ops.Ops:
     """`fused.attention` or its twin, for these queries, keys or values, or for others like them with `channels`."""
     if any(_ops.select(x) is _ops.twins or x.dtype == torch.float64 for x in tensors):
         return twin
+    if any(x.itemsize == 1 for x in tensors) and (reason := _device.path(tensors[0].device).no_fp8):
+        _device.warn_once(f"Attention to an FP8 cache runs in plain PyTorch, which is slow, because {reason}.")
+        return twin
     if (channels or max(x.shape[-1] for x in tensors)) > _WIDEST_HEAD:
         _device.warn_once(
             f"With heads of more than {_WIDEST_HEAD} channels, attention that is not dense runs in plain PyTorch, "

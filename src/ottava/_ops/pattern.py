@@ -54,6 +54,20 @@ class Pattern(NamedTuple):
 PATTERN_TENSORS = len(Pattern().tensors)
 
 
+CacheScales = tuple[Tensor, Tensor] | None
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values `[sequences, groups, room, dim]`.
+
+    In E4M3, each key and each value has an inverse scale: FP32 `[sequences, groups, room]`, with contiguous tokens.
+    """
+
+    keys: Tensor
+    values: Tensor
+    scales: CacheScales = None
+
+
 class Gradients(NamedTuple):
     query: Tensor
     key: Tensor

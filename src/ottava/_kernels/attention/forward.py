@@ -9,9 +9,11 @@ from ottava._kernels.attention.scores import (
     INFINITY,
     LOG2_E,
     Blocks,
+    Broadcast,
     Pair,
     Problem,
     block_at,
+    cell_pointers,
     count_of,
     dot,
     dropout_factors,
@@ -24,6 +26,7 @@ from ottava._kernels.attention.scores import (
 from ottava._kernels.attention.sequences import Rows, Span, clamp, flat_index, get, is_real, put, put_real
 from ottava._kernels.early import await_previous, prefetch_rows
 from ottava._kernels.launch import Kernel
+from ottava._kernels.window import widened
 
 _LOWEST = tl.constexpr(-3e38)  # A finite peak lets a row in which all is hidden pass without a NaN.
 _KEYS_AHEAD = tl.constexpr(16)
@@ -47,6 +50,16 @@ def _begin(p: Problem, head: tl.tensor, has_offset: tl.tensor, ROWS: tl.constexp
 
 
 @triton.jit
+def _scaled(
+    tile: tl.tensor, scales: Broadcast, pair: Pair, group: tl.tensor, keys: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """An FP8 cache's scales go on the columns of the scores, which are fewer numbers than its keys or values."""
+    if scales is not None:
+        tile *= tl.load(cell_pointers(scales, pair.sequence, group, 0, keys), real, other=0.0)[None, :]
+    return tile
+
+
+@triton.jit
 def _attend(
     p: Problem,
     pair: Pair,
@@ -60,12 +73,15 @@ def _attend(
     STEP: tl.constexpr,
 ) -> Softmax:
     """Fold these blocks of keys into the softmax."""
+    # Weights that carry the values' scales need more range than FP16 has.
+    VALUES: tl.constexpr = tl.bfloat16 if p.value_scales is not None and query.dtype.is_fp16() else query.dtype
     peak, total, weighted = softmax
     for EDGE in tl.static_range(2):
         for turn in range(count_of(blocks, EDGE)):
             start, real_keys = block_at(p.keys, pair.keys, blocks, turn, STEP, EDGE)
             keys = start + tl.arange(0, STEP)
-            products = dot(query, tl.trans(get(p.key, pair.keys, group, start, real_keys)))
+            products = dot(query, tl.trans(widened(get(p.key, pair.keys, group, start, real_keys), query.dtype)))
+            products = _scaled(products, p.key_scales, pair, group, keys, real_keys)
             scores = scores_of(
                 p, pair, products, head, queries[:, None], keys[None, :], real[:, None], real_keys[None, :], EDGE
             )[0]
@@ -74,7 +90,9 @@ def _attend(
             peak, total = higher, total * decay + tl.sum(weights, 1)
             if p.dropout is not None:
                 weights *= dropout_factors(p, pair, head, queries, keys)
-            weighted = dot(weights, get(p.value, pair.keys, group, start, real_keys), weighted * decay[:, None])
+            weights = _scaled(weights, p.value_scales, pair, group, keys, real_keys)
+            values = widened(get(p.value, pair.keys, group, start, real_keys), VALUES)
+            weighted = dot(weights, values, weighted * decay[:, None])
     return Softmax(peak, total, weighted)
 
 

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from ottava._kernels.attention.scores import Broadcast, cell_pointers
 from ottava._kernels.attention.sequences import Layout, Rows, Span, find_tile, get, put, row_starts, span_of
 from ottava._kernels.early import await_previous, prefetch_once
 from ottava._kernels.heads import Rotation, rotated
 from ottava._kernels.launch import Kernel
+from ottava._kernels.sink import scale_rows
 
 
 @triton.jit
@@ -48,6 +50,16 @@ def rotate_kernel(
     put(target, span, head, start, inside, tile)
 
 
+@triton.jit
+def _put_cached(
+    x: Rows, scales: Broadcast, span: Span, group: tl.tensor, start: tl.tensor, rows: tl.tensor, tile: tl.tensor
+) -> None:
+    if scales is not None:
+        tile, inverses = scale_rows(tile.to(tl.float32))
+        tl.store(cell_pointers(scales, span.row, group, 0, start + tl.arange(0, rows.shape[0])), inverses, rows)
+    put(x, span, group, start, rows, tile)
+
+
 @Kernel
 def append_kernel(
     query: Rows,
@@ -56,6 +68,8 @@ def append_kernel(
     new_query: Rows,
     key_cache: Rows,
     value_cache: Rows,
+    key_scales: Broadcast,
+    value_scales: Broadcast,
     new: Layout,
     cached: Layout,
     rotation: Rotation,
@@ -88,6 +102,6 @@ def append_kernel(
         put(new_query, span, group * members + member, start, real, query_tile)
     elif member == members:
         key_tile = _get_rotated(key, span, group, start, real, position, rotation, KEYS=True)
-        put(key_cache, cache, group, past + start, real, key_tile)
+        _put_cached(key_cache, key_scales, cache, group, past + start, real, key_tile.to(key.data.dtype.element_ty))
     else:
-        put(value_cache, cache, group, past + start, real, get(value, span, group, start, real))
+        _put_cached(value_cache, value_scales, cache, group, past + start, real, get(value, span, group, start, real))

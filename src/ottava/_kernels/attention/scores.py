@@ -29,6 +29,8 @@ class Problem(NamedTuple):
     query: Rows
     key: Rows
     value: Rows
+    key_scales: Broadcast | None  # Those of a `Cache` in FP8, as `[sequences, groups, 1, keys]`.
+    value_scales: Broadcast | None
     queries: Layout
     keys: Layout
     sequences: int

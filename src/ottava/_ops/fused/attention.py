@@ -22,7 +22,7 @@ from ottava._kernels.attention.sequences import Layout, Rows, measure_kernel
 from ottava._kernels.heads import Rotation
 from ottava._kernels.launch import Const, Count, Options, Stride, early_start
 from ottava._ops.fused import attention_tiles
-from ottava._ops.pattern import Gradients, Pattern, Side, token_major
+from ottava._ops.pattern import Cache, CacheScales, Gradients, Pattern, Side, token_major
 from ottava._records import Dropout, Rotary, ceil_div
 
 _MOST_SPLITS = 32
@@ -31,8 +31,12 @@ _ROTARY_ELEMENTS = 4096
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> tuple[Tensor, ...]:
-    p, device = _problem(query, key, value, pattern, dropout), query.get_device()
-    output = token_major(query, value.shape[3], pattern.batch_first)
+    return _in_tiles(_problem(query, key, value, pattern, dropout), pattern.batch_first)
+
+
+def _in_tiles(p: Problem, batch_first: bool) -> tuple[Tensor, Tensor]:
+    query, device = p.query.data, p.query.data.get_device()
+    output = token_major(query, p.value.channels, batch_first)
     log_totals = query.new_empty(query.shape[:3], dtype=torch.float32)
     rows, step, options = _tiling(p, device).forward
     programs = p.heads * _slots(p.queries, p.sequences, rows)
@@ -40,11 +44,13 @@ def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout
     return output, log_totals
 
 
-def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
+def infer(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None, scales: CacheScales = None
+) -> Tensor:
     (batch, heads, tokens, _), groups, channels = query.shape, key.shape[1], value.shape[3]
+    p, device = _problem(query, key, value, pattern, dropout, scales), query.get_device()
     if tokens > 1 or heads // groups > _MOST_MEMBERS or dropout is not None or pattern.queries.starts is not None:
-        return forward(query, key, value, pattern, dropout)[0]
-    p, device = _problem(query, key, value, pattern, None), query.get_device()
+        return _in_tiles(p, pattern.batch_first)[0]
     p = p._replace(query=_rows(query.squeeze(2).unflatten(1, (groups, -1))))
     crowd, width = batch * groups / _device.chip(device).processors, max(p.key.width, p.value.width)
     rows, step, options = attention_tiles.decode_tile(p.members, width, query.itemsize, math.ceil(crowd))
@@ -114,10 +120,8 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tens
     return y
 
 
-def append(
-    query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], pattern: Pattern, rotary: Rotary | None
-) -> Tensor:
-    (batch, groups, members, tokens, dim), (sequences, _, room, _) = query.shape, caches[0].shape
+def append(query: Tensor, key: Tensor, value: Tensor, cache: Cache, pattern: Pattern, rotary: Rotary | None) -> Tensor:
+    (batch, groups, members, tokens, dim), (sequences, _, room, _) = query.shape, cache.keys.shape
     query = query if query.stride(4) == 1 else query.contiguous()
     new_query = query.new_empty((batch, groups * members, tokens, dim))
     new, cached = _layout(pattern.queries, tokens), _layout(pattern.keys, room)
@@ -125,7 +129,7 @@ def append(
     if rotary is not None:
         rotation = Rotation(rotary.query, rotary.key, Const(rotary.query.shape[1]), rotary.interleaved, False, False)
         positions = min(len(rotary.query), len(rotary.key))
-    tensors = [_rows(x) for x in (query[:, 0], key, value, new_query, *caches)]
+    tensors = [_rows(x) for x in (query[:, 0], key, value, new_query, cache.keys, cache.values)]
     unit = math.gcd(*query.stride()[1:3]) or 1  # Groups and their members are both a whole number of these apart.
     tensors[0] = tensors[0]._replace(head=Stride(unit))
     rows = Const(1 if tokens == 1 else _ROTARY_ELEMENTS // max(x.width for x in tensors))
@@ -133,21 +137,27 @@ def append(
     counts = query.stride(1) // unit, query.stride(2) // unit, positions, sequences, groups, members
     device = key.get_device()
     numbers = *map(Count, counts), rows, early_start(device, "brief")
-    append_kernel(device, programs, Options(1 if rows == 1 else 4), *tensors, new, cached, rotation, *numbers)
+    arguments = *tensors, *_scales(cache.scales), new, cached, rotation, *numbers
+    append_kernel(device, programs, Options(1 if rows == 1 else 4), *arguments)
     return new_query
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Problem:
+def _problem(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None, scales: CacheScales = None
+) -> Problem:
     queries = keys = _layout(pattern.queries, query.shape[2])
     if keys.size != key.shape[2] or any(map(operator.is_not, pattern.keys, pattern.queries)):
         keys = _layout(pattern.keys, key.shape[2])
     sequences = len(query) if queries.starts is None else len(queries.starts) - 1
     everything = queries.size + keys.size
     before, after = (everything if n is None else min(n, everything) for n in (pattern.before, pattern.after))
+    key_scales, value_scales = _scales(scales)
     return Problem(
         query=_rows(query),
         key=_rows(key),
         value=_rows(value),
+        key_scales=key_scales,
+        value_scales=value_scales,
         queries=queries,
         keys=keys,
         sequences=Count(sequences),
@@ -170,7 +180,7 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropou
 
 def _tiling(p: Problem, device: int) -> attention_tiles.Tiling:
     width, crowded = max(p.key.width, p.value.width), not p.is_plain or p.hidden is not None or p.dropout is not None
-    return attention_tiles.tiling(_device.chip(device).capability, width, p.key.data.itemsize, crowded)
+    return attention_tiles.tiling(_device.chip(device).capability, width, p.query.data.itemsize, crowded)
 
 
 def _rows(x: Tensor) -> Rows:
@@ -188,6 +198,10 @@ def _broadcast(x: Tensor) -> Broadcast:
         x = x.contiguous()
     sequence, head, query, key = (0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return Broadcast(x, Stride(sequence), Stride(head), Stride(query), Const(key))
+
+
+def _scales(scales: CacheScales) -> list[Broadcast | None]:
+    return [None, None] if scales is None else [_broadcast(x[:, :, None]) for x in scales]
 
 
 def _layout(side: Side, size: int) -> Layout:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava._ops.pattern import Gradients, Pattern, Side
+from ottava._ops.pattern import Cache, CacheScales, Gradients, Pattern, Side
 from ottava._ops.twins import heads
 from ottava._ops.twins.dropout import drop
+from ottava._ops.twins.quantize import compress_rows
 from ottava._records import Dropout, Rotary
 
 
@@ -40,8 +41,13 @@ def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout
     return ((weights.dropped(weights.softmax) @ weights.value).to(query.dtype),)
 
 
-def infer(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
-    """The result, when there will be no backward."""
+def infer(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None, scales: CacheScales = None
+) -> Tensor:
+    """The result, when there will be no backward. The keys, values and `scales` may be those of a `Cache`."""
+    if scales is not None:
+        wide = torch.promote_types(query.dtype, torch.float32)
+        key, value = (x.to(wide) * its[..., None] for x, its in zip((key, value), scales, strict=True))
     return forward(query, key, value, pattern, dropout)[0]
 
 
@@ -151,10 +157,8 @@ def angles_at(table: Tensor, tokens: Tokens, past: Tensor | None) -> Tensor:
     return table[row].where((row == position)[..., None], math.nan)
 
 
-def append(
-    query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], pattern: Pattern, rotary: Rotary | None
-) -> Tensor:
-    """Write new keys and values at the end of each sequence in `caches`, and return the queries.
+def append(query: Tensor, key: Tensor, value: Tensor, cache: Cache, pattern: Pattern, rotary: Rotary | None) -> Tensor:
+    """Write new keys and values at the end of each sequence in `cache`, and return the queries.
 
     Queries come as `[batch, groups, members, tokens, dim]`. They and the keys are rotated by their place in the cache.
     """
@@ -166,11 +170,20 @@ def append(
         query = rotate(query, angles_at(rotary.query, tokens, past), rotary.interleaved, backward=False)
         key = rotate(key, angles_at(rotary.key, tokens, past), rotary.interleaved, backward=False)
 
-    places = locate(cached, len(caches[0]), caches[0].shape[2], key.device)
+    places = locate(cached, len(cache.keys), cache.keys.shape[2], key.device)
     index = places.position - past[:, None]
     is_new = (places.real & (index >= 0))[:, None, :, None]
     index = index + (places.sequence * key.shape[2] if new.starts is None else new.starts[:-1, None])
-    for source, cache in zip((key, value), caches, strict=True):
+
+    def write(source: Tensor, target: Tensor) -> None:
         rows = source.transpose(1, 2).flatten(0, 1)
-        cache.copy_(rows[index.clamp(0, len(rows) - 1)].transpose(1, 2).where(is_new, cache))
+        target.copy_(rows[index.clamp(0, len(rows) - 1)].transpose(1, 2).where(is_new, target))
+
+    for which, (source, target) in enumerate(((key, cache.keys), (value, cache.values))):
+        if cache.scales is None:
+            write(source, target)
+        else:
+            data, scales = compress_rows(source)
+            write(data.view(torch.uint8), target.view(torch.uint8))
+            write(scales[..., None], cache.scales[which][..., None])
     return query

@@ -10,7 +10,7 @@ from ottava._ops.twins.dropout import drop
 from ottava._records import BLOCK, STASH_GROUP, Cast, Dropout, Forms, Matrix, Stash, Want, aligned
 
 Jobs = Sequence[tuple[Tensor, torch.dtype]]  # Partial sums, and the dtype of their total.
-_STASH_CAST = Cast(torch.float8_e4m3fn, 448.0)
+_E4M3_CAST = Cast(torch.float8_e4m3fn, 448.0)
 
 
 def cast(x: Tensor, dtype: torch.dtype, want: Want, dropout: Dropout | None = None) -> Forms:
@@ -66,9 +66,16 @@ def dequantize(matrix: Matrix) -> Tensor:
 
 
 def compress(x: Tensor, halves: int) -> Stash:
-    parts = [_round_blocks(part, _STASH_CAST, 1, STASH_GROUP) for part in _infinity_to_nan(x).tensor_split(halves, 1)]
-    data = torch.cat([part.view(torch.uint8) for part, _ in parts], 1).view(_STASH_CAST.dtype)
+    parts = [_round_blocks(part, _E4M3_CAST, 1, STASH_GROUP) for part in _infinity_to_nan(x).tensor_split(halves, 1)]
+    data = torch.cat([part.view(torch.uint8) for part, _ in parts], 1).view(_E4M3_CAST.dtype)
     return Stash(data, torch.cat([scales for _, scales in parts]))
+
+
+def compress_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` in E4M3 with a scale for each run of its last dimension, and the inverses of those."""
+    x = _infinity_to_nan(x.float())
+    scales = scale_for(_magnitudes(x).amax(-1), _E4M3_CAST)
+    return _round(x * scales[..., None], _E4M3_CAST.dtype), 1 / scales
 
 
 def expand(stash: Stash, halves: int) -> Tensor:
