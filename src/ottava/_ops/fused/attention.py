@@ -53,7 +53,8 @@ def infer(
         return _in_tiles(p, pattern.batch_first)[0]
     p = p._replace(query=_rows(query.squeeze(2).unflatten(1, (groups, -1))))
     crowd, width = batch * groups / _device.chip(device).processors, max(p.key.width, p.value.width)
-    rows, step, options = attention_tiles.decode_tile(p.members, width, query.itemsize, math.ceil(crowd))
+    tile = attention_tiles.decode_tile(p.members, width, query.itemsize, scales is not None, math.ceil(crowd))
+    rows, step, options = tile
     # One program for each processor keeps memory busy. The split follows the room for keys, as a graph must serve
     # every length.
     splits = max(1, min(round(1 / crowd), ceil_div(key.shape[2], 2 * step), _MOST_SPLITS))

@@ -48,8 +48,15 @@ def tiling(capability: int, width: int, itemsize: int, crowded: bool) -> Tiling:
 
 
 @functools.cache
-def decode_tile(members: int, width: int, itemsize: int, crowd: int) -> Tile:
-    """Blocks of 16 KiB of keys keep a processor's loads going. A `crowd` of programs on it shares that."""
+def decode_tile(members: int, width: int, itemsize: int, is_fp8: bool, crowd: int) -> Tile:
+    """Blocks of 16 KiB of keys keep a processor's loads going. A `crowd` of programs on it shares that.
+
+    Widening a cache that `is_fp8` takes so many instructions that each warp needs a block of its own.
+    """
+    rows = max(16, 1 << (members - 1).bit_length())
+    if is_fp8 and itemsize == 2:
+        warps = max(4 if crowd <= 2 else 2 if crowd == 3 else 1, rows * width // 2048)  # Or else the sums would spill.
+        return tile(rows, warps * min(32, 4096 // width), warps, 3)
     block = 16384 if crowd == 1 else 8192 if crowd == 2 else 4096
-    step, rows = min(64, max(16, block // (width * itemsize))), max(16, 1 << (members - 1).bit_length())
+    step = min(64, max(16, block // (width * itemsize)))
     return tile(rows, step, 4 if crowd == 1 else 2, 3 if itemsize == 2 else 1)

@@ -13,7 +13,6 @@ from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
 from ottava._records import ALIGNMENT, FEW_ROWS, Matrix, ceil_div
 
-_MOST_PLAIN_ROWS = 16  # With a 16-bit weight.
 _SHARED_BYTES = 99 * 1024  # Of the smallest chips.
 _PREFETCHED_BYTES = 10 * 2**20  # A few microseconds of reading. More would hold up the loads that are due.
 
@@ -32,7 +31,7 @@ def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
     if a.scales is not None or tokens > FEW_ROWS:
         return False
     if b.scales is None:
-        fits = tokens <= _MOST_PLAIN_ROWS and dtype.itemsize == 2 and a.data.is_contiguous() and b.data.is_contiguous()
+        fits = dtype.itemsize == 2 and a.data.is_contiguous() and b.data.is_contiguous()
         return fits and (has_steps or (width >= depth and depth % ALIGNMENT == 0))
     if b.block or dtype.itemsize != 2:
         _device.warn_once("Decoding with FP8 weights is fast only with 16-bit inputs and one scale for each weight.")
