@@ -55,7 +55,7 @@ def decode_tile(members: int, width: int, itemsize: int, is_fp8: bool, crowd: in
     """
     rows = max(16, 1 << (members - 1).bit_length())
     if is_fp8 and itemsize == 2:
-        warps = max(4 if crowd <= 2 else 2 if crowd == 3 else 1, rows * width // 2048)  # Or else the sums would spill.
+        warps = max(4 if crowd <= 2 else 1, rows * width // 2048)  # Or else the sums would spill.
         return tile(rows, warps * min(32, 4096 // width), warps, 3)
     block = 16384 if crowd == 1 else 8192 if crowd == 2 else 4096
     step = min(64, max(16, block // (width * itemsize)))
