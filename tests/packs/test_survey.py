@@ -46,6 +46,14 @@ def test_no_other_count_of_tokens_or_processors_needs_more(given):
     assert [instance for key, instance in met.items() if key not in listed] == []
 
 
+@pytest.mark.parametrize("capability", [89, 90])
+def test_no_few_rows_on_any_real_chip_need_more(capability):
+    cases = [Size(processors, 1, tokens) for processors in (24, 58, 78, 114, 142) for tokens in (4, 12, 24, 48)]
+    given = {"hidden": 1280, "heads": 10, "precision": "bf16"}
+    met, listed = (surveyed(given, capability, BOTH[1:], sizes).instances for sizes in (cases, None))
+    assert [instance for key, instance in met.items() if key not in listed] == []
+
+
 def test_a_recipe_that_the_chip_lacks_is_replaced_as_in_a_run():
     block, current = (surveyed({"recipe": name}, 89, cases=[Size(8, 1, 64)]) for name in ("block", "current"))
     assert block.instances == current.instances

@@ -39,7 +39,7 @@ def sizes(settings: Settings) -> list[Size]:
     ladder = [*(1 << power for power in range(tallest.bit_length())), tallest + _LONGEST]
     cases = [(132, tokens) for tokens in ladder]
     cases += [(1 << power, 256) for power in range(12)]
-    cases += [(processors, tokens) for processors in (1, 2048) for tokens in (1, 32)]  # The GEMM for few rows.
+    cases += [(processors, tokens) for processors in (1, 2048) for tokens in (8, 16, 32, 64)]  # The GEMM for few rows.
     return [Size(processors, -(-tokens // _LONGEST), min(tokens, _LONGEST)) for processors, tokens in cases]
 
 

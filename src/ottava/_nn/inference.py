@@ -45,7 +45,7 @@ class InferenceParams:
         if num_heads_kv is None or head_dim_k is None or dtype is None:
             raise ValueError("InferenceParams needs num_heads_kv, head_dim_k and dtype")
         if dtype != _FP8 and dtype not in FLOATS:
-            raise TypeError(f"A KV cache's dtype must be that of its keys and values, or {_FP8}, not {dtype!r}")
+            raise TypeError(f"dtype must be {', '.join(map(str, FLOATS))} or {_FP8}, not {dtype!r}")
         self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
         self.num_heads_kv, self.head_dim_k, self.dtype = num_heads_kv, head_dim_k, dtype
         self.head_dim_v = head_dim_k if head_dim_v is None else head_dim_v

@@ -12,9 +12,10 @@ from ottava._kernels.few_rows import few_rows_kernel
 from ottava._kernels.launch import Const, Count, Options, early_start
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.weights import reads_fp8
-from ottava._records import ALIGNMENT, FEW_ROWS, Matrix, ceil_div
+from ottava._records import ALIGNMENT, FEW_ROWS, Chip, Matrix, ceil_div
 
 _MOST_TILE_ROWS = 32
+_NARROW, _WIDE = 16, 32  # The columns of a tile.
 _SHARED_BYTES = 99 * 1024  # Of the smallest chips.
 _PREFETCHED_BYTES = 10 * 2**20  # A few microseconds of reading. More would hold up the loads that are due.
 
@@ -25,6 +26,9 @@ class _Tile(NamedTuple):
     step: int
     parts: int
     stages: int
+
+
+_PLAIN_TILE = _Tile(16, _WIDE, 256, parts=4, stages=3)  # The only one for a 16-bit weight before Hopper.
 
 
 def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
@@ -39,19 +43,21 @@ def serves(a: Matrix, b: Matrix, dtype: torch.dtype, has_steps: bool) -> bool:
 
 
 def _gains_in_16_bits(a: Tensor, b: Tensor, has_steps: bool) -> bool:
-    """It gains by its epilogue and its early start. But it cannot split a deep sum as cuBLAS can, and with more rows
-    than a tile has it reads the weight twice, which pays only if a large GEMM's tiles would leave most processors idle.
-    """
-    width, depth = b.shape
-    if len(a) > _MOST_TILE_ROWS and width > 32 * _device.chip(a.get_device()).processors:
+    """Over cuBLAS it gains the epilogue's launch, and from Hopper on an early start. It cannot split a deep sum."""
+    (width, depth), chip = b.shape, _device.chip(a.get_device())
+    if not (a.is_contiguous() and b.is_contiguous()):
         return False
-    return a.is_contiguous() and b.is_contiguous() and (has_steps or (width >= depth and depth % ALIGNMENT == 0))
+    if chip.capability < 90 or depth % ALIGNMENT:
+        return has_steps and len(a) <= _PLAIN_TILE.rows
+    if len(a) > _MOST_TILE_ROWS and width > _WIDE * chip.processors:
+        return False  # It would read the weight twice, and a large GEMM has tiles enough.
+    return has_steps or width >= depth
 
 
 def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     (tokens, depth), halves, device = a.data.shape, 1 + (steps.kind == "gate"), a.data.get_device()
     width = len(b.data) // halves
-    tile = _tile(tokens, width, halves, b.data.itemsize, _device.chip(device).processors)
+    tile = _tile(tokens, width, halves, b.data.itemsize, _device.chip(device))
     ahead = min(depth // 4, _PREFETCHED_BYTES // (len(b.data) * b.data.itemsize))
     sizes = Count(tokens), width, depth, Count(ahead), *map(Const, tile[:4]), early_start(device, "long")
     programs = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
@@ -59,15 +65,21 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
 
 
 @functools.cache
-def _tile(tokens: int, width: int, halves: int, itemsize: int, processors: int) -> _Tile:
-    """Each program reads all of its rows of the input, so with more rows it takes more columns, if enough are left."""
-    rows = 8 if tokens <= 8 else 16 if tokens <= 16 else _MOST_TILE_ROWS
-    is_slim = rows == 8 and (halves == 2 or width < 48 * processors)
-    columns = 16 if is_slim or width < 24 * processors else 32
-    crowd = ceil_div(ceil_div(tokens, rows) * ceil_div(width, columns), processors)
+def _tile(tokens: int, width: int, halves: int, itemsize: int, chip: Chip) -> _Tile:
+    """Each program reads all its rows of the input, so a wide tile reads less. A narrow one gives more programs."""
+    if itemsize == 2 and chip.capability < 90:
+        return _PLAIN_TILE
+    rows, share = 8 if tokens <= 8 else 16 if tokens <= 16 else _MOST_TILE_ROWS, width / chip.processors
+    # With 8 rows the input is little, and a gate's two halves share it. With more, only idle processors are a reason.
+    is_narrow = (halves == 2 or share < 1.5 * _WIDE) if rows == 8 else share < 0.75 * _WIDE
+    columns = _NARROW if is_narrow else _WIDE
+    crowd = ceil_div(ceil_div(tokens, rows) * ceil_div(width, columns), chip.processors)
     if (rows, itemsize, crowd) == (16, 1, 4):  # With long steps a processor holds three, and one would run alone.
         return _Tile(rows, columns, 256, parts=2, stages=3)
-    depth_that_fits = _SHARED_BYTES // (2 * rows + halves * columns * itemsize)  # One stage is in registers.
-    step = 512 if depth_that_fits >= 2 * 512 else 256
-    loads_further = (is_slim or crowd == 1) and halves == 1 and depth_that_fits >= 3 * step
-    return _Tile(rows, columns, step, parts=4, stages=3 + loads_further)
+
+    def fits(step: int, stages: int) -> bool:
+        return (stages - 1) * step * (2 * rows + halves * columns * itemsize) <= _SHARED_BYTES
+
+    step = 512 if fits(512, 3) else 256
+    needs_more_loads = halves == 1 and ((rows, columns) == (8, _NARROW) or (itemsize, crowd) == (1, 1))
+    return _Tile(rows, columns, step, parts=4, stages=4 if needs_more_loads and fits(step, 4) else 3)
