@@ -187,4 +187,5 @@ def test_two_hundred_sequence_lengths_need_few_kernels(ragged, monkeypatch):
         if length == len(runs):
             first = len(loaded)
     assert first > 30
-    assert len(loaded) <= first + 4
+    assert loaded.count("few_rows_kernel") == 3 * 3  # Tiles of 8, 16 and 32 rows, for each of a layer's epilogues.
+    assert sum(name != "few_rows_kernel" for name in loaded[first:]) <= 4
