@@ -7,8 +7,8 @@ from attention.explicit import totals
 from harness.compare import distance
 from ottava import _device
 from ottava._ops.attention import twin
-from ottava._ops.pattern import Pattern, Side
-from ottava._records import Chip, Dropout
+from ottava._ops.pattern import Cache, Pattern, Side
+from ottava._records import Chip, Dropout, Rotary
 
 fused = pytest.importorskip("ottava._ops.fused.attention")
 tiles = pytest.importorskip("ottava._ops.fused.attention_tiles")
@@ -82,7 +82,7 @@ def test_both_passes_match_the_twin(name, kernel_device):
 def test_more_sequences_than_one_round_of_the_search_covers(kernel_device):
     lengths = totals(*[1, 0, 2] * 11, 3).to(kernel_device)
     arguments = *tensors(kernel_device, 1, 40, 40, heads=1)[:3], both(Side(lengths, lengths)), None
-    assert distance(fused.infer(*arguments), twin.infer(*arguments)) < 2e-6
+    assert distance(fused.forward(*arguments)[0], twin.forward(*arguments)[0]) < 2e-6
 
 
 DECODING = [
@@ -98,8 +98,15 @@ def test_decoding_matches_the_twin_however_it_is_split(fields, processors, kerne
     capability = _device.chip(kernel_device.index).capability
     monkeypatch.setattr(_device, "chip", lambda index: Chip(capability, processors))
     pattern = Pattern(Side(totals(1, 1, 0)), Side(totals(90, 3, 7)), after=0, bottom_right=True, scale=0.3, **fields)
-    arguments = *tensors(kernel_device, 3, 1, 100, heads=3)[:3], on(kernel_device, pattern), None
-    assert distance(fused.infer(*arguments), twin.infer(*arguments)) < 2e-6
+    query, *stored, _ = tensors(kernel_device, 3, 1, 100, heads=3)
+    new, angles = torch.randn(2, 3, 1, 1, 16, device=kernel_device), torch.rand(2, 100, 8, device=kernel_device)
+
+    def run(ops):
+        cache, rotary = Cache(*(x.clone() for x in stored)), Rotary(*angles, False)
+        return ops.attend_to_cache(query[:, None], *new, cache, on(kernel_device, pattern), rotary, None), *cache[:2]
+
+    for ours, expected in zip(run(fused), run(twin), strict=True):
+        assert distance(ours, expected) < 2e-6
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -69,8 +69,7 @@ class _CachedAttention(torch.autograd.Function):
     ) -> Tensor:
         ops, dropout = select(query, key, value, cache.keys), steps.dropout_of(steps.new_seed(rate, query.device), rate)
         with _torch_internals.no_autocast():
-            query = ops.append(query, key, value, cache, pattern, rotary)
-            return ops.infer(query, cache.keys, cache.values, pattern, dropout, cache.scales)
+            return ops.attend_to_cache(query, key, value, cache, pattern, rotary, dropout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:

@@ -15,8 +15,10 @@ from ottava._kernels.attention.backward import (
     key_gradient_kernel,
     query_gradient_kernel,
 )
-from ottava._kernels.attention.forward import attention_kernel, combine_kernel, decode_kernel
-from ottava._kernels.attention.rotary import append_kernel, rotate_kernel
+from ottava._kernels.attention.cache import append_kernel
+from ottava._kernels.attention.decode import NewToken, combine_kernel, decode_kernel
+from ottava._kernels.attention.forward import attention_kernel
+from ottava._kernels.attention.rotary import rotate_kernel
 from ottava._kernels.attention.scores import Broadcast, Problem
 from ottava._kernels.attention.sequences import Layout, Rows, measure_kernel
 from ottava._kernels.heads import Rotation
@@ -44,14 +46,28 @@ def _in_tiles(p: Problem, batch_first: bool) -> tuple[Tensor, Tensor]:
     return output, log_totals
 
 
-def infer(
-    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None, scales: CacheScales = None
+def attend_to_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Cache,
+    pattern: Pattern,
+    rotary: Rotary | None,
+    dropout: Dropout | None,
 ) -> Tensor:
-    (batch, heads, tokens, _), groups, channels = query.shape, key.shape[1], value.shape[3]
-    p, device = _problem(query, key, value, pattern, dropout, scales), query.get_device()
-    if tokens > 1 or heads // groups > _MOST_MEMBERS or dropout is not None or pattern.queries.starts is not None:
-        return _in_tiles(p, pattern.batch_first)[0]
-    p = p._replace(query=_rows(query.squeeze(2).unflatten(1, (groups, -1))))
+    members, tokens = query.shape[2:4]
+    if tokens == 1 and members <= _MOST_MEMBERS and dropout is None and pattern.queries.starts is None:
+        rotation, positions = _rotation(rotary)
+        return _decode(query, NewToken(_rows(key), _rows(value), positions, rotation), cache, pattern)
+    query = append(query, key, value, cache, pattern, rotary)
+    return _in_tiles(_problem(query, cache.keys, cache.values, pattern, dropout, cache.scales), pattern.batch_first)[0]
+
+
+def _decode(query: Tensor, new: NewToken, cache: Cache, pattern: Pattern) -> Tensor:
+    (batch, groups, members, _, _), (key, value, scales), device = query.shape, cache, query.get_device()
+    heads, channels = groups * members, value.shape[3]
+    p = _problem(query[:, 0], key, value, pattern, None, scales)
+    p = p._replace(query=_rows(query.squeeze(3)), heads=Count(heads), members=Const(members))
     crowd, width = batch * groups / _device.chip(device).processors, max(p.key.width, p.value.width)
     tile = attention_tiles.decode_tile(p.members, width, query.itemsize, scales is not None, math.ceil(crowd))
     rows, step, options = tile
@@ -63,7 +79,7 @@ def infer(
     if splits > 1:
         parts = query.new_empty((batch * splits, *output.shape[1:]), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
-    arguments: Any = p, _rows(parts), log_totals, Count(splits), rows, step, early_start(device, "long")
+    arguments: Any = p, new, _rows(parts), log_totals, Count(splits), rows, step, early_start(device, "long")
     decode_kernel(device, batch * splits * groups, options, *arguments)
     if splits > 1:
         sizes = Count(heads), Count(splits), p.value.channels, p.value.width, Const(_MOST_SPLITS)
@@ -126,21 +142,24 @@ def append(query: Tensor, key: Tensor, value: Tensor, cache: Cache, pattern: Pat
     query = query if query.stride(4) == 1 else query.contiguous()
     new_query = query.new_empty((batch, groups * members, tokens, dim))
     new, cached = _layout(pattern.queries, tokens), _layout(pattern.keys, room)
-    rotation, positions = None, 0
-    if rotary is not None:
-        rotation = Rotation(rotary.query, rotary.key, Const(rotary.query.shape[1]), rotary.interleaved, False, False)
-        positions = min(len(rotary.query), len(rotary.key))
+    rotation, positions = _rotation(rotary)
     tensors = [_rows(x) for x in (query[:, 0], key, value, new_query, cache.keys, cache.values)]
     unit = math.gcd(*query.stride()[1:3]) or 1  # Groups and their members are both a whole number of these apart.
     tensors[0] = tensors[0]._replace(head=Stride(unit))
     rows = Const(1 if tokens == 1 else _ROTARY_ELEMENTS // max(x.width for x in tensors))
     programs = groups * (members + 2) * _slots(new, sequences, rows)
     counts = query.stride(1) // unit, query.stride(2) // unit, positions, sequences, groups, members
-    device = key.get_device()
-    numbers = *map(Count, counts), rows, early_start(device, "brief")
-    arguments = *tensors, *_scales(cache.scales), new, cached, rotation, *numbers
-    append_kernel(device, programs, Options(1 if rows == 1 else 4), *arguments)
+    arguments = *tensors, *_scales(cache.scales), new, cached, rotation, *map(Count, counts), rows
+    append_kernel(key.get_device(), programs, Options(1 if rows == 1 else 4), *arguments)
     return new_query
+
+
+def _rotation(rotary: Rotary | None) -> tuple[Rotation | None, Count]:
+    """And for how many positions it has angles."""
+    if rotary is None:
+        return None, Count(0)
+    query, key, interleaved = rotary
+    return Rotation(query, key, Const(query.shape[1]), interleaved, False, False), Count(min(len(query), len(key)))
 
 
 def _problem(

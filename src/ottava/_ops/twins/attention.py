@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava._ops.pattern import Cache, CacheScales, Gradients, Pattern, Side
+from ottava._ops.pattern import Cache, Gradients, Pattern, Side
 from ottava._ops.twins import heads
 from ottava._ops.twins.dropout import drop
 from ottava._ops.twins.quantize import compress_rows
@@ -41,10 +41,17 @@ def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout
     return ((weights.dropped(weights.softmax) @ weights.value).to(query.dtype),)
 
 
-def infer(
-    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None, scales: CacheScales = None
+def attend_to_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Cache,
+    pattern: Pattern,
+    rotary: Rotary | None,
+    dropout: Dropout | None,
 ) -> Tensor:
-    """The result, when there will be no backward. The keys, values and `scales` may be those of a `Cache`."""
+    """`append`, and then attention to all that the cache holds. There will be no backward."""
+    query, (key, value, scales) = append(query, key, value, cache, pattern, rotary), cache
     if scales is not None:
         wide = torch.promote_types(query.dtype, torch.float32)
         key, value = (x.to(wide) * its[..., None] for x, its in zip((key, value), scales, strict=True))
