@@ -149,7 +149,7 @@ class Fp8Weight(_Wrapper):
         return Fp8Weight(self.codes.t(), self.inverse_scales.t(), self.cast, self.dtype)
 
     def _write(self, source: Tensor) -> None:
-        """In place, so that a CUDA graph sees the new values."""
+        """In place, so that a CUDA graph sees the new values. The scales go last, as `streamed_gemm.py` needs."""
         if self.is_meta:
             return
         if isinstance(source, Fp8Weight) and (source.shape, source.cast.block) == (self.shape, self.cast.block):

@@ -15,7 +15,8 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-from ottava._kernels import epilogue, overlapped_gemm, window
+from harness.interpreter import launched
+from ottava._kernels import channel, epilogue, overlapped_gemm, streamed_gemm, window
 
 _PATIENCE = 60  # Seconds before a wait counts as a deadlock.
 _changed = threading.Condition()
@@ -94,7 +95,7 @@ def _warp_specialize(partitions, worker_num_warps, worker_num_regs):
     def run(function, arguments):
         try:
             with np.errstate(all="ignore"):
-                function(*arguments)
+                return function(*arguments)
         except BaseException:
             with _changed:
                 _failed.set()
@@ -103,8 +104,9 @@ def _warp_specialize(partitions, worker_num_warps, worker_num_regs):
 
     _failed.clear()
     with ThreadPoolExecutor(len(partitions)) as pool:
-        for future in [pool.submit(run, *partition) for partition in partitions]:
-            future.result()
+        futures = [pool.submit(run, *partition) for partition in partitions]
+        results = [future.result() for future in futures]
+    return results[0]
 
 
 class _Language:
@@ -115,6 +117,12 @@ class _Language:
 
     def zeros(self, shape, dtype, layout):
         return tl.zeros(shape, dtype)
+
+    def convert_layout(self, tile, layout):
+        return tile
+
+    def num_warps(self):
+        return tl.constexpr(launched.options.num_warps)
 
     def to_tensor(self, value):
         return tl.cast(value, tl.float32)
@@ -127,10 +135,11 @@ _interpreted = functools.cache(InterpretedFunction)
 GluonJITFunction.__call__ = lambda self, *args: _interpreted(self.fn)(*args)
 tl.tensor_descriptor.layout = None
 tl.tensor_descriptor.block_shape = property(lambda self: list(self.block_type.shape))
-window.gl = epilogue.gl = overlapped_gemm.gl = _Language()
+window.gl = epilogue.gl = channel.gl = overlapped_gemm.gl = streamed_gemm.gl = _Language()
+streamed_gemm.mma_v2 = lambda *operands: tl.dot(*operands)
 overlapped_gemm.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
-overlapped_gemm.tma = SimpleNamespace(async_copy_global_to_shared=_copy, tensor_descriptor=None)
-overlapped_gemm.mbarrier = SimpleNamespace(
+overlapped_gemm.tma = streamed_gemm.tma = SimpleNamespace(async_copy_global_to_shared=_copy, tensor_descriptor=None)
+channel.mbarrier = overlapped_gemm.mbarrier = streamed_gemm.mbarrier = SimpleNamespace(
     MBarrierLayout=lambda: None,
     init=lambda slot, count: slot.data.fill(Barrier(_number(count))),
     expect=lambda slot, size, pred: _number(pred) and slot.data[0].update(1, _number(size)),

@@ -5,7 +5,9 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import threading
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -24,6 +26,7 @@ _NARROW = {
     "fp8e5": (torch.float8_e5m2, torch.uint8, np.uint8),
 }
 PREFETCHED = collections.deque(maxlen=4096)  # The address and the bytes of the latest prefetches.
+launched = SimpleNamespace(options=None)  # Of the kernel that is running.
 _INSTRUCTIONS = {"tanh.approx.f32": np.tanh, "sin.approx.f32": np.sin, "cos.approx.f32": np.cos}
 
 
@@ -87,6 +90,7 @@ def _by_name(numpy_type):
 
 interpreter._patch_lang_tensor = _patch_tensor
 tl.constexpr.__rmod__ = lambda self, other: other % self.value  # A loop's index is a Python integer here.
+tl.constexpr.__rmul__ = lambda self, other: other * self.value if isinstance(other, tuple) else self * other
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
 InterpreterBuilder.create_dot = _dot
 InterpreterBuilder.create_fma = _fma
@@ -101,13 +105,32 @@ interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
 InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
 
 
+def reads_before_waiting(monkeypatch):
+    """A set that gets each address that a thread loads from until it has waited for the kernel before."""
+    addresses, thread, load = set(), threading.local(), InterpreterBuilder.create_masked_load
+
+    def note_wait(self, text, *rest):
+        thread.has_waited = getattr(thread, "has_waited", False) or "griddepcontrol.wait" in text
+        return _inline_asm(self, text, *rest)
+
+    def note_load(self, pointers, mask, *rest, **options):
+        if not getattr(thread, "has_waited", False):
+            addresses.update(pointers.data[mask.data].tolist())
+        return load(self, pointers, mask, *rest, **options)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", note_wait)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", note_load)
+    return addresses
+
+
 def _scalar(value, numpy_type, triton_type):
     return tl.tensor(TensorHandle(np.array([value], dtype=numpy_type), triton_type), triton_type)
 
 
 def _descriptor(dtype, box, values):
     address, shape, strides = next(values), [next(values) for _ in box], [next(values) for _ in box]
-    memory = (ctypes.c_char * (shape[0] * strides[0] * dtype.itemsize)).from_address(address)
+    elements = max(size * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (elements * dtype.itemsize)).from_address(address)
     return TensorDescriptor(torch.frombuffer(memory, dtype=dtype), shape, strides, list(box))
 
 
@@ -131,7 +154,7 @@ def load(kernel, options, arguments):
     builders = [_builder(*pair) for pair in zip(arguments, Signature(arguments).types, strict=True)]
 
     def run(programs, values):
-        values = iter(values)
+        values, launched.options = iter(values), options
         with np.errstate(all="ignore"), warnings.catch_warnings(), contextlib.ExitStack() as stack:
             stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # For the functions of Triton's own library.
             stack.enter_context(_disable_current_modes())  # What happens inside a kernel is hidden from PyTorch.

@@ -20,6 +20,7 @@ import pytest
 import torch
 
 import ottava
+from harness.compiling import GLUON_ONLY
 from harness.posing import pose_as
 from ottava import _device, _kernels
 from ottava._kernels import launch
@@ -98,6 +99,17 @@ def stored_weights(recipe, activation, device):
     with torch.no_grad():
         for tokens in (3, 11, 37, TOKENS):
             narrow(module(noise(device, tokens, WIDTH)))
+
+
+@torch.no_grad()
+def streamed(device):
+    """Each sum ends inside a step, and the last tile of each GEMM is part empty."""
+    with ottava.quantized_model_init():
+        wide = ottava.LayerNormMLP(1152, 208, activation="swiglu", params_dtype=BF16, device=device)
+        narrow = ottava.Linear(4224, 112, params_dtype=BF16, device=device)
+    for tokens in (3, 11):
+        wide(noise(device, tokens, 1152))
+        narrow(noise(device, tokens, 4224))
 
 
 def stacked(device):
@@ -180,6 +192,7 @@ CASES = {
     "gate, block, lean": partial(mlp, BLOCK, "clamped_swiglu", memory="lean", sizes=(TOKENS, WIDTH, 256)),
     "stored weights": partial(stored_weights, CURRENT, "swiglu"),
     "stored squares": partial(stored_weights, BLOCK, "gelu"),
+    "streamed weights": streamed,
     "norms": norms,
     "stacked weights": stacked,
     "padded": padded,
@@ -243,7 +256,7 @@ def main(arguments=None):
         launched = run(list(CASES)[index::count], torch.cuda.is_available())
     if options.log:
         (options.log / f"{index}.launched").write_text("".join(f"{name}\n" for name in sorted(launched)))
-    unusable = set() if launch.GLUON else {"overlapped_gemm_kernel", "gate_backward_kernel"}
+    unusable = set() if launch.GLUON else GLUON_ONLY
     missing = sorted(all_kernels().keys() - launched - unusable) if count == 1 else []
     return f"No case launched {', '.join(missing)}" if missing else None
 

@@ -87,13 +87,15 @@ def test_prefetches_stay_in_what_the_step_reads(kernel_device, batch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("fp8", "stored"), [(False, BF16), (True, BF16), (True, torch.float8_e4m3fn)])
-@pytest.mark.parametrize("batch", [1, 16, 40])
+@pytest.mark.parametrize(("batch", "heads"), [(1, 8), (16, 8), (40, 8), (1, 32), (16, 32)])
 @torch.no_grad()
-def test_decoding_gives_the_bits_of_kernels_that_do_not_overlap(device, monkeypatch, batch, fp8, stored):
+def test_decoding_gives_the_bits_of_kernels_that_do_not_overlap(device, monkeypatch, batch, heads, fp8, stored):
+    width = 128 * heads
     options = {"attn_input_format": "bshd", "self_attn_mask_type": "padding_causal", "fuse_qkv_params": True}
     with ottava.quantized_model_init(fp8):
-        layers = [ottava.TransformerLayer(1024, 4096, 8, layer_number=n, params_dtype=BF16, **options) for n in (1, 2)]
-    cache, x = ottava.InferenceParams(batch, 601, 8, 128, stored), torch.randn(batch, 1, 1024).to(device, BF16)
+        sizes = width, 4 * width, heads
+        layers = [ottava.TransformerLayer(*sizes, layer_number=n, params_dtype=BF16, **options) for n in (1, 2)]
+    cache, x = ottava.InferenceParams(batch, 601, heads, 128, stored), torch.randn(batch, 1, width).to(device, BF16)
 
     def step(y):
         for layer in layers:

@@ -12,6 +12,7 @@ from modules.running import BF16
 
 import ottava
 from harness.compare import distance, make_cast
+from harness.compiling import GLUON_ONLY
 from ottava import _ops
 from ottava._nn.inference import InferenceParams
 from ottava._nn.mlp import ACTIVATIONS
@@ -130,6 +131,11 @@ def stored_weights(make):
     return [make.ops.widen(weight, BF16)[-ROWS:], make.ops.transpose(weight).data[:, -ROWS:], product[:, -ROWS:]]
 
 
+def streamed_weight(make):
+    weight = make.fp8(make.tall(ROWS, 32 * WIDTH))
+    return [make.ops.gemm(Matrix(make.small(3, 32 * WIDTH)), weight, BF16, "fast")[:, -ROWS:]]
+
+
 def stacked_weights(make):
     forms = make.ops.cast_stacked([make.tall(), make.tall()], BF16, Want(make_cast("given", make.device), columns=True))
     return [*last_rows(forms), forms.rows.data.chunk(2)[0][-ROWS:]]
@@ -204,6 +210,7 @@ CASES = {
     "gate in halves": case(gate_in_halves, "gate_backward"),
     "heads": case(heads, "pack_heads"),
     "stored weights": case(stored_weights, "widen", "few_rows", "epilogue"),
+    "streamed weight": case(streamed_weight, "streamed_gemm"),
     "stacked weights": case(stacked_weights, "stack"),
     "many sequences": case(many_sequences, *GRADIENTS),
     "one packed row": case(one_packed_row, *GRADIENTS),
@@ -228,7 +235,7 @@ def room():
 @pytest.mark.parametrize("name", CASES)
 def test_the_rows_past_two_to_the_31_are_right(name, device, ragged, monkeypatch):
     case, launch = CASES[name], ragged.launch
-    if case.kernels & {"overlapped_gemm_kernel", "gate_backward_kernel"} and not launch.GLUON:
+    if case.kernels & GLUON_ONLY and not launch.GLUON:
         pytest.skip("this Triton release does not take the Gluon kernels")
     monkeypatch.setattr(launch, "GLUON", launch.GLUON and case.gluon)
     expected = [x.float() for x in case.run(Inputs(device, large=False))]

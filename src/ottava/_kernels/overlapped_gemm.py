@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ottava._kernels.channel import Channel, open_channel
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.gemm import place, slices_of
 from ottava._kernels.launch import Kernel
@@ -31,13 +32,6 @@ class Job(NamedTuple):
     width: gl.tensor
     steps_deep: gl.tensor  # Stages that make one tile.
     tile_width: gl.tensor  # Columns of the result in one tile.
-
-
-class Channel(NamedTuple):
-    """A barrier for each slot of a buffer, in each direction. A writer starts at phase 1, which is already over."""
-
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
 
 
 class Operands(NamedTuple):
@@ -57,16 +51,6 @@ class Cursor(NamedTuple):
     step: gl.tensor
     stage: gl.tensor
     phase: gl.tensor
-
-
-@gluon.jit
-def _channel(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Channel:
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), count=1)
-        mbarrier.init(emptied.index(slot), count=READERS)
-    return Channel(filled, emptied)
 
 
 @gluon.jit
@@ -208,7 +192,7 @@ def overlapped_gemm_kernel(
     results = gl.allocate_shared_memory(
         RESULT, [2 * COLUMNS // _SLICE, _SLICE, _SLICE], gl.NVMMASharedLayout(128, 16, 2)
     )
-    operands, handover = Operands(a, b, lefts, rights, _channel(STAGES, 2)), _channel(2, 1)
+    operands, handover = Operands(a, b, lefts, rights, open_channel(STAGES, 2)), open_channel(2, 1)
     descale = gl.to_tensor(1.0) if a_scales is None else gl.load(a_scales) * gl.load(b_scales)
     gl.warp_specialize(
         [

@@ -11,6 +11,7 @@ from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.few_rows import few_rows_kernel
 from ottava._kernels.launch import Const, Count, Options, early_start
 from ottava._kernels.sink import Sink
+from ottava._ops.fused import streamed
 from ottava._ops.fused.weights import reads_fp8
 from ottava._records import ALIGNMENT, FEW_ROWS, Chip, Matrix, ceil_div
 
@@ -55,6 +56,8 @@ def _gains_in_16_bits(a: Tensor, b: Tensor, has_steps: bool) -> bool:
 
 
 def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
+    if streamed.serves(a, b, steps, sink):
+        return streamed.run_gemm(a, b, steps, sink)
     (tokens, depth), halves, device = a.data.shape, 1 + (steps.kind == "gate"), a.data.get_device()
     width = len(b.data) // halves
     tile = _tile(tokens, width, halves, b.data.itemsize, _device.chip(device))

@@ -83,8 +83,8 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     if launch.GLUON:
         from ottava._kernels.overlapped_gemm import SLICE, overlapped_gemm_kernel
 
-        left = Tiles(a.data, (SLICE, step), _swizzled(itemsize, 2))
-        operands = left, Tiles(right, box, _swizzled(itemsize, len(box)))
+        left = Tiles(a.data, (SLICE, step), swizzled(itemsize, 2))
+        operands = left, Tiles(right, box, swizzled(itemsize, len(box)))
         overlapped_gemm_kernel(device, programs, Options(gluon=True), *operands, *shared, stages)
     else:
         operands = Tiles(a.data, (_ROWS, step)), Tiles(right, box)
@@ -92,5 +92,5 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
 
 
 @functools.cache
-def _swizzled(itemsize: int, rank: int) -> str:
+def swizzled(itemsize: int, rank: int) -> str:
     return repr(NVMMASharedLayout(_STAGE_BYTES, 8 * itemsize, rank))

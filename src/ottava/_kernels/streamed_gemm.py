@@ -1,0 +1,199 @@
+"""Hopper's GEMM of up to 16 rows with a weight that is stored in FP8, in Gluon. It keeps memory busy between kernels.
+
+A program starts as those of the GEMM before it end, and at once streams its part of the weight into a ring in shared
+memory. That is several microseconds of reading, during which the last programs finish and a norm makes the input.
+The loads are paced: whatever else is read waits behind those in flight, and this kernel waits for it in turn.
+
+Only a stored weight may be read so early. `Fp8Weight` writes its scales after its bytes, so that the bytes are complete
+before any kernel can start that uses them.
+
+A tile is several strips of 16 columns. One warp loads the weight, a step of one strip at a time, and one the input.
+Each of the others sums one part of every step.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from ottava._kernels.channel import Channel, open_channel
+from ottava._kernels.early import await_previous, prefetch_rows
+from ottava._kernels.epilogue import Epilogue, fetch, finish
+from ottava._kernels.launch import Kernel
+from ottava._kernels.sink import Sink, no_peaks, open_sink
+from ottava._kernels.window import Window, widened
+
+STRIP, PART = 16, 128
+_STRIP, _PART = gl.constexpr(STRIP), gl.constexpr(PART)
+
+
+class Ring(NamedTuple):
+    """The boxes of a matrix, on their way through shared memory. Box `turn` takes the slot `turn % SLOTS`."""
+
+    matrix: tma.tensor_descriptor  # `[parts, rows, PART]`
+    slots: gl.shared_memory_descriptor
+    channel: Channel
+
+
+class Job(NamedTuple):
+    tokens: gl.tensor
+    width: gl.tensor
+    column: gl.tensor  # The tile's first.
+    steps_deep: gl.tensor
+
+
+@gluon.jit
+def _ring(matrix: tma.tensor_descriptor, SLOTS: gl.constexpr) -> Ring:
+    slots = gl.allocate_shared_memory(matrix.dtype, [SLOTS] + matrix.block_shape, matrix.layout)
+    return Ring(matrix, slots, open_channel(SLOTS, 1))
+
+
+@gluon.jit
+def _await(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
+    """Until this turn has passed the barrier of its slot. There is no waiting for one before the first."""
+    SLOTS: gl.constexpr = barriers.shape[0]
+    if turn >= 0:
+        mbarrier.wait(barriers.index(turn % SLOTS), turn // SLOTS % 2)
+
+
+@gluon.jit
+def _put(ring: Ring, turn: gl.tensor, step: gl.tensor, row: gl.tensor) -> None:
+    SLOTS: gl.constexpr = ring.slots.shape[0]
+    filled, corner = ring.channel.filled.index(turn % SLOTS), [step * ring.matrix.block_shape[0], row, 0]
+    _await(ring.channel.emptied, turn - SLOTS)
+    mbarrier.expect(filled, ring.matrix.block_type.nbytes, True)
+    tma.async_copy_global_to_shared(ring.matrix, corner, filled, ring.slots.index(turn % SLOTS), True)
+
+
+@gluon.jit
+def _take(ring: Ring, turn: gl.tensor, MMA: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
+    """A thread takes 4 neighbours of either operand, so that FP8 is read a word at a time."""
+    SLOTS: gl.constexpr = ring.slots.shape[0]
+    box = ring.slots.index(turn % SLOTS)
+    if OPERAND == 1:
+        box = box.permute((0, 2, 1))
+    gl.assume(turn >= 0)
+    _await(ring.channel.filled, turn)
+    tile = box.load(gl.DotOperandLayout(OPERAND, MMA, 4))
+    mbarrier.arrive(ring.channel.emptied.index(turn % SLOTS))
+    return tile
+
+
+@gluon.jit
+def _load_weight(job: Job, ring: Ring, in_flight: gl.tensor, STRIPS: gl.constexpr, HALVES: gl.constexpr) -> None:
+    for turn in range(job.steps_deep * HALVES * STRIPS):
+        _await(ring.channel.filled, turn - in_flight)
+        half, strip = turn // STRIPS % HALVES, turn % STRIPS
+        _put(ring, turn, turn // (HALVES * STRIPS), half * job.width + job.column + strip * _STRIP)
+
+
+@gluon.jit
+def _load_input(job: Job, ring: Ring, EARLY: gl.constexpr) -> None:
+    await_previous(EARLY)
+    for step in range(job.steps_deep):
+        _put(ring, step, step, 0)
+
+
+@triton.constexpr_function
+def _summing_layout(parts: int, strips: int) -> Any:
+    """For `[parts, rows, columns]`. A thread holds every part of its sums."""
+    columns = triton.next_power_of_2(strips) * STRIP
+    lanes = min(32, columns)
+    return gl.BlockedLayout([parts, 1, columns // lanes], [1, 32 // lanes, lanes], [1, parts, 1], [2, 1, 0])
+
+
+@gluon.jit
+def _tile_window(job: Job, ROWS: gl.constexpr, STRIPS: gl.constexpr) -> Window:
+    """Its size is a power of two, so it may reach past the tile."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, _summing_layout(gl.num_warps(), STRIPS))
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    columns = job.column + gl.arange(0, triton.next_power_of_2(STRIPS) * _STRIP, gl.SliceLayout(0, LAYOUT))
+    end = gl.minimum(job.width, job.column + STRIPS * _STRIP)
+    return Window(0, job.column, job.tokens, end, job.width, _STRIP, rows, columns)
+
+
+@gluon.jit
+def _multiply(
+    job: Job,
+    inputs: Ring,
+    weights: Ring,
+    b_scales: gl.tensor,
+    steps: Epilogue,
+    STRIPS: gl.constexpr,
+    HALVES: gl.constexpr,
+    EARLY: gl.constexpr,
+) -> gl.tuple:
+    """The weight's scale, each strip's sums `[parts, columns, rows]`, and then what the epilogue has fetched."""
+    ROWS: gl.constexpr = inputs.slots.shape[2]
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
+    await_previous(EARLY)
+    descale, fetched = gl.load(b_scales), fetch(steps, _tile_window(job, ROWS, STRIPS))
+    totals = (gl.zeros((gl.num_warps(), _STRIP, ROWS), gl.float32, MMA),) * (HALVES * STRIPS)
+    for step in range(job.steps_deep):
+        x, before, totals = _take(inputs, step, MMA, 1), totals, ()
+        for strip in gl.static_range(HALVES * STRIPS):
+            weight = _take(weights, step * (HALVES * STRIPS) + strip, MMA, 0)
+            totals = totals + (mma_v2(widened(weight, x.dtype), x, before[strip]),)
+    return (descale,) + totals + fetched
+
+
+@gluon.jit
+def _side_by_side(totals: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
+    """`COUNT` strips as one tensor. The last stands in for any beyond it."""
+    if COUNT == 1:
+        return totals[min(FIRST, len(totals) - 1)]
+    else:
+        left, right = _side_by_side(totals, FIRST, COUNT // 2), _side_by_side(totals, FIRST + COUNT // 2, COUNT // 2)
+        return gl.reshape(
+            gl.permute(gl.join(left, right), (0, 3, 1, 2)), (left.shape[0], COUNT * _STRIP, left.shape[2])
+        )
+
+
+@Kernel
+def streamed_gemm_kernel(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    b_data: gl.tensor,
+    b_scales: gl.tensor,
+    steps: Epilogue,
+    sink: Sink,
+    tokens: gl.tensor,
+    width: gl.tensor,
+    depth: gl.tensor,
+    ahead: gl.tensor,
+    in_flight: gl.tensor,
+    STRIPS: gl.constexpr,
+    A_SLOTS: gl.constexpr,
+    B_SLOTS: gl.constexpr,
+    EARLY: gl.constexpr,
+) -> None:
+    """As `few_rows_kernel`, into a sink of plain rows. At most `in_flight` boxes of `b` are on their way at a time.
+
+    The ring takes a microsecond to start. Until then, the first `ahead` elements of the first rows are prefetched.
+    """
+    PARTS: gl.constexpr = gl.num_warps()
+    HALVES: gl.constexpr = 2 if steps.kind == "gate" else 1
+    job = Job(tokens, width, gl.program_id(0) * STRIPS * _STRIP, gl.cdiv(depth, PARTS * _PART))
+    first = job.column + gl.arange(0, 4 * PARTS, gl.BlockedLayout([1], [32], [PARTS], [0]))
+    prefetch_rows(b_data + first.to(gl.int64) * depth, ahead, first < gl.minimum(width, job.column + STRIPS * _STRIP))
+    inputs, weights = _ring(a, A_SLOTS), _ring(b, B_SLOTS)
+    made = gl.warp_specialize(
+        [
+            (_multiply, (job, inputs, weights, b_scales, steps, STRIPS, HALVES, EARLY)),
+            (_load_weight, (job, weights, in_flight, STRIPS, HALVES)),
+            (_load_input, (job, inputs, EARLY)),
+        ],
+        worker_num_warps=[1, 1],
+        worker_num_regs=[40, 40],
+    )
+    # The rings' memory is free from here on, and the parts are summed by way of it.
+    at = _tile_window(job, a.block_shape[1], STRIPS)
+    tiles: gl.tuple = ()
+    for half in gl.static_range(HALVES):
+        parts = _side_by_side(made[: 1 + HALVES * STRIPS], 1 + half * STRIPS, triton.next_power_of_2(STRIPS))
+        parts = gl.convert_layout(gl.permute(parts, (0, 2, 1)), _summing_layout(PARTS, STRIPS))
+        tiles = tiles + (gl.sum(parts, 0) * made[0],)
+    finish(steps, sink, at, tiles, made[1 + HALVES * STRIPS :], open_sink(sink), no_peaks(at))
