@@ -1,10 +1,12 @@
 """Realistic sizes, memory, and CUDA graphs."""
 
+from functools import partial
+
 import pytest
 import torch
 from attention.cases import check_attention
 from attention.explicit import totals
-from modules.running import BF16, FP16, FP32, angles, assert_equal, build
+from modules.running import BF16, FP16, FP32, LLAMA, angles, assert_equal, build
 
 import ottava
 from harness.compare import distance
@@ -123,3 +125,28 @@ def test_decoding_with_fewer_and_more_programs_than_processors(batch, device):
         cache.pre_step(dict.fromkeys(range(batch), step[0].shape[1]))
         y = module(*step, attn_mask_type="padding_causal", inference_params=cache)
     assert distance(y, module(*inputs)[:, -1:]) < 0.01
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("style", ["GPT", "Llama"])
+def test_a_wide_layer_with_fp8_weights_decodes_what_it_gives_without_a_cache(style, batch, device):
+    options = {"fuse_qkv_params": True, "attn_input_format": "bshd", "num_gqa_groups": 32}
+    options |= LLAMA | {"num_gqa_groups": 8} if style == "Llama" else {}
+    with ottava.quantized_model_init():
+        layer = ottava.TransformerLayer(4096, 14336, 32, params_dtype=BF16, **options).eval()
+    x, table = torch.randn(batch, 130, 4096, dtype=BF16, device=device), angles(130, 128, device)
+    expected, token = layer(x, rotary_pos_emb=table), x[:, :1].clone()
+
+    cache = InferenceParams(batch, 130, options["num_gqa_groups"], 128, BF16)
+    step = partial(layer, rotary_pos_emb=table, inference_params=cache, self_attn_mask_type="padding_causal")
+    cache.pre_step(dict.fromkeys(range(batch), 120))
+    step(x[:, :120])
+    graph = None
+    for position in range(120, 130):
+        cache.pre_step(dict.fromkeys(range(batch), 1))
+        token[:, 0] = x[:, position]
+        if graph is None:
+            graph, y = graph_of(lambda: step(token))
+        graph.replay()
+        assert distance(y[:, 0], expected[:, position]) < 0.01
