@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 128  # Elements along each side of a scaling block.
+STRIP, PART = 16, 128  # A warp of the streamed GEMM takes so many rows of a weight at a time, and so much of each.
 STASH_GROUP = 64  # Elements that share a scale in a compressed `Stash`.
 FEW_ROWS = 64  # Up to here a GEMM takes as long as reading its weight does.
 ALIGNMENT = 16  # FP8 GEMMs need their reduction and output widths to be multiples of this.
@@ -66,6 +67,11 @@ class Matrix(NamedTuple):
     def stored(data: Tensor, scales: Tensor) -> "Matrix":
         """A weight that is stored in FP8. It has one scale, or one for each square."""
         return Matrix(data, scales, 2 if scales.ndim == 2 else 0)
+
+    @property
+    def is_stored(self) -> bool:
+        """With one scale. What has just been cast has that scale's inverse too."""
+        return self.scales is not None and self.scales.shape == (1,)
 
 
 class Want(NamedTuple):

@@ -106,6 +106,14 @@ def test_step_fills_the_cache_and_lengths_change_in_place(either_device):
     assert past.tolist() == [0, 0, 0]
 
 
+@torch.no_grad()
+def test_a_step_of_empty_sequences_needs_no_angles(either_device):
+    module = ottava.MultiheadAttention(32, 2, attn_mask_type="padding_causal", bias=False, device=either_device).eval()
+    cache, x = InferenceParams(1, 8, 2, 16, torch.float32), torch.randn(1, 1, 32, device=either_device)
+    cache.pre_step({0: 0})
+    assert not module(x, inference_params=cache, rotary_pos_emb=x.new_zeros(0, 1, 1, 16)).any()
+
+
 def test_a_step_that_does_not_fit_raises_and_changes_nothing():
     cache = InferenceParams(2, 4, 4, 16, torch.float32)
     cache.pre_step({0: 3})

@@ -136,6 +136,7 @@ GluonJITFunction.__call__ = lambda self, *args: _interpreted(self.fn)(*args)
 tl.tensor_descriptor.layout = None
 tl.tensor_descriptor.block_shape = property(lambda self: list(self.block_type.shape))
 window.gl = epilogue.gl = channel.gl = overlapped_gemm.gl = streamed_gemm.gl = _Language()
+streamed_gemm.fence_async_shared = lambda: None
 streamed_gemm.mma_v2 = lambda *operands: tl.dot(*operands)
 overlapped_gemm.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
 overlapped_gemm.tma = streamed_gemm.tma = SimpleNamespace(async_copy_global_to_shared=_copy, tensor_descriptor=None)

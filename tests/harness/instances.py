@@ -51,7 +51,7 @@ def other_weights(capability):
             mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")
         for tokens in (3, 11, 37):
             mlp(torch.zeros(tokens, 512, dtype=torch.bfloat16))
-        for tokens, height in ((3, 64), (16, 256)):  # Both kinds of tile that Hopper streams, and the most registers.
+        for tokens, height in ((3, 64), (16, 256)):  # Both kinds of tile that Hopper streams.
             codes = torch.zeros(height, 4096, dtype=torch.float8_e4m3fn)
             operands = Matrix(weight.new_zeros(tokens, 4096)), Matrix(codes, torch.ones(1)), weight.dtype, "fast"
             fused.gemm_activate(*operands, weight[:2].flatten(), ACTIVATIONS["swiglu"], Want(), "plain")

@@ -9,6 +9,7 @@ import ottava
 from harness.compare import distance, make_cast
 from harness.graphs import graph_of
 from ottava import _device, _torch_internals
+from ottava._fp8_weight import Fp8Weight
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import twins
 from ottava._records import Dropout, Matrix, Want, ceil_div
@@ -33,8 +34,8 @@ def launched(kernel_device, monkeypatch):
 
 def operands(tokens, height, depth, device, dtype=BF16):
     weight = torch.randn(height, depth, device=device) * depth**-0.5
-    stored = twins.cast(weight, BF16, Want(make_cast("in hand", device))).rows
-    return Matrix(torch.randn(tokens, depth, device=device).to(dtype)), stored
+    codes, scales, _ = twins.cast(weight, BF16, Want(make_cast("in hand", device))).rows
+    return Matrix(torch.randn(tokens, depth, device=device).to(dtype)), Matrix.stored(codes, scales[:1])
 
 
 # The long sums go round both rings. The short ones end inside a step.
@@ -80,7 +81,7 @@ def test_every_tile_fits_its_processor_in_one_wave(processors):
         tile = streamed._tile(tokens, width, 16384, halves, processors)
         crowd = ceil_div(ceil_div(width, 16 * tile.strips), processors)
         rings = tile.options.num_warps * 128 * (16 * tile.weight_slots + 2 * tile.rows * tile.input_slots)
-        assert crowd * (rings + 1536) <= 228 * 1024
+        assert crowd * (rings + 1536) + 1536 <= 228 * 1024  # With the barriers, what is reserved, and a norm
         assert crowd * tile.options.registers * 32 * (tile.options.num_warps + 4) <= 2**16
         assert halves * tile.strips <= 8
         assert 2 <= tile.in_flight <= tile.weight_slots  # With more, it would wait for a phase that is long over.
@@ -102,10 +103,12 @@ def test_an_input_that_tma_cannot_read_takes_the_other_kernel(kernel_device, lau
     assert launched == ["few_rows_kernel", STREAMED]
 
 
-def test_a_weight_that_anyone_may_write_is_not_read_early(kernel_device, launched):
+def test_a_weight_that_the_last_kernel_may_have_written_is_not_read_early(kernel_device, launched):
     a, b = operands(3, 256, 256, kernel_device)
-    fused.gemm(a, Matrix(twins.widen(b, BF16)), BF16, "fast")
-    assert launched == ["few_rows_kernel"]
+    wide = twins.widen(b, BF16)
+    for weight in (Matrix(wide), twins.cast(wide, BF16, Want(make_cast("in hand", kernel_device))).rows):
+        fused.gemm(a, weight, BF16, "fast")
+    assert launched == ["few_rows_kernel"] * 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter shows when memory is read")
@@ -146,8 +149,13 @@ def test_a_weight_that_was_just_written_is_read_whole(device, monkeypatch):
     x = torch.randn(16, 4096, device=device, dtype=BF16)
     expected = [source(x) for source in sources] * 4
 
+    # The bytes of these lie by columns, so that a kernel copies them. Nothing starts early after a plain copy.
+    weights = [
+        Fp8Weight(w.codes.t().contiguous().t(), w.inverse_scales, w.cast, BF16) for w in (s.weight for s in sources)
+    ]
+
     def steps():
-        return [(module.weight.copy_(source.weight), module(x))[1] for source in sources * 4]
+        return [(module.weight.copy_(weight), module(x))[1] for weight in weights * 4]
 
     graph, results = graph_of(steps)
     assert STREAMED in launched

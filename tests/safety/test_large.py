@@ -132,7 +132,8 @@ def stored_weights(make):
 
 
 def streamed_weight(make):
-    weight = make.fp8(make.tall(ROWS, 32 * WIDTH))
+    codes, scales, _ = make.fp8(make.tall(ROWS, 32 * WIDTH))
+    weight = Matrix.stored(codes, scales[:1])
     return [make.ops.gemm(Matrix(make.small(3, 32 * WIDTH)), weight, BF16, "fast")[:, -ROWS:]]
 
 

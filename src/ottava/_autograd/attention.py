@@ -86,6 +86,8 @@ def attend_cached(
     dropout: float,
 ) -> Tensor:
     """Add the new keys and values to `cache`, and attend to all of them. The arguments are those of `append`."""
+    if rotary is not None and not (len(rotary.query) and len(rotary.key)):  # Every sequence is empty.
+        rotary = None
     return _CachedAttention.apply(query, key, value, cache, pattern, rotary, dropout)
 
 

@@ -1,6 +1,7 @@
 """Start a kernel while those before it run. In decoding, kernels are so short that memory would idle between them.
 
-Until a kernel has called `await_previous`, it may prefetch, but not read or write. Its argument `EARLY` is one of:
+Until a kernel has called `await_previous`, it may prefetch, but not read or write. `streamed_gemm.py` has the one
+exception. A kernel's argument `EARLY` is one of:
 
     None      It starts when the kernel before it has ended.
     "brief"   It reads next to nothing. So it lets the next kernel start at once, to prefetch while it runs.

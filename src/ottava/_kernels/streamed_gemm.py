@@ -4,8 +4,8 @@ A program starts as those of the GEMM before it end, and at once streams its par
 memory. That is several microseconds of reading, during which the last programs finish and a norm makes the input.
 The loads are paced: whatever else is read waits behind those in flight, and this kernel waits for it in turn.
 
-Only a stored weight may be read so early. `Fp8Weight` writes its scales after its bytes, so that the bytes are complete
-before any kernel can start that uses them.
+Only a stored weight may be read so early. `Fp8Weight` writes its scales after its bytes, and that write waits for the
+bytes to be complete.
 
 A tile is several strips of 16 columns. One warp loads the weight, a step of one strip at a time, and one the input.
 Each of the others sums one part of every step.
@@ -17,7 +17,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from ottava._kernels.channel import Channel, open_channel
 from ottava._kernels.early import await_previous, prefetch_rows
@@ -25,8 +25,8 @@ from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
 from ottava._kernels.sink import Sink, no_peaks, open_sink
 from ottava._kernels.window import Window, widened
+from ottava._records import PART, STRIP
 
-STRIP, PART = 16, 128
 _STRIP, _PART = gl.constexpr(STRIP), gl.constexpr(PART)
 
 
@@ -63,7 +63,9 @@ def _await(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
 def _put(ring: Ring, turn: gl.tensor, step: gl.tensor, row: gl.tensor) -> None:
     SLOTS: gl.constexpr = ring.slots.shape[0]
     filled, corner = ring.channel.filled.index(turn % SLOTS), [step * ring.matrix.block_shape[0], row, 0]
-    _await(ring.channel.emptied, turn - SLOTS)
+    if turn >= SLOTS:
+        _await(ring.channel.emptied, turn - SLOTS)
+        fence_async_shared()  # A barrier alone does not order the slot's plain reads before TMA's writes.
     mbarrier.expect(filled, ring.matrix.block_type.nbytes, True)
     tma.async_copy_global_to_shared(ring.matrix, corner, filled, ring.slots.index(turn % SLOTS), True)
 
@@ -190,10 +192,11 @@ def streamed_gemm_kernel(
         worker_num_regs=[40, 40],
     )
     # The rings' memory is free from here on, and the parts are summed by way of it.
+    descale, totals, fetched = made[0], made[1 : 1 + HALVES * STRIPS], made[1 + HALVES * STRIPS :]
     at = _tile_window(job, a.block_shape[1], STRIPS)
     tiles: gl.tuple = ()
     for half in gl.static_range(HALVES):
-        parts = _side_by_side(made[: 1 + HALVES * STRIPS], 1 + half * STRIPS, triton.next_power_of_2(STRIPS))
+        parts = _side_by_side(totals, half * STRIPS, triton.next_power_of_2(STRIPS))
         parts = gl.convert_layout(gl.permute(parts, (0, 2, 1)), _summing_layout(PARTS, STRIPS))
-        tiles = tiles + (gl.sum(parts, 0) * made[0],)
-    finish(steps, sink, at, tiles, made[1 + HALVES * STRIPS :], open_sink(sink), no_peaks(at))
+        tiles = tiles + (gl.sum(parts, 0) * descale,)
+    finish(steps, sink, at, tiles, fetched, open_sink(sink), no_peaks(at))

@@ -11,11 +11,11 @@ from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.launch import Const, Count, Options, Tiles, early_start
 from ottava._kernels.sink import Sink
 from ottava._ops.fused.hopper import swizzled
-from ottava._records import ALIGNMENT, Matrix, ceil_div
+from ottava._records import ALIGNMENT, PART, STRIP, Matrix, ceil_div
 
-_STRIP, _PART = 16, 128
 _MOST_ROWS = 16
-_RING_BYTES = 224 * 1024  # On each processor. That leaves room for a norm's program.
+_RING_BYTES = 225 * 1024  # On each processor. That leaves room for a norm's program.
+_RESERVED_BYTES = 1024  # Of those, the driver takes this much for each program.
 _PREFETCHED = 2048
 _BYTES_IN_FLIGHT = 6 * 2**20  # Enough to keep memory busy.
 
@@ -30,9 +30,9 @@ class _Tile(NamedTuple):
 
 
 def serves(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> bool:
-    """Of the GEMMs for few rows. Among those, only a stored weight is in FP8."""
+    """Of the GEMMs for few rows."""
     (tokens, depth), chip = a.data.shape, _device.chip(a.data.get_device())
-    if not launch.GLUON or chip.capability != 90 or b.scales is None or tokens > _MOST_ROWS or depth % _PART:
+    if not launch.GLUON or chip.capability != 90 or not b.is_stored or tokens > _MOST_ROWS or depth % PART:
         return False
     is_plain = sink.scaling == "none" and sink.sums is None and steps.stash.scales is None
     is_aligned = not (a.data.data_ptr() | b.data.data_ptr()) % ALIGNMENT
@@ -45,7 +45,7 @@ def _gains(height: int, depth: int, closes_a_block: bool, processors: int) -> bo
     A tile of one strip would read more of the input than of the weight, and one of many needs too many registers.
     """
     is_large = height * depth > processors * _RING_BYTES // (2 if closes_a_block else 1)
-    return is_large and processors < ceil_div(height, _STRIP) <= 16 * processors
+    return is_large and processors < ceil_div(height, STRIP) <= 16 * processors
 
 
 def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
@@ -54,26 +54,26 @@ def run_gemm(a: Matrix, b: Matrix, steps: Epilogue, sink: Sink) -> None:
     (tokens, depth), halves, device = a.data.shape, 1 + (steps.kind == "gate"), a.data.get_device()
     width = len(b.data) // halves
     tile = _tile(tokens, width, depth, halves, _device.chip(device).processors)
-    parts, programs = tile.options.num_warps, ceil_div(width, tile.strips * _STRIP)
-    operands = _in_parts(a.data, parts, tile.rows), _in_parts(b.data, parts, _STRIP), b.data, b.scales
+    parts, programs = tile.options.num_warps, ceil_div(width, tile.strips * STRIP)
+    operands = _in_parts(a.data, parts, tile.rows), _in_parts(b.data, parts, STRIP), b.data, b.scales
     sizes = Count(tokens), width, depth, Count(min(depth, _PREFETCHED)), Count(tile.in_flight)
     constants = *map(Const, (tile.strips, tile.input_slots, tile.weight_slots)), early_start(device, "long")
     streamed_gemm_kernel(device, programs, tile.options, *operands, steps, sink, *sizes, *constants)
 
 
 def _in_parts(x: Tensor, parts: int, rows: int) -> Tiles:
-    return Tiles(x.view(len(x), -1, _PART).transpose(0, 1), (parts, rows, _PART), swizzled(x.itemsize, 3))
+    return Tiles(x.view(len(x), -1, PART).transpose(0, 1), (parts, rows, PART), swizzled(x.itemsize, 3))
 
 
 @functools.cache
 def _tile(tokens: int, width: int, depth: int, halves: int, processors: int) -> _Tile:
     """A processor holds one program, or if its share is wide, two of half the size, which end at different times."""
-    rows, across = 8 if tokens <= 8 else _MOST_ROWS, ceil_div(width, _STRIP)
+    rows, across = 8 if tokens <= 8 else _MOST_ROWS, ceil_div(width, STRIP)
     crowd = 1 if halves * across <= 4 * processors else 2
     # A narrow tile uses up a step of the input sooner. The registers too leave room for a norm's program.
     parts, input_slots, registers = (8, 2, 128) if crowd == 1 else (4, 1, 96)
-    strips, box = ceil_div(across, crowd * processors), parts * _STRIP * _PART
-    weight_slots = (_RING_BYTES // crowd - input_slots * parts * rows * _PART * 2) // box
+    strips, box = ceil_div(across, crowd * processors), parts * STRIP * PART
+    weight_slots = (_RING_BYTES // crowd - _RESERVED_BYTES - input_slots * parts * rows * PART * 2) // box
     # Much of a short weight is read out of turn, and so should give way to the kernels whose turn it is.
     is_short = halves * width * depth <= 2 * processors * _RING_BYTES
     in_flight = round(_BYTES_IN_FLIGHT / (ceil_div(across, strips) * box)) - is_short
