@@ -1,5 +1,7 @@
 import pytest
 
+from ottava import _device
+
 
 @pytest.fixture(params=["gluon", "triton"])
 def language(request, monkeypatch):
@@ -8,3 +10,10 @@ def language(request, monkeypatch):
     if request.param == "gluon" and not launch.GLUON:
         pytest.skip("this Triton release does not take the Gluon kernels")
     monkeypatch.setattr(launch, "GLUON", request.param == "gluon")
+
+
+@pytest.fixture
+def two_processors(kernel_device, monkeypatch):
+    """So that 144 columns are many."""
+    chip = _device.chip(0)._replace(processors=2)
+    monkeypatch.setattr(_device, "chip", lambda index: chip)

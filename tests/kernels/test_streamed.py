@@ -22,12 +22,10 @@ pytestmark = pytest.mark.skipif(not ragged.launch.GLUON, reason="this Triton rel
 
 
 @pytest.fixture
-def launched(kernel_device, monkeypatch):
+def launched(two_processors, monkeypatch):
     """The kernels that run, on two processors. A small weight is streamed too, and a few columns make a wide tile."""
-    chip = _device.chip(0)._replace(processors=2)
-    if chip.capability != 90:
+    if _device.chip(0).capability != 90:
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(_device, "chip", lambda index: chip)
     monkeypatch.setattr(streamed, "_gains", lambda *_: True)
     return ragged.note_launches(monkeypatch)
 

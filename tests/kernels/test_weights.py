@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from harness.compare import CASTS, assert_identical, distance, make_cast
-from ottava import _device
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import twins
 from ottava._records import Dropout, Matrix, Want
@@ -35,13 +34,6 @@ def test_several_parts_are_cast_as_one(kernel_device, kind, height):
         ops.cast_stacked(parts, BF16, Want(make_cast(kind, kernel_device), columns=True)) for ops in (fused, twins)
     )
     assert_identical(ours, twin)
-
-
-@pytest.fixture
-def two_processors(kernel_device, monkeypatch):
-    """So that 144 columns are many."""
-    chip = _device.chip(0)._replace(processors=2)
-    monkeypatch.setattr(_device, "chip", lambda index: chip)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])

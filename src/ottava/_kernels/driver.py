@@ -13,7 +13,7 @@ from ottava._records import ceil_div
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _PROCESSORS, _SHARED_BYTES_OF_A_PROCESSOR = 16, 81  # CUdevice_attribute
-_RESERVED_SHARED_BYTES = 1024  # What the driver adds to each program's.
+RESERVED_SHARED_BYTES = 1024  # What the driver adds to each program's.
 _INVALID_CONTEXT = 201  # CUresult
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. A copy cares only for an element's size.
@@ -75,7 +75,7 @@ def _spreading(processors: int, room: int, shared: int, programs: int) -> int:
     A program that starts early goes wherever there is room. The first processors to be free would otherwise take all
     that they can, and the kernel would last as long as they do.
     """
-    return max(shared, int(room / (ceil_div(programs, processors) + 0.5)) - _RESERVED_SHARED_BYTES)
+    return max(shared, int(room / (ceil_div(programs, processors) + 0.5)) - RESERVED_SHARED_BYTES)
 
 
 def pointer_indices(formats: Sequence[str]) -> list[int]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ottava import _device
 from ottava._kernels import launch
+from ottava._kernels.driver import RESERVED_SHARED_BYTES
 from ottava._kernels.epilogue import Epilogue
 from ottava._kernels.launch import Const, Count, Options, Tiles, early_start
 from ottava._kernels.sink import Sink
@@ -15,7 +16,6 @@ from ottava._records import ALIGNMENT, PART, STRIP, Matrix, ceil_div
 
 _MOST_ROWS = 16
 _RING_BYTES = 225 * 1024  # On each processor. That leaves room for a norm's program.
-_RESERVED_BYTES = 1024  # Of those, the driver takes this much for each program.
 _PREFETCHED = 2048
 _BYTES_IN_FLIGHT = 6 * 2**20  # Enough to keep memory busy.
 
@@ -73,7 +73,7 @@ def _tile(tokens: int, width: int, depth: int, halves: int, processors: int) -> 
     # A narrow tile uses up a step of the input sooner. The registers too leave room for a norm's program.
     parts, input_slots, registers = (8, 2, 128) if crowd == 1 else (4, 1, 96)
     strips, box = ceil_div(across, crowd * processors), parts * STRIP * PART
-    weight_slots = (_RING_BYTES // crowd - _RESERVED_BYTES - input_slots * parts * rows * PART * 2) // box
+    weight_slots = (_RING_BYTES // crowd - RESERVED_SHARED_BYTES - input_slots * parts * rows * PART * 2) // box
     # Much of a short weight is read out of turn, and so should give way to the kernels whose turn it is.
     is_short = halves * width * depth <= 2 * processors * _RING_BYTES
     in_flight = round(_BYTES_IN_FLIGHT / (ceil_div(across, strips) * box)) - is_short
