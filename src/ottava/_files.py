@@ -10,9 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ottava._fp8_weight import E4M3
 from ottava._nn.stored import SCALES
-from ottava._records import ceil_div
+from ottava._records import E4M3, ceil_div
 
 _IN_A_FOLDER = (
     "model.safetensors",

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ottava import _device, _ops, _torch_internals
-from ottava._records import BLOCK, Cast, Matrix, Want, ceil_div
+from ottava._records import BLOCK, E4M3, Cast, Matrix, Want, ceil_div
 
-E4M3 = torch.float8_e4m3fn
 _aten = torch.ops.aten
 _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_)
 _REFUSAL = (

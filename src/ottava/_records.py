@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+E4M3 = torch.float8_e4m3fn
 BLOCK = 128  # Elements along each side of a scaling block.
 STRIP, PART = 16, 128  # A warp of the streamed GEMM takes so many rows of a weight at a time, and so much of each.
 STASH_GROUP = 64  # Elements that share a scale in a compressed `Stash`.

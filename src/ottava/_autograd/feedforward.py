@@ -160,7 +160,7 @@ def spec_of(
     gamma_grad, beta_grad, bias1, bias2 = steps.gradient_dtypes(gamma, beta, fc1[1], fc2[1])
     weight1, weight2 = weights.gradient_dtype(first, fc1[0], *rest), weights.gradient_dtype(second, fc2[0])
     needs = _Gradients(x_grad, gamma_grad, beta_grad, weight1, bias1, weight2, bias2)
-    return Spec(ops, small, plan.lean, plan.lean or plan.sharded, needs, options, activation, dropout, residual)
+    return Spec(ops, small, plan.lean, plan.lean_weights, needs, options, activation, dropout, residual)
 
 
 def mlp(

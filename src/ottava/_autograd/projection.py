@@ -135,9 +135,11 @@ def spec_of(
     ops, small = _ops.select(x, plan.emulate or size == 0), is_small(x.shape[:-1].numel(), size)
     gamma_grad, beta_grad, bias_grad = steps.gradient_dtypes(gamma, beta, bias)
     needs = _Gradients(x_grad, gamma_grad, beta_grad, weights.gradient_dtype(plan.gemms[0], *parts), bias_grad)
-    lean_weight, transposed = plan.lean or plan.sharded, len(parts) == 1 and weights.is_transposed(parts[0])
+    transposed = len(parts) == 1 and weights.is_transposed(parts[0])
     lean = plan.lean and (norm is not None or (plan.input_is_kept and not temporary))
-    return Spec(ops, small, lean, lean_weight, needs, options, temporary, transposed, dropout, heads, rotates_pairs)
+    return Spec(
+        ops, small, lean, plan.lean_weights, needs, options, temporary, transposed, dropout, heads, rotates_pairs
+    )
 
 
 def call(

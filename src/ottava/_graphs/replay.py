@@ -53,7 +53,7 @@ class Replay:
         if difference := self._difference(leaves, structure, modes):
             _device.warn_once(f"A graphed callable runs without its graph, because {difference}.")
             return capture.forward(*args, **kwargs)
-        if not all(scales.are_ready(slots, due) for scales, slots, due in capture.delayed_slots):
+        if not all(scales.are_warm(slots) and scales.suit(due) for scales, slots, due in capture.delayed_slots):
             return capture.forward(*args, **kwargs)  # This step gives the scales the history that the graph relies on.
 
         for scaling, call in capture.calls:

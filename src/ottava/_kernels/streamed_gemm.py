@@ -53,10 +53,10 @@ def _ring(matrix: tma.tensor_descriptor, SLOTS: gl.constexpr) -> Ring:
 
 @gluon.jit
 def _await(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
-    """Until this turn has passed the barrier of its slot. There is no waiting for one before the first."""
+    """Until this turn has passed the barrier of its slot."""
     SLOTS: gl.constexpr = barriers.shape[0]
-    if turn >= 0:
-        mbarrier.wait(barriers.index(turn % SLOTS), turn // SLOTS % 2)
+    gl.assume(turn >= 0)
+    mbarrier.wait(barriers.index(turn % SLOTS), turn // SLOTS % 2)
 
 
 @gluon.jit
@@ -77,7 +77,6 @@ def _take(ring: Ring, turn: gl.tensor, MMA: gl.constexpr, OPERAND: gl.constexpr)
     box = ring.slots.index(turn % SLOTS)
     if OPERAND == 1:
         box = box.permute((0, 2, 1))
-    gl.assume(turn >= 0)
     _await(ring.channel.filled, turn)
     tile = box.load(gl.DotOperandLayout(OPERAND, MMA, 4))
     mbarrier.arrive(ring.channel.emptied.index(turn % SLOTS))
@@ -87,7 +86,8 @@ def _take(ring: Ring, turn: gl.tensor, MMA: gl.constexpr, OPERAND: gl.constexpr)
 @gluon.jit
 def _load_weight(job: Job, ring: Ring, in_flight: gl.tensor, STRIPS: gl.constexpr, HALVES: gl.constexpr) -> None:
     for turn in range(job.steps_deep * HALVES * STRIPS):
-        _await(ring.channel.filled, turn - in_flight)
+        if turn >= in_flight:
+            _await(ring.channel.filled, turn - in_flight)
         half, strip = turn // STRIPS % HALVES, turn % STRIPS
         _put(ring, turn, turn // (HALVES * STRIPS), half * job.width + job.column + strip * _STRIP)
 
@@ -108,13 +108,17 @@ def _summing_layout(parts: int, strips: int) -> Any:
 
 
 @gluon.jit
+def _tile_end(job: Job, STRIPS: gl.constexpr) -> gl.tensor:
+    return gl.minimum(job.width, job.column + STRIPS * _STRIP)
+
+
+@gluon.jit
 def _tile_window(job: Job, ROWS: gl.constexpr, STRIPS: gl.constexpr) -> Window:
     """Its size is a power of two, so it may reach past the tile."""
     LAYOUT: gl.constexpr = gl.SliceLayout(0, _summing_layout(gl.num_warps(), STRIPS))
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     columns = job.column + gl.arange(0, triton.next_power_of_2(STRIPS) * _STRIP, gl.SliceLayout(0, LAYOUT))
-    end = gl.minimum(job.width, job.column + STRIPS * _STRIP)
-    return Window(0, job.column, job.tokens, end, job.width, _STRIP, rows, columns)
+    return Window(0, job.column, job.tokens, _tile_end(job, STRIPS), job.width, _STRIP, rows, columns)
 
 
 @gluon.jit
@@ -180,7 +184,7 @@ def streamed_gemm_kernel(
     HALVES: gl.constexpr = 2 if steps.kind == "gate" else 1
     job = Job(tokens, width, gl.program_id(0) * STRIPS * _STRIP, gl.cdiv(depth, PARTS * _PART))
     first = job.column + gl.arange(0, 4 * PARTS, gl.BlockedLayout([1], [32], [PARTS], [0]))
-    prefetch_rows(b_data + first.to(gl.int64) * depth, ahead, first < gl.minimum(width, job.column + STRIPS * _STRIP))
+    prefetch_rows(b_data + first.to(gl.int64) * depth, ahead, first < _tile_end(job, STRIPS))
     inputs, weights = _ring(a, A_SLOTS), _ring(b, B_SLOTS)
     made = gl.warp_specialize(
         [

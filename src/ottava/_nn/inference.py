@@ -15,8 +15,7 @@ from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, h
 from ottava._nn.masks import FLOATS
 from ottava._ops.attention import select
 from ottava._ops.pattern import Cache, Pattern, Side
-
-_FP8 = torch.float8_e4m3fn
+from ottava._records import E4M3
 
 
 class InferenceParams:
@@ -44,8 +43,8 @@ class InferenceParams:
         checks.unsupported(is_paged=is_paged, custom_cache_manager=custom_cache_manager)
         if num_heads_kv is None or head_dim_k is None or dtype is None:
             raise ValueError("InferenceParams needs num_heads_kv, head_dim_k and dtype")
-        if dtype != _FP8 and dtype not in FLOATS:
-            raise TypeError(f"dtype must be {', '.join(map(str, FLOATS))} or {_FP8}, not {dtype!r}")
+        if dtype != E4M3 and dtype not in FLOATS:
+            raise TypeError(f"dtype must be {', '.join(map(str, FLOATS))} or {E4M3}, not {dtype!r}")
         self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
         self.num_heads_kv, self.head_dim_k, self.dtype = num_heads_kv, head_dim_k, dtype
         self.head_dim_v = head_dim_k if head_dim_v is None else head_dim_v
@@ -81,7 +80,7 @@ class InferenceParams:
             zeros, dims = self._lengths.new_zeros, (self.head_dim_k, self.head_dim_v)
             with torch.inference_mode(False):  # `pre_step` may change them outside that mode.
                 tensors = [zeros((batch, tokens, heads, dim), dtype=self.dtype) for dim in dims]
-                if self.dtype == _FP8:
+                if self.dtype == E4M3:
                     tensors += [zeros((batch, heads, tokens), dtype=torch.float32).mT for _ in dims]
             self.cache[layer_number] = tuple(tensors)
 
@@ -116,7 +115,7 @@ class InferenceParams:
 
         Returns the keys, the values, `cu_seqlens_q`, `cu_seqlens_kv`, `max_sequence_length` and their format.
         """
-        if self.dtype == _FP8:
+        if self.dtype == E4M3:
             raise NotImplementedError("step cannot hand out an FP8 cache, whose keys and values need their scales")
         packed = checked_format("qkv_format", qkv_format) == "thd"
         batch, tokens = batch_and_tokens("new_k", new_k, qkv_format, 2)
@@ -158,7 +157,7 @@ class InferenceParams:
             raise RuntimeError("Call inference_params.pre_step before each forward")
         if head != (own := (self.num_heads_kv, self.head_dim_k, self.head_dim_v)):
             raise ValueError(f"inference_params has num_heads_kv, head_dim_k and head_dim_v {own}, but needs {head}")
-        if self.dtype not in (dtype, _FP8):
+        if self.dtype not in (dtype, E4M3):
             raise TypeError(f"inference_params holds {self.dtype}, but the keys and values are {dtype}")
         fits = tokens >= sum(self._new) if packed else tokens >= max(self._new) and batch >= len(self._new)
         if not fits or not tokens or batch > self.max_batch_size:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava._fp8_weight import E4M3, Fp8Weight, scales_shape
-from ottava._records import Cast, Matrix
+from ottava._fp8_weight import Fp8Weight, scales_shape
+from ottava._records import E4M3, Cast, Matrix
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
 

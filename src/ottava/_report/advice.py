@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ottava._fp8_weight import E4M3
+from ottava._records import E4M3
 from ottava._report.records import Evidence, Sighting, describe, printable
 from ottava._report.tally import CLIPPED
 from ottava.recipe import DelayedScaling

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ottava._extra_state import SavedScales
-from ottava._fp8_weight import E4M3
+from ottava._records import E4M3
 from ottava._scaling.plan import Role
 
 

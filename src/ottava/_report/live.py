@@ -9,8 +9,9 @@ from torch import nn
 
 from ottava import _device
 from ottava._convert.modules import Converted
-from ottava._fp8_weight import E4M3, Fp8Weight
+from ottava._fp8_weight import Fp8Weight
 from ottava._nn.scaled import Scaled
+from ottava._records import E4M3
 from ottava._report import advice, precision, speed
 from ottava._report.delayed import Slot, gradient_format, slots_of
 from ottava._report.layers import Gemm, gemms_of, running_modules, scaled_modules

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ottava import _extra_state
 from ottava._extra_state import SavedScales
-from ottava._fp8_weight import E4M3, Fp8Weight
+from ottava._fp8_weight import Fp8Weight
 from ottava._nn.stored import SCALES, saved_weight
+from ottava._records import E4M3
 from ottava._report import advice
 from ottava._report.delayed import Slot, gradient_format, slots_of
 from ottava._report.measure import amax_of, not_finite

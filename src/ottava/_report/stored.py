@@ -1,6 +1,7 @@
 """The row of a weight that is stored in FP8."""
 
-from ottava._fp8_weight import E4M3, Fp8Weight
+from ottava._fp8_weight import Fp8Weight
+from ottava._records import E4M3
 from ottava._report.measure import amax_of
 from ottava._report.records import FORMATS, Row, headroom
 

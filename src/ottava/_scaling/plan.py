@@ -98,3 +98,8 @@ class Plan(NamedTuple):
     emulate: bool = False
     sharded: bool = False  # FSDP frees the whole weights after the call, so no copy of them may be kept.
     input_is_kept: bool = False  # By something else, so that it costs no memory to keep it in place of its FP8 copy.
+
+    @property
+    def lean_weights(self) -> bool:
+        """Whether backward makes the weights' FP8 copies again."""
+        return self.lean or self.sharded

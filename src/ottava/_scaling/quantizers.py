@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ottava import _device
-from ottava._records import Accumulate, Cast
+from ottava._records import E4M3, Accumulate, Cast
 from ottava._scaling.plan import Accumulation, GemmPlan
 from ottava._scaling.region import Settings
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MMParams, Recipe
@@ -15,10 +15,10 @@ from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScali
 
 @functools.lru_cache(maxsize=64)
 def _casts(fp8_format: Format, headroom: float = 1.0, power_of_two: bool = False, block: int = 0) -> tuple[Cast, Cast]:
-    grad_dtype = torch.float8_e5m2 if fp8_format is Format.HYBRID else torch.float8_e4m3fn
+    grad_dtype = torch.float8_e5m2 if fp8_format is Format.HYBRID else E4M3
     forward_max, grad_max = fp8_format.value
     return (
-        Cast(torch.float8_e4m3fn, forward_max / headroom, 0.0, power_of_two, block),
+        Cast(E4M3, forward_max / headroom, 0.0, power_of_two, block),
         Cast(grad_dtype, grad_max / headroom, 0.0, power_of_two, block),
     )
 

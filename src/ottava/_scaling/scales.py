@@ -1,7 +1,7 @@
 """The delayed scales of one module in one direction, and their update."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -62,9 +62,9 @@ class Scales:
         newest, largest = self._loaded_tops
         return (largest if how.recipe.amax_compute_algo == "max" else newest) <= 2 * how.limit or how.has_callbacks
 
-    def are_ready(self, slots: set[int], how: "Due") -> bool:
-        """Whether these slots can be used as they are, with no look at the tensors."""
-        return not (self.stale or self.calibrated) and self.cold.isdisjoint(slots) and self.suit(how)
+    def are_warm(self, slots: Iterable[int]) -> bool:
+        """Whether these slots can be used with no look at the tensors, in a format that they `suit`."""
+        return not (self.stale or self.calibrated) and self.cold.isdisjoint(slots)
 
     def fit(self, length: int, device: torch.device) -> None:
         """Move to `device`, and keep the newest amaxes that fit in `length` rows."""

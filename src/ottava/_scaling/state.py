@@ -63,8 +63,7 @@ class _Steady(NamedTuple):
             and torch.is_grad_enabled()
             and forward.slot_scales is self.scales
             and forward.device == device
-            and not (forward.stale or forward.calibrated)
-            and forward.cold.isdisjoint(self.slots)
+            and forward.are_warm(self.slots)
         )
 
 

@@ -10,7 +10,7 @@ from ottava._kernels import launch
 from ottava._kernels.launch import Const, Options
 from ottava._kernels.sink import Rule, Sink
 from ottava._ops.twins.quantize import scale_for
-from ottava._records import BLOCK, STASH_GROUP, Cast, Forms, Matrix, Stash, Want, aligned, ceil_div
+from ottava._records import BLOCK, E4M3, STASH_GROUP, Cast, Forms, Matrix, Stash, Want, aligned, ceil_div
 
 
 class Tile(NamedTuple):
@@ -102,7 +102,7 @@ def produce(
 
 
 def new_compressed_stash(tokens: int, width: int, halves: int, device: torch.device) -> Stash:
-    data = torch.empty((tokens, halves * width), dtype=torch.float8_e4m3fn, device=device)
+    data = torch.empty((tokens, halves * width), dtype=E4M3, device=device)
     return Stash(data, _floats((halves * ceil_div(width, STASH_GROUP), aligned(tokens)), device))
 
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._ops.twins.dropout import drop
-from ottava._records import BLOCK, STASH_GROUP, Cast, Dropout, Forms, Matrix, Stash, Want, aligned
+from ottava._records import BLOCK, E4M3, STASH_GROUP, Cast, Dropout, Forms, Matrix, Stash, Want, aligned
 
 Jobs = Sequence[tuple[Tensor, torch.dtype]]  # Partial sums, and the dtype of their total.
-_E4M3_CAST = Cast(torch.float8_e4m3fn, 448.0)
+_E4M3_CAST = Cast(E4M3, 448.0)
 
 
 def cast(x: Tensor, dtype: torch.dtype, want: Want, dropout: Dropout | None = None) -> Forms:
