@@ -137,6 +137,59 @@ def test_a_norm_that_only_looks_like_one_is_left():
     assert "does not compute" in ottava.convert(OddRMSNorm()).left[""]
 
 
+def test_a_norm_with_a_case_for_images_or_a_flag_named_bias_is_left():
+    class ImageLayerNorm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.movedim(1, 3)).movedim(3, 1) if x.ndim == 4 else super().forward(x)
+
+    flagged = nn.RMSNorm(32)
+    flagged.bias = False
+    assert ottava.convert(nn.Sequential(ImageLayerNorm(32), flagged, nn.RMSNorm(32))).left.keys() == {"0", "1"}
+
+
+@pytest.mark.parametrize("oddity", ["wider output", "Conv1D"])
+def test_an_mlp_of_another_layout_runs_unfused(oddity):
+    model, x = Gated(F.silu), torch.randn(5, 32)
+    if oddity == "Conv1D":
+        layer = pytest.importorskip("transformers.pytorch_utils").Conv1D
+        model.gate_proj, model.up_proj, model.down_proj = (layer(32, 32) for _ in range(3))
+    else:
+        model.down_proj = nn.Linear(48, 64)
+    expected, account = model(x), ottava.convert(model, min_features=16, enabled=False)
+    assert (len(linears(account)), list(account.left)) == (3, [""])
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize(("include", "fused"), [("*_proj", True), ("up_proj", False)])
+def test_converting_the_layers_of_a_fused_mlp_again(include, fused):
+    model, x = Gated(F.silu), torch.randn(80, 32)
+    expected = model(x)
+    ottava.convert(model, min_features=16, enabled=False)
+    account = ottava.convert(model, min_features=16, include=include)
+    assert ("" in account.converted, "" in account.left) == (fused, not fused)
+    assert not torch.allclose(model(x), expected, atol=1e-4)
+    ottava.convert(model, min_features=16, include=include, enabled=False)
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("wrapper", ["compile", "LoRA"])
+def test_the_head_is_left_inside_a_wrapper(wrapper):
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
+    first, last = model[0], model[2]
+    if wrapper == "LoRA":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0", "2"]))
+    ottava.convert(torch.compile(model) if wrapper == "compile" else model, min_features=16)
+    assert [type(layer) is nn.Linear for layer in (first, last)] == [False, True]
+
+
+def test_a_layer_that_was_resized_compiles():
+    layer, x = nn.Linear(32, 32, bias=False), torch.randn(4, 32)
+    ottava.convert(layer, min_features=16)
+    layer.weight = nn.Parameter(torch.randn(48, 32))
+    assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
 def test_converting_again_changes_the_options():
     model, x = Gated(F.silu), torch.randn(80, 32)
     expected = model(x)
@@ -154,10 +207,16 @@ def test_converting_again_changes_the_options():
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"recipe": "delayed"}, TypeError), ({"memory": "low"}, ValueError), ({"exclude": [nn.Linear]}, TypeError)],
+    [
+        ({"recipe": "delayed"}, TypeError),
+        ({"memory": "low"}, ValueError),
+        ({"exclude": [nn.Linear]}, TypeError),
+        ({"exclude": 3}, TypeError),
+        ({"min_features": None}, TypeError),
+    ],
 )
 def test_a_bad_option_changes_nothing(options, error):
     model = stack()
-    with pytest.raises(error):
+    with pytest.raises(error, match=next(iter(options))):
         ottava.convert(model, **options)
     assert type(model[0][0]) is nn.LayerNorm

@@ -212,6 +212,36 @@ def test_lora(causal_lm, device, kind, order, fp8_weights):
     assert gap(merged.logits, expected) < 0.2 * expected.norm()
 
 
+def test_lora_over_fp8_weights_holds_a_byte_for_each_and_computes_no_gradient_of_them(causal_lm, monkeypatch):
+    peft, model, gemms, gemm = pytest.importorskip("peft"), causal_lm(dtype=torch.bfloat16), [], _ops.twins.gemm
+    convert(model, fp8_weights=True)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[0]))
+    tokens = torch.randint(1, 96, (2, 40))
+    loss = model(tokens, labels=tokens).loss
+    monkeypatch.setattr(_ops.twins, "gemm", lambda *args, **kwargs: gemms.append(1) or gemm(*args, **kwargs))
+    loss.backward()
+    assert len(gemms) == 4 + 7, "one for the input's gradient in each layer that follows the adapter"
+    assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
+
+    layers = [layer for layer in model.modules() if isinstance(layer._parameters.get("weight"), Fp8Weight)]
+    held = [
+        x for layer in layers for owner in (layer, layer.weight) for x in vars(owner).values() if torch.is_tensor(x)
+    ]
+    assert len(layers) == 14
+    assert 1 < sum(x.untyped_storage().nbytes() for x in held) / sum(layer.weight.numel() for layer in layers) < 1.01
+
+
+def test_a_model_with_our_layers_goes_through_hugging_faces_files(causal_lm, tmp_path):
+    model, stock = causal_lm(), causal_lm()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj = ottava.Linear(64, 64, bias=False, device="cpu")
+    model.load_state_dict(stock.state_dict(), strict=True)
+    model.save_pretrained(tmp_path, state_dict=ottava.export_state_dict(model))
+    loaded, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert_equal(loaded.state_dict(), stock.state_dict())
+
+
 def test_a_hook_on_a_fused_layer_is_called_with_a_warning(causal_lm):
     model, seen = causal_lm(), []
     convert(model)

@@ -1,8 +1,9 @@
 """Which of a model's modules to convert."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import SupportsFloat
 
 from torch import nn
 
@@ -10,11 +11,16 @@ from ottava._convert import recognize
 from ottava._records import ALIGNMENT
 
 _HEAD_NAMES = "head", "classifier", "score"
+_ADAPTER = "lora_*"
+# What torch.compile and PEFT add to a name.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|base_model\.model\.)+|\.base_layer$")
 Patterns = str | Iterable[str] | None
 
 
 def as_list(name: str, patterns: Patterns) -> list[str]:
-    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
+    if patterns is None:
+        return []
+    listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     if not all(isinstance(pattern, str) for pattern in listed):
         raise TypeError(f"{name} must be a pattern or a list of patterns, such as 'layers.0.*', not {patterns!r}")
     return listed
@@ -25,13 +31,10 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def features(layer: Any) -> tuple[int, int]:
-    height, width = layer.weight.shape
-    return (height, width) if recognize.is_conv1d(layer) else (width, height)
-
-
 class Choice:
     def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns, min_features: int) -> None:
+        if not isinstance(min_features, SupportsFloat):
+            raise TypeError(f"min_features must be a number, not {min_features!r}")
         self._include = None if include is None else as_list("include", include)
         self._exclude, self._min_features = as_list("exclude", exclude), min_features
         self._names: dict[nn.Module, list[str]] = {}
@@ -54,12 +57,12 @@ class Choice:
             return "not included"
         if module in self._heads and set(names).isdisjoint(self._include or ()):
             return "the output head, where FP8 costs the most accuracy"
-        if any(matches(name, "lora_*") for name in names):
+        if any(matches(name, _ADAPTER) for name in names):
             return "an adapter"
         if obstacle := recognize.obstacle(module):
             return obstacle
         if recognize.is_linear(module):
-            sizes = features(module)
+            sizes = recognize.features(module)
             if min(sizes) < max(self._min_features, 1):
                 return f"{sizes[0]} to {sizes[1]} features is too small to gain (min_features={self._min_features})"
             if sizes[0] % ALIGNMENT or sizes[1] % ALIGNMENT:
@@ -76,7 +79,8 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     layers = {name: module for name, module in model.named_modules() if recognize.is_linear(module)}
     heads.update(layer for layer in layers.values() if id(layer._parameters.get("weight")) in tables)
-    last = next(reversed(layers), "")
-    if last and not recognize.is_mlp(model) and ("." not in last or any(matches(last, f"*{n}") for n in _HEAD_NAMES)):
+    last = next((name for name in reversed(layers) if not matches(name, _ADAPTER)), "")
+    bare, parent = _WRAPPERS.sub("", last), model.get_submodule(last.removesuffix(".base_layer").rpartition(".")[0])
+    if last and not recognize.is_mlp(parent) and ("." not in bare or any(matches(last, f"*{n}") for n in _HEAD_NAMES)):
         heads.add(layers[last])
     return heads

@@ -119,7 +119,6 @@ class _WithGemms(Converted, Scaled):
 class ConvertedLinear(_WithGemms):
     weight: Tensor
     bias: Tensor | None
-    _width: int
     _transposed: bool  # Whether the weight is `[in, out]`.
     _shared: SharedInput | None
 
@@ -154,7 +153,7 @@ class ConvertedLinear(_WithGemms):
         return "weight" in self._parameters and "bias" in self._parameters
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
-        return [(*x.shape[:-1], self._width)]
+        return [(*x.shape[:-1], self.weight.shape[1 if self._transposed else 0])]
 
 
 class ConvertedMLP(_WithGemms):

@@ -34,6 +34,12 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def features(layer: Any) -> tuple[int, int]:
+    """Those that go in, and those that come out."""
+    height, width = layer.weight.shape
+    return (height, width) if is_conv1d(layer) else (width, height)
+
+
 def is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.LayerNorm | nn.RMSNorm) or type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
 
@@ -73,6 +79,8 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     eps_name = next((name for name in _EPS_NAMES if hasattr(module, name)), None)
     if eps_name is None or weight.ndim != 1 or module._modules or module._parameters.keys() - {"weight", "bias"}:
         return None
+    if getattr(module, "bias", None) is not module._parameters.get("bias"):  # A flag, perhaps.
+        return None
     eps, draw = getattr(module, eps_name), _drawer()
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     parameters = {name: None if given is None else draw(len(weight)) for name, given in module._parameters.items()}
@@ -85,6 +93,12 @@ def norm_kind(module: nn.Module) -> NormKind | None:
         if _agree(result, rows.data):
             return kind
     return None
+
+
+def has_mlp_layout(module: nn.Module) -> bool:
+    """Whether its weights have the shapes that the fused block takes."""
+    gate, up, down = layers = [module.get_submodule(name) for name in MLP_LAYERS]
+    return not any(map(is_conv1d, layers)) and features(gate) == features(up) == features(down)[::-1]
 
 
 def mlp_activation(module: nn.Module) -> Activation | None:
@@ -105,23 +119,28 @@ def _drawer() -> Callable[..., Tensor]:
 
 
 def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
-    """The original forward of a stand-in, in training mode. None if it takes other arguments, or cannot run so."""
+    """The original forward of a stand-in, in training mode, on the rows of `x`.
+
+    None if it takes other arguments, cannot run so, or treats inputs of some rank in another way, as images often are.
+    """
     kind = original_class(module)
     if len(inspect.signature(kind.forward).parameters) != 2:
         return None
     stand_in = object.__new__(kind)
     stand_in.__dict__.update(module.__dict__ | replaced | {"training": True})
-    random_state = torch.get_rng_state()
+    random_state, inputs = torch.get_rng_state(), [x[(None,) * extra] for extra in range(4)]
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            result = kind.forward(stand_in, x[None])
+            results = [kind.forward(stand_in, given.clone()) for given in inputs]
     except Exception:  # The account says that the module was not recognized.
         return None
     finally:
         torch.set_rng_state(random_state)
     if any(isinstance(child, nn.Dropout) and child.p for child in module.children()):
         return None  # In eval mode it did nothing just now.
-    return result[0] if isinstance(result, Tensor) and result.shape[1:] == x.shape else None
+    if not all(isinstance(y, Tensor) and y.shape == given.shape for y, given in zip(results, inputs, strict=True)):
+        return None
+    return results[0] if all(_agree(y.reshape(x.shape), results[0]) for y in results) else None
 
 
 def _agree(result: Tensor | None, expected: Tensor) -> bool:

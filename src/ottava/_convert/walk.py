@@ -9,7 +9,7 @@ from torch import nn
 
 from ottava._convert import recognize
 from ottava._convert.account import Account
-from ottava._convert.choose import Choice, Patterns, features
+from ottava._convert.choose import Choice, Patterns
 from ottava._convert.modules import (
     Converted,
     ConvertedLinear,
@@ -20,6 +20,7 @@ from ottava._convert.modules import (
     scaling,
 )
 from ottava._convert.pretrained import mend_saving
+from ottava._convert.recognize import features
 from ottava._fp8_weight import Fp8Weight, replace_contents
 from ottava._nn.base import Module
 from ottava._records import Cast
@@ -80,6 +81,10 @@ def convert(
             mlps[name] = module
         else:
             norms[name] = module
+    for name, module in model.named_modules():  # A fused MLP would go on running its layers with its own settings.
+        if isinstance(module, ConvertedMLP) and name in account.left and not layers.keys().isdisjoint(_layers_of(name)):
+            del account.left[name]
+            mlps[name] = module
 
     for layer in layers.values() if fp8_weights else ():  # If one of them cannot be replaced, fail before any is.
         weight: Any = layer.weight
@@ -133,7 +138,6 @@ def _convert_layers(
         become(
             layer,
             ConvertedLinear,
-            _width=features(layer)[1],
             _transposed=transposed,
             _shared=shared.get(readers[name]),
             _fused_scaling=None,
@@ -148,12 +152,18 @@ def _input_of(name: str, layer: nn.Module) -> tuple[str, int, int] | None:
     return next(((parent, i, features(layer)[0]) for i, names in enumerate(_SAME_INPUT) if own in names), None)
 
 
+def _layers_of(mlp: str) -> list[str]:
+    return [f"{mlp}.{child}".lstrip(".") for child in recognize.MLP_LAYERS]
+
+
 def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -> None:
-    children = [f"{name}.{child}".lstrip(".") for child in recognize.MLP_LAYERS]
+    children = _layers_of(name)
     if not all(child in account.converted for child in children):
         account.left[name] = "not fused: one of its layers is left, or has an adapter"
     elif any(isinstance(parameter, Fp8Weight) for parameter in module.parameters()):
         account.left[name] = "not fused: its weights are stored in FP8, each with its own scale"
+    elif not recognize.has_mlp_layout(module):
+        account.left[name] = "not fused: its output is not as wide as its input, or a layer is not an nn.Linear"
     elif (activation := recognize.mlp_activation(module)) is None:
         account.left[name] = "not fused: it does not compute a gated MLP that Ottava has"
     else:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ottava._convert.choose import features
 from ottava._convert.modules import ConvertedLinear, ConvertedMLP
+from ottava._convert.recognize import features
 from ottava._nn.linear import Projection
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.scaled import Scaled
