@@ -64,13 +64,17 @@ def load_checkpoint(model: nn.Module, source: str | os.PathLike[str] | Mapping[s
     expected = {key: value for key, value in own.items() if key not in optional and not _is_scale_in(own, key)}
     if strict:
         _check_keys(expected, [key for key in state if key not in optional and not _is_scale_in(state, key)])
+    elif state and own.keys().isdisjoint(state):
+        raise ValueError(f"The model has none of the checkpoint's keys, such as {next(iter(state))!r}")
     foreign = [key for key in expected if key.endswith(_EXTRA_STATE) and key in state]
-    for key in (expected.keys() & state.keys()).difference(foreign):
+    tensors = {key: value for key, value in expected.items() if key in state and key not in foreign}
+    for key in tensors:
         _check_tensor(key, state[key], expected[key])
-        weight = saved_weight(state, key, torch.float32) if state[key].is_floating_point() else None
+        weight = _in_fp8(state, key)
         if weight is not None and key + SCALES not in own:
             state[key] = weight.dequantize(dtype=expected[key].dtype)
             del state[key + SCALES]
+    _check_ties(tensors, state)
     for prefix, module in ours.items():
         if isinstance(module, Scaled):
             module._check_saved(state, prefix)
@@ -106,6 +110,23 @@ def _check_keys(expected: Mapping[str, Any], keys: list[str]) -> None:
         raise ValueError(f"The keys differ: {'; '.join(faults)}{renamed}")
 
 
+def _check_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    first_names: dict[int, str] = {}
+    for key, tensor in own.items():
+        first = first_names.setdefault(id(tensor), key)
+        if first != key and not torch.equal(values := _values(state, first), _values(state, key).to(values)):
+            raise ValueError(f"{first} and {key} are tied in the model, and differ in the checkpoint")
+
+
+def _values(state: Mapping[str, Any], key: str) -> Tensor:
+    weight = _in_fp8(state, key)
+    return state[key] if weight is None else weight.dequantize()
+
+
+def _in_fp8(state: Mapping[str, Any], key: str) -> Fp8Weight | None:
+    return saved_weight(state, key, torch.float32) if state[key].is_floating_point() else None
+
+
 def _check_tensor(key: str, found: Any, own: Tensor) -> None:
     if not isinstance(found, Tensor) or found.layout != torch.strided or found.is_meta or found.is_quantized:
         raise ValueError(f"{key} must be a dense tensor with data")
@@ -118,3 +139,5 @@ def _check_tensor(key: str, found: Any, own: Tensor) -> None:
         )
     if own.is_meta:
         raise ValueError(f"The model's {key} is on the meta device. Call model.to_empty(device=...) first")
+    if own.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"The model's {key} was made in inference mode, so it can be loaded only there")

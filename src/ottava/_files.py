@@ -19,6 +19,7 @@ _IN_A_FOLDER = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_FOLDER = 0x10  # Among the attributes of a zip member.
 _TE = "transformer_engine.pytorch"
 _TE_E4M3 = 7  # In Transformer Engine's enumeration of dtypes.
 
@@ -70,6 +71,8 @@ def _check_sums(path: Path) -> None:
     """`torch.save` writes checksums, unless it is told not to, and `torch.load` never reads them."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
+            if any(member.external_attr & _FOLDER and member.file_size for member in archive.infolist()):
+                raise ValueError("a part with data is marked as a folder")  # `torch.load` would leave it unread.
             if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
                 raise ValueError(f"the checksum of {damaged} does not match")
 

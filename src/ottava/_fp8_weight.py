@@ -19,7 +19,8 @@ _aten = torch.ops.aten
 _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_)
 _REFUSAL = (
     "A weight that is stored in FP8 cannot be changed in place, because small changes would be rounded away. Freeze it "
-    "with requires_grad_(False), or keep a master copy in high precision and write it back with weight.copy_(master)."
+    "with requires_grad_(False), or keep a master copy in high precision and write it back with weight.copy_(master). "
+    "Merge an adapter into a model in high precision."
 )
 
 
@@ -234,10 +235,22 @@ def replace_contents(parameter: Tensor, contents: Tensor) -> None:
 @functools.cache
 def _guard_optimizers() -> None:
     """Refuse ahead of the step, which would otherwise fail after it had changed some parameters."""
+    register_optimizer_step_pre_hook(_before_step)
 
-    def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if any(type(parameter) is Fp8Weight and parameter.grad is not None for parameter in parameters):
+
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`args` start with the optimizer. A closure makes gradients inside the step, so the check follows it too."""
+    stored = [weight for group in optimizer.param_groups for weight in group["params"] if type(weight) is Fp8Weight]
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def checked(loss: Any = None) -> Any:
+        if any(weight.grad is not None for weight in stored):
             raise RuntimeError(f"{type(optimizer).__name__} cannot step. {_REFUSAL}")
+        return loss
 
-    register_optimizer_step_pre_hook(refuse)
+    checked()
+    if not (callable(closure) and any(weight.requires_grad for weight in stored)):
+        return None
+    if len(args) > 1:
+        return (args[0], lambda: checked(closure()), *args[2:]), kwargs
+    return args, kwargs | {"closure": lambda: checked(closure())}

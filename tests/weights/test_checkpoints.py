@@ -137,6 +137,43 @@ def test_a_flipped_bit_in_a_torch_file(tmp_path):
         ottava.load_checkpoint(model(), path)
 
 
+def test_a_tensor_that_is_marked_as_a_folder(tmp_path):
+    torch.save(model().state_dict(), path := tmp_path / "file")
+    data = bytearray(path.read_bytes())
+    data[data.rindex(b"file/data/0PK") - 8] ^= 0x10  # Its attributes in the archive's directory have no checksum.
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="marked as a folder"):
+        ottava.load_checkpoint(model(), path)
+
+
+@pytest.mark.parametrize("fp8_weights", [False, True])
+def test_tied_weights_must_agree(fp8_weights):
+    source, target = model(fp8_weights), model(fp8_weights)
+    target[3].weight = target[2].weight
+    before = snapshot(target)
+    with pytest.raises(ValueError, match=r"2\.weight and 3\.weight are tied"):
+        ottava.load_checkpoint(target, source.state_dict())
+    assert_equal(snapshot(target), before)
+    source[3].weight = source[2].weight
+    ottava.load_checkpoint(target, copy.deepcopy(source.state_dict()))
+    assert_equal(snapshot(target), snapshot(source))
+
+
+def test_a_loose_load_must_load_something():
+    with pytest.raises(ValueError, match="none of the checkpoint's keys, such as 'model'"):
+        ottava.load_checkpoint(model(), {"model": model().state_dict(), "step": 3}, strict=False)
+
+
+def test_a_part_that_was_made_in_inference_mode_stops_the_whole_load():
+    target = model()
+    with torch.inference_mode():
+        target[3] = ottava.Linear(32, 32, device="cpu")
+    before = snapshot(target)
+    with pytest.raises(ValueError, match="inference mode"):
+        ottava.load_checkpoint(target, model().state_dict())
+    assert_equal(snapshot(target), before)
+
+
 def test_wrappers_that_rename_keys():
     plain, wrapped = model(True), nn.Sequential(*map(checkpoint_wrapper, model(True)))
     ottava.load_checkpoint(wrapped, get_model_state_dict(plain))

@@ -106,6 +106,21 @@ def test_an_optimizer_is_refused_before_it_changes_anything(options):
     assert layer.bias.abs().sum() > 0
 
 
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_an_optimizer_with_a_closure_is_refused_before_it_changes_anything(by_keyword):
+    layer = linear()
+    optimizer = torch.optim.SGD([layer.bias, layer.weight])
+
+    def closure():
+        layer(torch.randn(4, 32).to(BF16)).sum().backward()
+
+    with pytest.raises(RuntimeError, match="SGD cannot step"):
+        optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+    assert not layer.bias.any()
+    optimizer.zero_grad()
+    assert optimizer.step(lambda: 7) == 7
+
+
 def test_master_weights_train():
     layer, x = linear(preserve_high_precision_init_val=True), torch.randn(64, 32).to(BF16)
     master = layer.weight.get_high_precision_init_val().float()
