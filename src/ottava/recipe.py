@@ -20,11 +20,12 @@ class _Range(NamedTuple):
 
 
 class Format(Enum):
-    """The FP8 types of the two passes. HYBRID is E4M3 forward and E5M2 for gradients. No recipe takes pure E5M2."""
+    """The types of the two passes. A recipe takes E4M3, or HYBRID: E4M3 forward and E5M2 for gradients."""
 
     E4M3 = _Range(448, 448)
     E5M2 = _Range(57344, 57344)
     HYBRID = _Range(448, 57344)
+    E2M1 = _Range(6, 6)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,8 @@ def test_a_step_that_does_not_fit_raises_and_changes_nothing():
     for step, message in [({0: 2}, "The KV cache is full"), ({0: 1, 1: 1, 2: 1}, "max_batch_size"), ({0: -1}, "-1")]:
         with pytest.raises(ValueError, match=message):
             cache.pre_step(step)
+    with pytest.raises(TypeError, match="step_dict must map"):
+        cache.pre_step([1])
     cache.pre_step({0: 1})
     assert cache.sequences == {0: 4}
 

@@ -184,3 +184,22 @@ def test_fused_qkv_rotation_splits_and_rotates():
 def test_a_position_beyond_the_angles_raises():
     with pytest.raises(ValueError, match="freqs has angles for 6 positions"):
         apply_rotary_pos_emb(torch.zeros(5, 2, 1, 8), angles(6, 8), start_positions=torch.tensor([0, 2]))
+
+
+def test_a_cast_leaves_the_rotary_angles_exact(device):
+    rope = ottava.RotaryPositionEmbedding(64).to(device)
+    expected = rope(8192)
+    assert torch.equal(rope.to("cpu", torch.float16).to(device, torch.bfloat16)(8192), expected)
+
+
+def test_angles_that_are_no_tensors_are_refused():
+    layer = ottava.MultiheadAttention(32, 2, device="cpu")
+    with pytest.raises(TypeError, match="rotary_pos_emb must be"):
+        layer(torch.randn(4, 2, 32), rotary_pos_emb=(None, None))
+
+
+def test_a_context_parallel_group_is_refused():
+    layer = ottava.TransformerLayer(32, 64, 2)
+    layer.set_context_parallel_group(None, None, None)
+    with pytest.raises(NotImplementedError, match="cp_group"):
+        layer.set_context_parallel_group(object(), [0, 1], None)

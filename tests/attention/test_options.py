@@ -136,6 +136,13 @@ def test_forward_overrides_the_constructor():
     assert_equal(other(*inputs, qkv_format="bshd", **options), expected)
 
 
+def test_a_window_outlasts_the_mask_type_of_the_constructor():
+    inputs, module = torch.randn(3, 5, 2, 4, 8), DotProductAttention(4, 8, window_size=(-1, 1))
+    torch.testing.assert_close(module(*inputs), DotProductAttention(4, 8)(*inputs))
+    expected = DotProductAttention(4, 8, attn_mask_type="no_mask", window_size=(-1, 1))(*inputs)
+    assert_equal(module(*inputs, attn_mask_type="no_mask"), expected)
+
+
 @pytest.mark.parametrize("dim", [-3, -2])
 def test_packed_inputs_are_the_separate_ones(dim):
     module, (query, key, value) = DotProductAttention(3, 8, window_size=(2, 0)), torch.randn(3, 5, 2, 3, 8)
@@ -209,9 +216,12 @@ SHORT = torch.tensor([0, 3], dtype=torch.int32)
         (mask("padding", (RIGHT,)), ValueError, "attention_mask must be one tensor"),
         (mask("padding", RIGHT.to("meta")), RuntimeError, "attention_mask is on meta"),
         (mask("causal", scattered(3, 1, 7, 7)), ValueError, "attention_mask must broadcast"),
+        (mask("causal", scattered(4, 7, 7)), ValueError, "A 3-D attention_mask"),
+        (mask("padding_causal", (RIGHT, LEFT)), ValueError, "not a pair"),
         ({"window_size": (-2, 0)}, ValueError, "window_size"),
         ({"window_size": 4}, ValueError, "window_size"),
         ({"softcap": -1.0}, ValueError, "softcap"),
+        ({"softcap": "1"}, ValueError, "softcap"),
         ({"cu_seqlens_q": SHORT}, ValueError, "cu_seqlens_q must have one entry more"),
         ({"cu_seqlens_q": totals(3, 8)}, ValueError, "cu_seqlens_q gives a sequence more"),
         ({"cu_seqlens_kv": totals(3, -1)}, ValueError, "cu_seqlens_kv must never fall"),
@@ -233,6 +243,13 @@ SHORT = torch.tensor([0, 3], dtype=torch.int32)
             {"qkv_format": "thd", "cu_seqlens_q": SHORT, "cu_seqlens_kv": totals(1, 2)} | mask("padding"),
             ValueError,
             "the same number of sequences",
+        ),
+        (
+            {"qkv_format": "thd", "cu_seqlens_q_padded": totals(4, 3)}
+            | dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), totals(1, 2))
+            | mask("padding"),
+            ValueError,
+            "must be given together",
         ),
         (
             {"qkv_format": "thd", "cu_seqlens_q": SHORT} | mask("padding") | bias("post", 7, 7),

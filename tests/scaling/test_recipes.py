@@ -15,7 +15,7 @@ KINDS = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling)
 
 def test_format_ranges():
     ranges = {choice.name: (choice.value.max_fwd, choice.value.max_bwd) for choice in Format}
-    assert ranges == {"E4M3": (448, 448), "E5M2": (57344, 57344), "HYBRID": (448, 57344)}
+    assert ranges == {"E4M3": (448, 448), "E5M2": (57344, 57344), "HYBRID": (448, 57344), "E2M1": (6, 6)}
 
 
 def test_predicates():
@@ -32,7 +32,7 @@ def test_recipes_compare_by_value():
 @pytest.mark.parametrize(
     ("kind", "options", "error"),
     [
-        *((kind, {"fp8_format": Format.E5M2}, ValueError) for kind in KINDS),
+        *((kind, {"fp8_format": refused}, ValueError) for kind in KINDS for refused in (Format.E5M2, Format.E2M1)),
         *((kind, {name: True}, NotImplementedError) for kind in KINDS for name in ("fp8_dpa", "fp8_mha")),
         (Float8CurrentScaling, {"backward_override": "dequantized"}, NotImplementedError),
         (DelayedScaling, {"margin": float("nan")}, ValueError),

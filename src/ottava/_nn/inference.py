@@ -88,6 +88,8 @@ class InferenceParams:
         """Say how many new tokens each sequence has, in the order of the batch. One that is left out has ended."""
         if _device.is_capturing(self._lengths.device):
             raise RuntimeError("Call pre_step outside the CUDA graph, before each replay")
+        if not isinstance(step_dict, Mapping):
+            raise TypeError(f"step_dict must map each sequence to its number of new tokens, not {step_dict!r:.80}")
         if len(step_dict) > self.max_batch_size:
             raise ValueError(f"The step has {len(step_dict)} sequences, but max_batch_size is {self.max_batch_size}")
         past, new = [self.sequences.get(name, 0) for name in step_dict], list(map(operator.index, step_dict.values()))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -73,17 +73,18 @@ def checked_mask_type(mask_type: str) -> str:
 
 
 def checked_window(window: Window, mask_type: str) -> Window:
-    """None for a window that hides no more than the mask type does."""
+    """None for a window that is unbounded, or is the mask type's own."""
     if window is None:
         return None
     if not isinstance(window, tuple | list) or len(window) != 2 or any(type(n) is not int or n < -1 for n in window):
         raise ValueError(f"window_size must be two integers, each a number of keys or -1 for all, not {window!r}")
-    return None if window[0] == -1 and (window[1] == -1 or "causal" in mask_type) else (window[0], window[1])
+    before, after = window
+    return None if before == -1 and (after == -1 or (after == 0 and "causal" in mask_type)) else (before, after)
 
 
 def checked_softcap(softcap: float) -> float:
-    if not 0 <= softcap < math.inf:
-        raise ValueError(f"softcap must be finite and not negative, not {softcap}")
+    if not (isinstance(softcap, SupportsFloat) and 0 <= softcap < math.inf):
+        raise ValueError(f"softcap must be finite and not negative, not {softcap!r}")
     return float(softcap)
 
 
@@ -133,6 +134,8 @@ def _sides(
     if is_self and options.cu_seqlens_kv is None and options.cu_seqlens_kv_padded is None:
         keys = queries
     else:
+        if packed and is_self and (options.cu_seqlens_q_padded is None) != (options.cu_seqlens_kv_padded is None):
+            raise ValueError("In self-attention, cu_seqlens_q_padded and cu_seqlens_kv_padded must be given together")
         given = options.cu_seqlens_kv, options.cu_seqlens_kv_padded
         keys = checked_side("cu_seqlens_kv", *given, batch, sizes.keys, device)
     if queries.totals is not None and keys.totals is not None and len(queries.totals) != len(keys.totals):
@@ -146,10 +149,14 @@ def _sides(
     if isinstance(mask, tuple | list):
         if len(mask) != 2:
             raise ValueError(f"attention_mask must be one tensor, or one for queries and one for keys, not {len(mask)}")
+        if is_self and "causal" in mask_type:  # If they differed, the diagonal would move, and show later tokens.
+            raise ValueError("Causal self-attention takes one attention_mask for queries and keys, not a pair")
         queries = _padded(queries, mask[0], sizes.batch, sizes.queries, device)
         return queries, _padded(keys, mask[1], sizes.batch, sizes.keys, device), None
     check_tensor("attention_mask", mask, device, torch.bool)
     if "padding" not in mask_type or (mask.ndim == 4 and mask.shape[1:3] != (1, 1)):
+        if mask.ndim == 3 and len(mask) > 1:
+            raise ValueError("A 3-D attention_mask may be for each sequence or for each head. Give it 4 dimensions")
         return queries, keys, _broadcastable("attention_mask", mask, sizes)
     padded_keys = _padded(keys, mask, sizes.batch, sizes.keys, device)
     if is_self:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from ottava._nn import checks
 from ottava._parallel import ALONE, TensorParallel
 
 _SHARED_RANDOMNESS = nullcontext()
@@ -31,6 +32,10 @@ class Parallel(nn.Module):
         for module in self.modules():
             if isinstance(module, Parallel) and module._parallel.size > 1:
                 module._parallel = module._parallel.bound_to(tp_group)
+
+    def set_context_parallel_group(self, cp_group: Any, *args: Any, **kwargs: Any) -> None:
+        """Ottava has no context parallelism, so the group must be None."""
+        checks.unsupported(cp_group=cp_group)
 
     def _shard(
         self, wanted: bool, group: Any, size: int, sequence: bool | None, tracker: Callable[[], Any] | None

@@ -1,6 +1,7 @@
 """The rotary position embedding: its angles, and the functions that apply them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +46,14 @@ class RotaryPositionEmbedding(nn.Module):
             positions /= max(factor, max_seq_len / pretrained)
         angles = positions[:, None] * self.inv_freq.float()
         return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None, :]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast leaves the frequencies in FP32. In BF16, late positions would be off by whole radians."""
+        exact = self.inv_freq
+        super()._apply(fn, recurse)
+        if self.inv_freq.dtype != exact.dtype:
+            self.inv_freq = exact.to(self.inv_freq.device)
+        return self
 
 
 @not_compiled
@@ -126,6 +135,7 @@ def token_angles(name: str, table: Tensor, side: Side, batch: int, tokens: int, 
 
 
 def _table(name: str, given: Tensor, positions: int, dim: int, device: torch.device) -> Tensor:
+    checks.dense(name, given)
     shape = list(given.shape)
     if len(shape) != 4 or shape[0] < positions or shape[1:3] != [1, 1] or shape[3] % 2 or not 0 < shape[3] <= dim:
         raise ValueError(f"{name} must be [{positions} or more, 1, 1, an even number up to {dim}], not {shape}")
