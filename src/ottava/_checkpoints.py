@@ -114,8 +114,14 @@ def _check_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     first_names: dict[int, str] = {}
     for key, tensor in own.items():
         first = first_names.setdefault(id(tensor), key)
-        if first != key and not torch.equal(values := _values(state, first), _values(state, key).to(values)):
+        if first != key and not _same(_values(state, first), _values(state, key)):
             raise ValueError(f"{first} and {key} are tied in the model, and differ in the checkpoint")
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """NaN is the same as NaN, so that a run that diverged can be opened."""
+    b = b.to(a)
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _values(state: Mapping[str, Any], key: str) -> Tensor:

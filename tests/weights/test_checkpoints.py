@@ -159,6 +159,15 @@ def test_tied_weights_must_agree(fp8_weights):
     assert_equal(snapshot(target), snapshot(source))
 
 
+def test_a_tied_weight_that_diverged_still_loads():
+    source, target = model(), model()
+    for each in (source, target):
+        each[3].weight = each[2].weight
+    source[2].weight.data[0, :2] = torch.tensor([torch.nan, torch.inf])
+    ottava.load_checkpoint(target, copy.deepcopy(source.state_dict()))
+    torch.testing.assert_close(target[3].weight, source[3].weight, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_loose_load_must_load_something():
     with pytest.raises(ValueError, match="none of the checkpoint's keys, such as 'model'"):
         ottava.load_checkpoint(model(), {"model": model().state_dict(), "step": 3}, strict=False)
