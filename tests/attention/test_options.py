@@ -11,6 +11,7 @@ from modules.running import assert_equal
 
 import ottava
 from ottava import DotProductAttention
+from ottava._nn import masks
 from ottava._torch_internals import WatchOperators
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -141,6 +142,14 @@ def test_a_window_outlasts_the_mask_type_of_the_constructor():
     torch.testing.assert_close(module(*inputs), DotProductAttention(4, 8)(*inputs))
     expected = DotProductAttention(4, 8, attn_mask_type="no_mask", window_size=(-1, 1))(*inputs)
     assert_equal(module(*inputs, attn_mask_type="no_mask"), expected)
+
+
+@pytest.mark.parametrize(("window", "dense"), [((-1, 0), True), ((-1, 1), True), ((2, 1), False)])
+def test_a_window_that_hides_no_more_than_a_causal_mask_keeps_the_dense_backends(window, dense, monkeypatch):
+    patterns, check = [], masks.checked_pattern
+    monkeypatch.setattr(masks, "checked_pattern", lambda *args: patterns.append(check(*args)) or patterns[-1])
+    DotProductAttention(4, 8, window_size=window)(*torch.randn(3, 5, 2, 4, 8))
+    assert [pattern is masks.CAUSAL for pattern in patterns] == [dense]
 
 
 @pytest.mark.parametrize("dim", [-3, -2])

@@ -116,9 +116,9 @@ def checked_pattern(options: Options, sizes: Sizes, packed: bool, cross: bool, d
         bottom_right = "bottom_right" in mask_type or cache is not None
     bottom_right = bottom_right is None or bool(bottom_right)
     is_aligned = not (causal and bottom_right) or sizes.queries == sizes.keys
-    if is_plain and window is None and is_aligned:
-        return CAUSAL if causal else UNMASKED
     before, after = (None if reach == -1 else reach for reach in window or (-1, -1))
+    if is_plain and is_aligned and before is None and (causal or after is None):
+        return CAUSAL if causal else UNMASKED
     bias, slopes = _bias(options, sizes, queries, device)
     numbers = before, 0 if causal else after, bottom_right, bias_type == "pre_scale_bias", checked_softcap(softcap)
     return Pattern(queries, keys, hidden, bias, slopes, None, *numbers)
