@@ -31,6 +31,12 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def split_name(name: str) -> tuple[str, str]:
+    """A layer's parent and its own name. An adapter's wrapper stands for its `base_layer`."""
+    parent, _, own = name.removesuffix(".base_layer").rpartition(".")
+    return parent, own
+
+
 class Choice:
     def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns, min_features: int) -> None:
         if not isinstance(min_features, SupportsFloat):
@@ -80,7 +86,7 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     layers = {name: module for name, module in model.named_modules() if recognize.is_linear(module)}
     heads.update(layer for layer in layers.values() if id(layer._parameters.get("weight")) in tables)
     last = next((name for name in reversed(layers) if not matches(name, _ADAPTER)), "")
-    bare, parent = _WRAPPERS.sub("", last), model.get_submodule(last.removesuffix(".base_layer").rpartition(".")[0])
+    bare, parent = _WRAPPERS.sub("", last), model.get_submodule(split_name(last)[0])
     if last and not recognize.is_mlp(parent) and ("." not in bare or any(matches(last, f"*{n}") for n in _HEAD_NAMES)):
         heads.add(layers[last])
     return heads

@@ -9,7 +9,7 @@ from torch import nn
 
 from ottava._convert import recognize
 from ottava._convert.account import Account
-from ottava._convert.choose import Choice, Patterns
+from ottava._convert.choose import Choice, Patterns, split_name
 from ottava._convert.modules import (
     Converted,
     ConvertedLinear,
@@ -148,7 +148,7 @@ def _convert_layers(
 
 def _input_of(name: str, layer: nn.Module) -> tuple[str, int, int] | None:
     """Equal for layers that may share an input. An adapter's wrapper passes its own on to its `base_layer`."""
-    parent, _, own = name.removesuffix(".base_layer").rpartition(".")
+    parent, own = split_name(name)
     return next(((parent, i, features(layer)[0]) for i, names in enumerate(_SAME_INPUT) if own in names), None)
 
 

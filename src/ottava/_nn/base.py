@@ -177,7 +177,8 @@ class GemmModule(Scaled, Module):
         self, width: int, eps: float, kind: str, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device
     ) -> None:
         checks.one_of("normalization", kind, ("LayerNorm", "RMSNorm"))
-        self.eps, self.normalization, self.zero_centered_gamma = checks.epsilon(eps), kind, zero_centered_gamma
+        self.eps = checks.not_negative("eps", eps)
+        self.normalization, self.zero_centered_gamma = kind, zero_centered_gamma
         self._add_parameter("layer_norm_weight", (width,), gain_initializer(zero_centered_gamma), dtype, device)
         if kind == "LayerNorm":
             self._add_parameter("layer_norm_bias", (width,), nn.init.zeros_, dtype, device)

@@ -33,9 +33,9 @@ def rate(name: str, value: float) -> float:
     return float(value)
 
 
-def epsilon(value: float) -> float:
+def not_negative(name: str, value: float) -> float:
     if not (isinstance(value, SupportsFloat) and 0 <= value < math.inf):
-        raise ValueError(f"A norm's eps must be a finite number that is not negative, not {value!r}")
+        raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}")
     return value
 
 

@@ -1,8 +1,7 @@
 """Check the arguments that say what attention sees, and turn them into a `Pattern`."""
 
 import functools
-import math
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,9 +82,7 @@ def checked_window(window: Window, mask_type: str) -> Window:
 
 
 def checked_softcap(softcap: float) -> float:
-    if not (isinstance(softcap, SupportsFloat) and 0 <= softcap < math.inf):
-        raise ValueError(f"softcap must be finite and not negative, not {softcap!r}")
-    return float(softcap)
+    return float(checks.not_negative("softcap", softcap))
 
 
 def checked_pattern(options: Options, sizes: Sizes, packed: bool, cross: bool, device: torch.device) -> Pattern:

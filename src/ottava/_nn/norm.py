@@ -38,7 +38,7 @@ class _Norm(Module):
         if shape is None or (normalized_shape is not None and hidden_size is not None):
             raise RuntimeError("Give either normalized_shape or hidden_size")
         shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-        self.eps, self.zero_centered_gamma = checks.epsilon(eps), zero_centered_gamma
+        self.eps, self.zero_centered_gamma = checks.not_negative("eps", eps), zero_centered_gamma
         self._add_parameter("weight", shape, gain_initializer(zero_centered_gamma), dtype or params_dtype, device)
         if self._centered:
             self._add_parameter("bias", shape, nn.init.zeros_, dtype or params_dtype, device)
