@@ -30,6 +30,7 @@ def compiled_to_fit(module, capability, *arguments):
         assert instance["shared"] <= SHARED_KIB[capability] * 1024, instance
         assert instance["parameters"] == instance["passed"], instance
         assert instance["scratch"] == 0, instance
+        assert not instance["packs integers"], instance  # ptxas can lose the constant of such an add.
         if instance["name"] != "streamed_gemm_kernel":  # It reads its weight first, and has a test of its own.
             assert instance["early"] == instance["waits first"], instance
     return instances

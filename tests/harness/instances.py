@@ -20,7 +20,7 @@ from ottava._kernels.launch import Signature
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import fused
 from ottava._ops.twins.quantize import compress
-from ottava._records import Cast, Matrix, Stash, Want
+from ottava._records import Cast, Heads, Matrix, Rotary, Stash, Want
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 GPT = {"hidden_dropout": 0.1}
@@ -59,6 +59,12 @@ def other_weights(capability):
         fused.transpose(mlp.fc2_weight.matrix)
 
 
+def partial_rotation():
+    """Of a number of channels that is no power of two."""
+    grads, heads = torch.zeros(3, 2, 2, 16, 80, dtype=torch.bfloat16), Heads(2, 2, 80, True, True)
+    fused.merge_heads(*grads, heads, Rotary(*torch.zeros(2, 16, 40), interleaved=False), Want())
+
+
 def workload(capability):
     """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
     thorough = capability in (89, 90)
@@ -69,6 +75,7 @@ def workload(capability):
         layer = ottava.LayerNormLinear(width, 16, params_dtype=dtype, device="cpu")
         layer(torch.zeros(4, width, dtype=dtype)).sum().backward()
     other_weights(capability)
+    partial_rotation()
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
     if thorough:
@@ -119,6 +126,7 @@ def describe(compiled, arguments):
         "registers": registers,
         "spilled": stack,
         "wgmma": "wgmma.mma_async" in ptx,
+        "packs integers": bool(re.search(r"\.[su]16x2\b", ptx)),
         "parameters": len(re.findall(r"\.param ", ptx.split(".entry")[1].split(")")[0])),
     }
 

@@ -42,13 +42,17 @@ def _within_a_turn(angle: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _partners(starts: tl.tensor, channels: tl.tensor, inside: tl.tensor, rotation: Rotation) -> tl.tensor:
-    """Load, for each channel, the value of the channel that it rotates with."""
+    """Load, for each channel, the value of the channel that it rotates with.
+
+    A remainder would be narrowed to pairs of 16-bit integers, and ptxas can lose a constant that is added to those.
+    """
     if rotation.interleaved:
         own = tl.load(starts + channels, inside, other=0.0)
         even, odd = tl.split(tl.reshape(own, (own.shape[0], own.shape[1] // 2, 2)))
         partners = laid_out_like(tl.reshape(tl.join(odd, even), own.shape), own)
     else:
-        partners = tl.load(starts + (channels + rotation.channels // 2) % rotation.channels, inside, other=0.0)
+        HALF: tl.constexpr = rotation.channels // 2
+        partners = tl.load(starts + tl.where(channels < HALF, channels + HALF, channels - HALF), inside, other=0.0)
     return partners.to(tl.float32)
 
 
