@@ -20,6 +20,7 @@ _IN_A_FOLDER = (
     "pytorch_model.bin.index.json",
 )
 _FOLDER = 0x10  # Among the attributes of a zip member.
+_FRAMED = "Unsupported operand 149"  # How `torch.load` refuses the frames that pickles have from protocol 4 on.
 _TE = "transformer_engine.pytorch"
 _TE_E4M3 = 7  # In Transformer Engine's enumeration of dtypes.
 
@@ -58,6 +59,11 @@ def _read_file(path: Path) -> dict[str, Any]:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle or archive can raise almost anything.
         reason = " ".join(str(error).rpartition("WeightsUnpickler error:")[2].split())[:160]
+        if reason.startswith(_FRAMED):
+            raise ValueError(
+                f"{path} appears to have a pickle_protocol above 3, which PyTorch cannot read safely. Save it again "
+                "with the default protocol, or with safetensors"
+            ) from error
         raise ValueError(f"{path} is damaged, or holds more than tensors: {reason!r}") from error
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
         raise ValueError(f"{path} holds a {type(state).__name__} that is not a state dict")

@@ -127,6 +127,14 @@ def test_a_file_that_is_cut_short(tmp_path, save, keep):
         ottava.load_checkpoint(model(), path)
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_newer_pickle_protocol_is_not_called_damage(tmp_path, protocol):
+    torch.save(model().state_dict(), path := tmp_path / "file", pickle_protocol=protocol)
+    with pytest.raises(ValueError, match=r"pickle_protocol above 3.*Save it again"):
+        ottava.load_checkpoint(model(), path)
+
+
 def test_a_flipped_bit_in_a_torch_file(tmp_path):
     source = model()
     torch.save(source.state_dict(), path := tmp_path / "file")
