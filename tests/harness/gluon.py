@@ -24,7 +24,8 @@ _failed = threading.Event()
 
 
 def _number(value):
-    return value.handle.data.item() if isinstance(value, tl.tensor) else getattr(value, "value", value)
+    value = getattr(value, "value", value)  # In the interpreter, a constant times a tensor is a `constexpr` too.
+    return value.handle.data.item() if isinstance(value, tl.tensor) else value
 
 
 class Shared:
@@ -83,7 +84,7 @@ def _wait(slot, phase, pred=True):
 
 def _copy(descriptor, corner, barrier, target, pred):
     if _number(pred):
-        target.store(descriptor.load(corner))
+        target.store(descriptor.load([_number(index) for index in corner]))
         barrier.data[0].update(0, -target.data.nbytes)
 
 
@@ -139,7 +140,7 @@ window.gl = epilogue.gl = channel.gl = overlapped_gemm.gl = streamed_gemm.gl = _
 streamed_gemm.fence_async_shared = lambda: None
 streamed_gemm.mma_v2 = lambda *operands: tl.dot(*operands)
 overlapped_gemm.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
-overlapped_gemm.tma = streamed_gemm.tma = SimpleNamespace(async_copy_global_to_shared=_copy, tensor_descriptor=None)
+overlapped_gemm.async_load = streamed_gemm.async_load = _copy
 channel.mbarrier = overlapped_gemm.mbarrier = streamed_gemm.mbarrier = SimpleNamespace(
     MBarrierLayout=lambda: None,
     init=lambda slot, count: slot.data.fill(Barrier(_number(count))),

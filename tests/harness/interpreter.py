@@ -57,6 +57,12 @@ def _fma(self, x, y, z):
     return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
+def _binary_op(self, left, right, operation, original=InterpreterBuilder.binary_op):
+    """Triton labels a comparison's result with its operands' type, so that a broadcast would make a mask of integers."""
+    result = original(self, left, right, operation)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
 class _Results(list):
     get_result = list.__getitem__
 
@@ -92,6 +98,7 @@ interpreter._patch_lang_tensor = _patch_tensor
 tl.constexpr.__rmod__ = lambda self, other: other % self.value  # A loop's index is a Python integer here.
 tl.constexpr.__rmul__ = lambda self, other: other * self.value if isinstance(other, tuple) else self * other
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
+InterpreterBuilder.binary_op = _binary_op
 InterpreterBuilder.create_dot = _dot
 InterpreterBuilder.create_fma = _fma
 InterpreterBuilder.create_inline_asm = _inline_asm

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+# Starts a TMA load into shared memory. Triton 3.9 has only the first name, and 3.6 only the second.
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Channel(NamedTuple):

@@ -22,6 +22,7 @@ _STREAM_WORD = 4  # Where that has the stream, in units of 8 bytes.
 _EARLY_START = (c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization is allowed.
 _KERNEL_NODE = "Q7I4xQ24x"  # CUDA_KERNEL_NODE_PARAMS_v2: function, grid, block, shared bytes, arguments.
 _TENSOR_MAP_BYTES = 128
+_SMALL_TENSOR_BYTES = 128 * 1024
 POINTER, TENSOR_MAP = "Q", f"{_TENSOR_MAP_BYTES}s"  # Their `struct` codes.
 Early = Literal["brief", "long"] | None
 
@@ -63,10 +64,14 @@ def _call_on(device: int, doing: str, function: Any, *arguments: Any) -> None:
         library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
+def _version() -> int:
+    """The newest CUDA that the driver runs, as 12030 for 12.3."""
+    _check(library().cuDriverGetVersion(byref(version := c_int())), "reading the driver's version")
+    return version.value
+
+
 def _captures_early_starts() -> bool:
-    version = c_int()
-    _check(library().cuDriverGetVersion(byref(version)), "reading the driver's version")
-    return version.value >= 12030
+    return _version() >= 12030
 
 
 def _spreading(processors: int, room: int, shared: int, programs: int) -> int:
@@ -248,4 +253,8 @@ def tensor_map(
         _L2_PROMOTION_128B,
         0,  # Zeros outside the tensor.
     )
-    return space.raw[start : start + _TENSOR_MAP_BYTES]
+    descriptor = bytearray(space.raw[start : start + _TENSOR_MAP_BYTES])
+    last_byte = itemsize * sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if last_byte + 1 < _SMALL_TENSOR_BYTES and _version() <= 13010:
+        descriptor[10] &= ~0x20  # These drivers set bit 85 wrongly for a small tensor. Triton and CUTLASS clear it too.
+    return bytes(descriptor)

@@ -44,7 +44,7 @@ _TYPE_NAMES = {
     torch.uint8: "u8",
 }
 # Gluon is experimental and changes with each Triton release, so it is used only with those that it has run under.
-GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
+GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
 _DIVISIBLE = [["tt.divisibility", 16]]
 _SCALAR_FORMATS = {"fp32": "f", "i32": "i", "i64": "q"}
 
@@ -172,11 +172,13 @@ class Kernel:
         types = dict(zip(self.jit.arg_names, signature.types, strict=True))
         kind, function = (GluonASTSource, self._gluon) if options.gluon else (ASTSource, self.jit)
         source = kind(function, types, signature.constants, signature.hints)
-        return triton.compile(
-            source,
-            GPUTarget("cuda", capability, 32),
-            {"num_warps": options.num_warps, "num_stages": options.num_stages, "maxnreg": options.registers or None},
-        )
+        settings = {
+            "num_warps": options.num_warps,
+            "num_stages": options.num_stages,
+            "maxnreg": options.registers or None,
+            "enable_fp_fusion": True,  # Triton's default depends on its release.
+        }
+        return triton.compile(source, GPUTarget("cuda", capability, 32), settings)
 
     def _name_instance(self, device: int, options: Options, kinds: list[Any]) -> Instance:
         return Instance(self.name, _device.chip(device).capability, options._asdict(), kinds)

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ottava._kernels.channel import Channel, open_channel
+from ottava._kernels.channel import Channel, async_load, open_channel
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.gemm import place, slices_of
 from ottava._kernels.launch import Kernel
@@ -79,13 +79,13 @@ def _load(job: Job, operands: Operands, cursor: Cursor, B_IS_DEPTH_MAJOR: gl.con
     mbarrier.wait(ring.emptied.index(stage), phase)
     mbarrier.expect(filled, 2 * a.block_type.nbytes + b.block_type.nbytes, more)
     for half in gl.static_range(2):
-        tma.async_copy_global_to_shared(a, [row + half * _SLICE, k], filled, lefts.index(2 * stage + half), more)
+        async_load(a, [row + half * _SLICE, k], filled, lefts.index(2 * stage + half), more)
     if len(b.block_shape) == 3:
-        tma.async_copy_global_to_shared(b, [0, column, k], filled, rights.index(stage), more)
+        async_load(b, [0, column, k], filled, rights.index(stage), more)
     elif B_IS_DEPTH_MAJOR:
-        tma.async_copy_global_to_shared(b, [column, k], filled, rights.index(stage), more)
+        async_load(b, [column, k], filled, rights.index(stage), more)
     else:
-        tma.async_copy_global_to_shared(b, [k, column], filled, rights.index(stage), more)
+        async_load(b, [k, column], filled, rights.index(stage), more)
     step += 1
     if step == job.steps_deep:
         tile, step = tile + gl.num_programs(0), 0

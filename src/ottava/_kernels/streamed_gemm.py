@@ -19,7 +19,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ottava._kernels.channel import Channel, open_channel
+from ottava._kernels.channel import Channel, async_load, open_channel
 from ottava._kernels.early import await_previous, prefetch_rows
 from ottava._kernels.epilogue import Epilogue, fetch, finish
 from ottava._kernels.launch import Kernel
@@ -67,7 +67,7 @@ def _put(ring: Ring, turn: gl.tensor, step: gl.tensor, row: gl.tensor) -> None:
         _await(ring.channel.emptied, turn - SLOTS)
         fence_async_shared()  # A barrier alone does not order the slot's plain reads before TMA's writes.
     mbarrier.expect(filled, ring.matrix.block_type.nbytes, True)
-    tma.async_copy_global_to_shared(ring.matrix, corner, filled, ring.slots.index(turn % SLOTS), True)
+    async_load(ring.matrix, corner, filled, ring.slots.index(turn % SLOTS), True)
 
 
 @gluon.jit
