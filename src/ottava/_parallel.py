@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava._device import check_group
+from ottava._torch_internals import operators_are_watched
 
 
 class TensorParallel(NamedTuple):
@@ -88,7 +89,8 @@ def _summed(x: Tensor, parallel: TensorParallel) -> Tensor:
         result = x.new_empty(len(x) // parallel.size, *x.shape[1:])
         dist.reduce_scatter_tensor(result, x.contiguous(), group=parallel.group)
         return result
-    result = x.contiguous().detach()  # A block has just made it, and nothing else reads it.
+    # A block has just made it, so nothing else reads it, unless selective checkpointing has kept it.
+    result = x.clone(memory_format=torch.contiguous_format) if operators_are_watched() else x.contiguous().detach()
     dist.all_reduce(result, group=parallel.group)
     return result
 

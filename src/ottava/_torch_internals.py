@@ -1,15 +1,19 @@
 """Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _T = TypeVar("_T", bound=Tensor)
+_F = TypeVar("_F", bound=Callable[..., Any])
+_SELECTIVE_CHECKPOINT_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 
 
 def raw_stream(device: int) -> int:
@@ -104,6 +108,42 @@ def dense_attention_backward(
 def transforms_are_active() -> bool:
     """Those of `torch.func`."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_traced() -> bool:
+    """Whether `torch.func`, forward-mode AD or a tracer is at work. None of them can see inside a kernel."""
+    return transforms_are_active() or forward_ad._current_level >= 0 or graph_is_recorded()
+
+
+def graph_is_recorded() -> bool:
+    """Whether `torch.export`, `torch.jit.trace`, `make_fx` or a fake tensor mode is at work."""
+    # PyTorch 2.11's Dynamo takes `is_exporting()` to be always true, but can read the flag behind it.
+    exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    if exporting or torch.jit.is_tracing():
+        return True
+    if torch.compiler.is_dynamo_compiling() or not operators_are_watched():
+        return False
+    return any(mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether `x` stands for a batch of gradients, as under `is_grads_batched=True`."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
+
+
+def is_wrapper(x: Tensor) -> bool:
+    """Whether `x` is a subclass that answers operators in Python, and so may have no memory of its own."""
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether `x` is zero or negated by a flag alone, which its memory does not show."""
+    return x.is_neg() or x._is_zerotensor()
+
+
+def graph_alias(x: Tensor) -> Tensor:
+    """Returns an alias whose gradient goes to `x`. It is no view, so it holds no memory once its `.data` is swapped."""
+    return torch.ops.aten._unsafe_view.default(x.contiguous(), x.shape)
 
 
 class Function(torch.autograd.Function):
@@ -217,11 +257,38 @@ def operators_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def hidden_from_checkpoint(function: _F) -> _F:
+    """Makes selective checkpointing see none of the operators that `function` runs.
+
+    It matches a recompute's operators with the forward's by their order. So it must not see code whose course depends
+    on a cache or on scaling state, which may have changed in between.
+    """
+
+    @functools.wraps(function)
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        if not operators_are_watched():
+            return function(*args, **kwargs)
+        modes = _python_dispatch._get_current_dispatch_mode_stack()
+        others = [mode for mode in modes if not isinstance(mode, _SELECTIVE_CHECKPOINT_MODES)]
+        _replace_modes(modes, others)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _replace_modes(others, modes)
+
+    return cast(_F, hidden)
+
+
+def _replace_modes(old: Sequence[Any], new: Sequence[Any]) -> None:
+    for _ in old:
+        _python_dispatch._pop_mode()
+    for mode in new:
+        _python_dispatch._push_mode(mode)
+
+
 def only_changes_geometry(operator: Any, args: tuple[Any, ...], result: Any) -> bool:
     """In inference mode `to` and `contiguous` arrive whole, and call themselves views even when they copy."""
-    if operator.is_view and isinstance(result, Tensor):
-        return result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
-    return operator is torch.ops.aten.resize_.default
+    return operator.is_view and isinstance(result, Tensor) and storage_of(result) == storage_of(args[0])
 
 
 def only_allocates(operator: Any) -> bool:

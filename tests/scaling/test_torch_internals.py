@@ -1,10 +1,14 @@
 """Each private part of PyTorch still does what Ottava relies on."""
 
+import functools
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ottava import _torch_internals as internals
 
@@ -178,3 +182,56 @@ def test_borrowed(device):
 def test_allocator(device):
     x = internals.allocator(torch.empty(0, device=device).device)((2, 3), (1, 2), torch.float8_e5m2)
     assert (x.shape, x.stride(), x.dtype, x.device.type) == ((2, 3), (1, 2), torch.float8_e5m2, device.type)
+
+
+def test_tracers_and_transforms_are_noticed():
+    seen = []
+
+    def probe(x):
+        seen.append((internals.is_traced(), internals.graph_is_recorded()))
+        return x + 1
+
+    x = torch.ones(2)
+    for call in (probe, torch.func.vmap(probe), make_fx(probe)):
+        call(x)
+    with torch.autograd.forward_ad.dual_level():
+        probe(x)
+    assert seen == [(False, False), (True, False), (True, True), (True, False)]
+    compiled = torch.compile(lambda x: x + internals.is_traced(), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), x)
+
+
+def test_kinds_of_tensor_are_told_apart():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(internals.is_batched(grad)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert [*seen, internals.is_batched(x)] == [True, False]
+    assert [internals.is_lazy(t) for t in (x, torch._neg_view(x), torch._efficientzerotensor(2))] == [False, True, True]
+    assert [internals.is_wrapper(t) for t in (x, torch.nn.Parameter(x), TwoTensor(x, x))] == [False, False, True]
+
+
+def test_a_graph_alias_passes_gradients_on_and_holds_no_memory():
+    leaf = torch.ones(2, requires_grad=True)
+    x = leaf + 1
+    alias, storage = internals.graph_alias(x), weakref.ref(x.untyped_storage())
+    alias.data = torch.zeros(2)
+    del x
+    assert storage() is None
+    assert torch.equal(torch.autograd.grad((3 * alias).sum(), leaf)[0], torch.full((2,), 3.0))
+
+
+def test_selective_checkpointing_does_not_see_hidden_operators():
+    seen = []
+
+    def policy(ctx, operator, *args, **kwargs):
+        seen.append(operator)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    def function(x):
+        return internals.hidden_from_checkpoint(torch.sin)(x).cos()
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    checkpoint(function, torch.ones(2, requires_grad=True), use_reentrant=False, context_fn=contexts)
+    assert torch.ops.aten.cos.default in seen
+    assert torch.ops.aten.sin.default not in seen

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava import _ops, _torch_internals
-from ottava._autograd import steps
+from ottava._autograd import saving, steps
 from ottava._autograd.running import run_backward, run_forward
 from ottava._ops import Ops
 from ottava._ops.attention import is_little, select, twin
@@ -68,6 +68,10 @@ class _CachedAttention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, cache: Cache, pattern: Pattern, rotary: Any, rate: float
     ) -> Tensor:
         ops, dropout = select(query, key, value, cache.keys), steps.dropout_of(steps.new_seed(rate, query.device), rate)
+        query, key, value = steps.admitted(ops, (query, key, value))
+        if rotary is not None:
+            rotary = Rotary._make([*steps.admitted(ops, rotary[:2]), rotary.interleaved])
+        pattern = Pattern.of(steps.admitted(ops, pattern.tensors), pattern.numbers)
         with _torch_internals.no_autocast():
             return ops.attend_to_cache(query, key, value, cache, pattern, rotary, dropout)
 
@@ -94,13 +98,14 @@ def attend_cached(
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-        ctx.interleaved = interleaved
-        ctx.save_for_backward(angles)
-        return select(x).rotate(x, angles, interleaved, backward=False)
+        ctx.interleaved, ctx.ops = interleaved, select(x)
+        x, angles = steps.admitted(ctx.ops, (x, angles))
+        saving.save(ctx, [angles])
+        return ctx.ops.rotate(x, angles, interleaved, backward=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return select(grad).rotate(grad, *steps.begin_backward(ctx), ctx.interleaved, backward=True), None, None
+        return ctx.ops.rotate(*steps.begin_backward(ctx, ctx.ops, [grad]), ctx.interleaved, backward=True), None, None
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:

@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops, _torch_internals
-from ottava._autograd import opening, steps, weights
+from ottava._autograd import opening, second_order, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
-from ottava._autograd.padding import needs_padding, padded
+from ottava._autograd.padding import joined, needs_padding, padded
 from ottava._autograd.running import Call, is_small, run_backward, run_forward
 from ottava._autograd.steps import Kept, NormOptions
 from ottava._autograd.weights import Weight
 from ottava._ops import Ops
+from ottava._ops.twins import activations
+from ottava._ops.twins.quantize import expand
 from ottava._records import Activation, Forms, Norm, Stash, Want
 from ottava._scaling.plan import GemmPlan, Plan
 
@@ -74,7 +76,7 @@ def forward(spec: Spec, gemms: tuple[GemmPlan, ...], tensors: list[Any]) -> tupl
     operands = a, b, x.dtype, fc1.accumulation.fprop, bias1, spec.activation
     hidden, stash = ops.gemm_activate(*operands, want, keep)
     if fc2.watch is not None:
-        fc2.watch("input", hidden, partial(_activated, ops, operands))
+        _torch_internals.hidden_from_checkpoint(fc2.watch)("input", hidden, partial(_activated, ops, operands))
     del a, b, operands
     b, kept_weight2 = weights.weight_rows(ops, fc2, weight2, source, needs.before_fc2, spec.lean_weights)
     dropout, residual = steps.dropout_of(seed, spec.dropout), source if spec.residual else None
@@ -135,11 +137,32 @@ class _MLP(_torch_internals.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if second_order.is_needed(ctx, grad):
+            dx, *grads = _plain_gradients(ctx, grad)
+            return None, None, dx, None, None, *grads[:4], None, *grads[4:]
         (dx, *grads), (fc1, fc2) = run_backward(ctx, backward, [grad]), ctx.gemms
         if fc1.main_grad is not None:
             grads[2], grads[4] = fc1.main_grad.take(grads[2]), fc2.main_grad.take(grads[4])
         grads[2], *rest_grads = weights.split_gradient(grads[2], ctx.heights)
         return None, None, None if dx is None else dx.view(*grad.shape), *grads, None, *rest_grads
+
+
+def _plain_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    saved, f = second_order.saved_tensors(ctx), ctx.spec.activation
+    stash, (fc1, fc2) = Stash(*saved[4:6]), ctx.gemms
+    x = second_order.input_values(fc1.input, Kept(*saved[6:9]), grad.shape, grad)
+
+    def formula(x: Tensor, weight1: Tensor, bias1: Any, weight2: Tensor, bias2: Any, *rest: Tensor) -> Tensor:
+        if stash.data is None:  # Nothing before fc2 is learned.
+            shape = *x.shape[:-1], weight2.shape[1]
+            hidden = second_order.input_values(fc2.input, Kept(*saved[12:15]), shape, grad)
+        else:  # The input may not have been kept, so the product takes its values from the stash.
+            product = second_order.linear(steps.as_matrix(x), joined([weight1, *rest]), bias1).float()
+            product = product + (expand(stash, 1 + f.gated) - product).detach()
+            hidden = activations.apply(f, product).to(x.dtype).view(*x.shape[:-1], weight2.shape[1])
+        return second_order.linear(hidden, weight2, bias2)
+
+    return second_order.gradients(ctx, formula, x, grad)
 
 
 def spec_of(
@@ -173,10 +196,12 @@ def mlp(
     dropout: float = 0.0,
     residual: bool = False,
     rest: Sequence[Tensor] = (),
+    twice: bool = False,
 ) -> Tensor:
     """`fc1` and `fc2` are each a weight and a bias. With `residual`, which needs a norm, `x` is added to the result.
 
-    If fc1 is in high precision and needs no padding, the `rest` of its rows may be parameters of their own.
+    If fc1 is in high precision and needs no padding, the `rest` of its rows may be parameters of their own. With
+    `twice`, which serves only without a norm, dropout, residual or padding, the result has a second derivative.
     """
     if needs_padding(plan, x, *fc2[0].shape):
         halves = 1 + activation.gated
@@ -186,7 +211,8 @@ def mlp(
         y = mlp(plan, padded(normalize(x, norm)), None, (weight1, bias1), activation, fc2)
         y = F.dropout(y[..., : x.shape[-1]], dropout)
         return x + y if residual else y.contiguous()
-    return call(plan, x, norm, fc1, activation, fc2, dropout, residual, rest).apply()
+    y = call(plan, x, norm, fc1, activation, fc2, dropout, residual, rest).apply()
+    return second_order.allow(y, x, *fc1, *fc2, *rest) if twice else y
 
 
 def call(

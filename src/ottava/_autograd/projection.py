@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops, _torch_internals
-from ottava._autograd import opening, steps, weights
+from ottava._autograd import opening, second_order, steps, weights
 from ottava._autograd.norm import normalize, split_norm
 from ottava._autograd.opening import Opening
 from ottava._autograd.padding import joined, needs_padding, padded
@@ -110,6 +110,11 @@ class _Projection(_torch_internals.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if second_order.is_needed(ctx, grads[0]):
+            kept = Kept(*second_order.saved_tensors(ctx)[6:9])
+            x = second_order.input_values(ctx.gemms[0].input, kept, ctx.shape, grads[0])
+            dx, weight_grad, bias_grad = second_order.gradients(ctx, second_order.linear, x, grads[0])
+            return None, None, dx, None, None, weight_grad, bias_grad, None, None, None, None
         (dx, *parameter_grads), (gemm,) = run_backward(ctx, backward, grads), ctx.gemms
         if gemm.main_grad is not None:
             parameter_grads[2] = gemm.main_grad.take(parameter_grads[2])
@@ -174,15 +179,20 @@ def project(
     bias: Tensor | None,
     dropout: float = 0.0,
     residual: Tensor | None = None,
+    twice: bool = False,
 ) -> Tensor:
-    """`residual + dropout(linear(norm(x)))`, where the rows of the weight are those of its `parts`."""
+    """`residual + dropout(linear(norm(x)))`, where the rows of the weight are those of its `parts`.
+
+    With `twice`, which serves a linear map alone and without padding, the result has a second derivative.
+    """
     height, width = _sides(parts)
     if needs_padding(plan, x, height, width):
         x, bias = padded(normalize(x, norm)), None if bias is None else padded(bias)
         y = call(plan, x, None, [padded(joined(parts), 2)], bias, temporary=True).apply()
         y = F.dropout(y[..., :height], dropout)
         return y.contiguous() if residual is None else residual + y
-    return call(plan, x, norm, parts, bias, dropout, residual).apply()
+    y = call(plan, x, norm, parts, bias, dropout, residual).apply()
+    return second_order.allow(y, x, parts[0], bias) if twice else y
 
 
 def project_heads(

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ottava import _torch_internals
-from ottava._autograd.steps import begin_backward
+from ottava._autograd import saving
+from ottava._autograd.steps import admitted, begin_backward
 from ottava._ops import twins
 from ottava._records import Cast
 from ottava._scaling.plan import GemmPlan
@@ -48,6 +49,7 @@ def run_forward(
     ctx: Any, forward: Pass, spec: Any, gemms: tuple[GemmPlan, ...], tensors: list[Any], results: int = 1
 ) -> Sequence[Any]:
     """Its results. What it keeps goes into `ctx`."""
+    tensors = admitted(spec.ops, tensors)
     key: list[Any] = [spec]
     casts: list[Cast | None] = []
     has_side_effects = False
@@ -64,12 +66,13 @@ def run_forward(
         run = partial(forward, spec, gemms, tensors)
         made, views = spec.ops.repeat(run, (forward, ctx.key), tensors, _scalars(casts), loose)
     ctx.views = views
-    ctx.save_for_backward(*made[results:])
+    saving.save(ctx, made[results:])
     return made[:results]
 
 
 def run_backward(ctx: Any, backward: Pass, grads: Sequence[Tensor]) -> Sequence[Any]:
-    spec, gemms, views, tensors = ctx.spec, ctx.gemms, ctx.views, [*grads, *begin_backward(ctx)]
+    spec, gemms, views = ctx.spec, ctx.gemms, ctx.views
+    tensors = begin_backward(ctx, spec.ops, grads)
     casts = [
         gemm.live_grad() if casts_gradient and gemm.live_grad else gemm.grad
         for gemm, casts_gradient in zip(gemms, spec.casts_gradients, strict=True)
@@ -80,7 +83,8 @@ def run_backward(ctx: Any, backward: Pass, grads: Sequence[Tensor]) -> Sequence[
             GemmPlan(gemm.input, gemm.weight, cast, gemm.accumulation, watch=gemm.watch)
             for gemm, cast in zip(gemms, casts, strict=True)
         )
-        return backward(spec, tuple(plans), tensors if views is None else [*grads, *views.of(tensors[len(grads) :])])
+        count = len(grads)
+        return backward(spec, tuple(plans), tensors if views is None else tensors[:count] + views.of(tensors[count:]))
 
     if views is None and (not spec.small or spec.ops is twins or any(gemm.watch for gemm in gemms)):
         return run()

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ottava import _torch_internals
-from ottava._ops import Ops
+from ottava._autograd import saving
+from ottava._ops import Ops, admission, twins
 from ottava._records import Cast, Dropout, Forms, Matrix, Norm, Want
 from ottava._scaling.plan import GemmPlan
 
@@ -53,10 +54,22 @@ def dropout_of(seed: Tensor | None, rate: float) -> Dropout | None:
     return None if seed is None else Dropout(seed, float(rate))
 
 
-def begin_backward(ctx: Any) -> tuple[Any, ...]:
+def admitted(ops: Ops, tensors: Sequence[Tensor | None]) -> list[Any]:
+    """Returns the tensors in a form that `ops` can read. Plain PyTorch reads any."""
+    if ops is twins or ops is twins.attention:
+        return list(tensors)
+    if _torch_internals.graph_is_recorded():
+        raise NotImplementedError(
+            "Ottava's kernels cannot be traced: the graph would leave them out. Use torch.compile"
+        )
+    return admission.admit(tensors)
+
+
+def begin_backward(ctx: Any, ops: Ops, grads: Sequence[Tensor]) -> list[Any]:
+    """Returns the gradients and then the saved tensors, in a form that `ops` can read."""
     if torch.is_grad_enabled():
         raise NotImplementedError("Ottava's modules have no second derivative, so create_graph=True cannot be used")
-    return _torch_internals.take_saved_tensors(ctx)
+    return admitted(ops, [*grads, *saving.restore(ctx)])
 
 
 def present(matrix: Matrix | None) -> Matrix:
@@ -79,18 +92,19 @@ def kept_columns(cast: Cast | None, kept: Kept) -> Matrix | None:
     return None if kept.columns is None else Matrix(kept.columns, kept.scales, cast.block if cast else 0)
 
 
+@_torch_internals.hidden_from_checkpoint
 def input_rows(
     ops: Ops, plan: GemmPlan, x: Tensor, norm: Norm | None, for_wgrad: bool, lean: bool
 ) -> tuple[Matrix, Kept, Tensor | None]:
     """A block's first operand, what is kept of it, and the norm's statistics. If `lean`, that is `x` alone."""
     columns = for_wgrad and not lean
     if norm is None:
-        shared, cast = plan.shared, plan.input
-        forms = None if shared is None or cast is None else shared.lookup(cast)
+        shared, want = plan.shared, Want(plan.input, columns=columns)
+        forms = None if shared is None else shared.lookup(want)
         if forms is None:
-            forms = ops.cast(x, x.dtype, Want(cast, columns=columns))
-            if shared is not None and cast is not None:
-                shared.store(cast, forms)
+            forms = ops.cast(x, x.dtype, want)
+            if shared is not None:
+                shared.store(want, forms)
         if plan.watch is not None:
             plan.watch("input", forms, lambda: Forms(Matrix(x)))
         return present(forms.rows), keep(forms, x) if for_wgrad else Kept(), None

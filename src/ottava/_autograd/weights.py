@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava import _device
+from ottava import _device, _torch_internals
 from ottava._autograd.steps import Kept, columns_again, keep, kept_columns, present
 from ottava._fp8_weight import Fp8Weight
 from ottava._ops import Ops
@@ -42,6 +42,7 @@ def is_transposed(weight: Tensor) -> bool:
     return not weight.is_contiguous() and weight.t().is_contiguous()
 
 
+@_torch_internals.hidden_from_checkpoint
 def weight_rows(
     ops: Ops, plan: GemmPlan, weight: Weight, x: Tensor, for_dgrad: bool, lean: bool, temporary: bool = False
 ) -> tuple[Matrix, Kept]:

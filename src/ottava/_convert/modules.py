@@ -5,10 +5,10 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ottava import _autograd, _device, _torch_internals
 from ottava._autograd import feedforward, projection
@@ -18,11 +18,14 @@ from ottava._fp8_weight import Fp8Weight
 from ottava._nn import checks, operators
 from ottava._nn.compiled import Compilable, one_operator
 from ottava._nn.scaled import Scaled
+from ottava._ops import admission
 from ottava._records import Activation, Norm
-from ottava._scaling.plan import SharedInput
+from ottava._scaling.plan import Plan, SharedInput
 from ottava._scaling.region import Settings, autocast, current_region
 from ottava._scaling.state import ModuleScaling
 from ottava.recipe import DelayedScaling
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Converted(Compilable):
@@ -90,9 +93,39 @@ def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
     return {"_scaling": ModuleScaling(gemms, settings), "_own_region": None}
 
 
+def _beyond_kernels(x: object) -> str:
+    """Returns what keeps Ottava's kernels from running on this input, or an empty string if nothing does."""
+    if _torch_internals.is_traced() or isinstance(x, fx.Proxy):
+        return "torch.func, forward-mode AD, tracing and export cannot see inside Ottava's kernels"
+    if not isinstance(x, Tensor):
+        return ""
+    if x.dtype == torch.float64:
+        return "its input is float64"
+    if x.is_nested or x.layout != torch.strided:
+        return "its input is nested or sparse"
+    if not torch.compiler.is_compiling() and not admission.can_admit(x):
+        return f"its input is a {type(x).__name__}"
+    return ""
+
+
+def _or_own_forward(forward: _F) -> _F:
+    """Makes a module with GEMMs run the `forward` of its original class on an input that is `_beyond_kernels`."""
+    first = forward.__wrapped__.__code__.co_varnames[1]  # type: ignore[attr-defined]
+
+    def wrapper(self: "_WithGemms", *args: Any, **kwargs: Any) -> Any:
+        if not (reason := _beyond_kernels(args[0] if args else kwargs.get(first))):
+            return forward(self, *args, **kwargs)
+        self._leave_fp8(reason)
+        return self._original.forward(self, *args, *kwargs.values())
+
+    wrapper.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__)  # Recompiles are limited for each code.
+    return cast(_F, functools.wraps(forward)(wrapper))
+
+
 class _WithGemms(Converted, Scaled):
     _own_region: autocast | None
     _fused_scaling: ModuleScaling | None = None  # That of the MLP which runs this layer's GEMM.
+    _stores_fp8 = False  # Export puts plain fake tensors in place of the weights, so they cannot tell.
     _casts_input = True
 
     def _region(self) -> AbstractContextManager[None]:
@@ -110,6 +143,20 @@ class _WithGemms(Converted, Scaled):
         if any(key.startswith(prefix) for key in state_dict):
             self._forget_scales()
 
+    def _leave_fp8(self, reason: str) -> None:
+        """Warns that this call runs in high precision, if it would otherwise have run in FP8."""
+        if self._stores_fp8 and _torch_internals.graph_is_recorded():
+            raise NotImplementedError(
+                "A model with weights that are stored in FP8 cannot be traced or exported, because the graph would "
+                "need Ottava to run. Load its state dict into a model that was not converted, and use that one"
+            )
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace a warning.
+            return
+        region = current_region()
+        own = self._own_region is not None or self._scaling._default.recipe is not None
+        if own if region is None else region.settings.recipe is not None:
+            _device.warn_once(f"A converted layer runs its own forward, and not in FP8, because {reason}.")
+
     def _forget_scales(self) -> None:
         self._scaling.forget()
         if self._fused_scaling is not None:
@@ -122,17 +169,16 @@ class ConvertedLinear(_WithGemms):
     _transposed: bool  # Whether the weight is `[in, out]`.
     _shared: SharedInput | None
 
+    @_or_own_forward
     @one_operator
     def forward(self, input: Tensor) -> Tensor:
         (x, weight, bias), shared = self._checked(input), self._shared
         with self._region():
             plan = self._plan(x, weight)
-            if shared is None or plan.gemms[0].input is None or operators.is_running():  # A graph reuses its tensors.
-                return _autograd.project(plan, x, None, [weight], bias)
-            shared.begin(id(self), input)
-            y = _autograd.project(
-                plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), x, None, [weight], bias
-            )
+            if shared is None or not shared.is_open or plan.gemms[0].input is None:
+                return _project(plan, x, weight, bias)
+            shared.begin(input)
+            y = _project(plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), x, weight, bias)
             shared.end()
             if shared.reused:
                 self._scaling.leave_unused("input")
@@ -156,6 +202,10 @@ class ConvertedLinear(_WithGemms):
         return [(*x.shape[:-1], self.weight.shape[1 if self._transposed else 0])]
 
 
+def _project(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _autograd.project(plan, x, None, [weight], bias, twice=True)
+
+
 class ConvertedMLP(_WithGemms):
     """`down_proj(act_fn(gate_proj(x)) * up_proj(x))`"""
 
@@ -166,6 +216,7 @@ class ConvertedMLP(_WithGemms):
     _activation: Activation
     _act_kind: type
 
+    @_or_own_forward
     @one_operator
     def forward(self, x: Tensor) -> Tensor:
         if not self._is_fusable():
@@ -175,7 +226,7 @@ class ConvertedMLP(_WithGemms):
             )
             return self._original.forward(self, x)
         with self._region():
-            return self._fused(_autograd.mlp, x)
+            return self._fused(functools.partial(_autograd.mlp, twice=True), x)
 
     def _one_block(self, arguments: dict[str, Any]) -> Call | None:
         if self._is_fusable() and self.gate_proj.bias is None and suits_fp8(*self.down_proj.weight.shape):
@@ -217,10 +268,10 @@ class ConvertedNorm(Converted):
 
     def forward(self, x: Tensor) -> Tensor:
         # The compiler fuses a norm with its neighbours. And each kind has its own rule for mixed dtypes.
-        if torch.compiler.is_compiling() or x.dtype != self.weight.dtype or x.is_nested:
+        if torch.compiler.is_compiling() or _beyond_kernels(x) or x.dtype != self.weight.dtype:
             return self._original.forward(self, x)
         weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
         checks.shaped("bias", bias, len(weight))
         checks.fits(self, x, len(weight), weight, bias)
         eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
-        return _autograd.normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma))
+        return _autograd.normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma), twice=True)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections import Counter
+from collections import defaultdict
 from typing import Any, Literal
 
 from torch import nn
@@ -19,6 +19,7 @@ from ottava._convert.modules import (
     original_class,
     scaling,
 )
+from ottava._convert.neighbours import can_share, share_input
 from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
 from ottava._fp8_weight import Fp8Weight, replace_contents
@@ -122,8 +123,14 @@ def _convert_layers(
     model: nn.Module, layers: dict[str, Any], settings: Settings, storage: Cast | None, account: Account
 ) -> None:
     readers = {name: _input_of(name, layer) for name, layer in layers.items()}
+    neighbours = defaultdict(list)
+    for name, key in readers.items():
+        if key is not None:
+            neighbours[key].append(split_name(name)[1])
     shared: dict[Any, SharedInput] = {
-        key: SharedInput(count) for key, count in Counter(readers.values()).items() if key and count > 1
+        key: share_input(parent, members)
+        for key, members in neighbours.items()
+        if len(members) > 1 and can_share(parent := model.get_submodule(key[0]), members)
     }
     converted = set(layers.values())
     read_elsewhere = {id(p) for module in model.modules() if module not in converted for p in module.parameters(False)}
@@ -141,6 +148,7 @@ def _convert_layers(
             _transposed=transposed,
             _shared=shared.get(readers[name]),
             _fused_scaling=None,
+            _stores_fp8=isinstance(layer.weight, Fp8Weight),
             **scaling(1, settings),
         )
         account.converted[name] = text

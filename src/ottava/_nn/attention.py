@@ -13,17 +13,10 @@ from ottava._nn.compiled import one_operator
 from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, Window
+from ottava._ops.admission import aligned
 from ottava._ops.attention import attend_densely, select, select_dense
 from ottava._ops.pattern import Pattern
 from ottava._records import Rotary
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """The fused attention kernels load 16 bytes at a time, and assume that each head starts at such a step."""
-    *strides, last = x.stride()
-    if last == 1 and not any(elements * x.itemsize % 16 for elements in (x.storage_offset(), *strides)):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
 
 
 class DotProductAttention(Module):
@@ -154,7 +147,7 @@ class DotProductAttention(Module):
             *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, inference_params),
         )
         pattern = masks.checked_pattern(options, sizes, qkv_format == "thd", self.attention_type == "cross", device)
-        query, key, value = (heads_first(_aligned(x.to(dtype)), qkv_format) for x in inputs)
+        query, key, value = (heads_first(aligned(x.to(dtype)), qkv_format) for x in inputs)
         if not (self.training and self.attention_dropout):
             return self._attend(query, key, value, pattern, qkv_format, inference_params)
         with self._own_randomness():

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from ottava import _torch_internals
 from ottava._autograd.running import Call
 from ottava._fp8_weight import Fp8Weight
 from ottava._nn import checks, operators
@@ -67,6 +68,11 @@ def one_operator(forward: _F) -> _F:
             checks.dense(positional[0], first)
         if not torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)
+        if _torch_internals.graph_is_recorded():
+            raise NotImplementedError(
+                f"An Ottava {type(self).__name__} cannot be exported, because the graph would run only in this "
+                "process. Use torch.compile, or export a model of PyTorch's own layers, which may be converted"
+            )
         arguments = dict(zip(positional[: len(args)], args, strict=True)) | kwargs
         arguments = {key: arguments[key] for key in positional if key in arguments} | arguments
         tensors: list[Tensor] = []

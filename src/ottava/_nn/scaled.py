@@ -30,6 +30,7 @@ class Scaled(nn.Module):
         latest = self._scaling.latest
         return latest is not None and latest.recipe is not None
 
+    @_torch_internals.hidden_from_checkpoint
     def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
         call = x.device, x.shape[:-1].numel()
         if _torch_internals.is_fully_sharded(self):

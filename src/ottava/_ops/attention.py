@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, cudnn_sdp_enabled, flash_sdp_enabled
 
 from ottava import _device, _ops, _torch_internals
-from ottava._ops import dense
+from ottava._ops import admission, dense
 from ottava._ops.twins import attention as twin
 
 # cuDNN builds a plan for each new shape, which takes a tenth of a second or more. A job whose lengths keep changing
@@ -90,7 +90,11 @@ def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, drop
     if query.numel() == 0 or key.numel() == 0:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         return query @ key.mT @ value  # Empty or zero, and attached to autograd.
-    return F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=grouped)
+    y = F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=grouped)
+    if y.is_cuda and y.requires_grad and not _torch_internals.is_traced():  # It may be cuDNN's. See `dense.backward`.
+        strides = y.stride()
+        y.register_hook(lambda grad: None if grad is None else admission.with_strides(grad, strides))
+    return y
 
 
 def _has_room_for_cudnn(query: Sequence[int], key: Sequence[int]) -> bool:

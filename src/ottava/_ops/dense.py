@@ -3,13 +3,14 @@
 from torch import Tensor
 
 from ottava import _torch_internals
+from ottava._ops.admission import aligned, dense_strides, with_strides
 from ottava._ops.pattern import Gradients, Pattern
 from ottava._records import Dropout
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> tuple[Tensor, ...]:
     """The dropout's mask comes from PyTorch's generator."""
-    return _torch_internals.dense_attention(query, key, value, *_options(pattern, dropout))
+    return _torch_internals.dense_attention(*map(aligned, (query, key, value)), *_options(pattern, dropout))
 
 
 def backward(
@@ -22,6 +23,14 @@ def backward(
     made: tuple[Tensor, ...],
     for_bias: bool,
 ) -> Gradients:
+    """Returns the gradients of the queries, keys and values.
+
+    PyTorch finds a cuDNN plan by the layouts of those three alone, and reads the result and its gradient with the
+    strides of the first such call. So both are given a layout that follows from that of the queries.
+    """
+    query, key, value = map(aligned, (query, key, value))
+    grad, output = (with_strides(x, dense_strides(query)) for x in (grad, made[0]))
+    made = output, *made[1:]
     grads = _torch_internals.dense_attention_backward(grad, query, key, value, made, *_options(pattern, dropout))
     return Gradients(*grads, None, None)
 

@@ -86,21 +86,14 @@ def _observe(module: Scaled, seen: Seen, plan: Plan, recompute: bool) -> Plan:
     return plan._replace(gemms=tuple(gemms))
 
 
-def _is_needless(repeat: bool) -> bool:
-    """Selective checkpointing hands a recompute the results of operators by their order, so all must run again."""
-    return repeat and not _torch_internals.operators_are_watched()
-
-
 @torch.no_grad()
 def _check_parameters(module: Scaled, call: _Call) -> None:
     """Those that no watch is shown. NaN in a bias would otherwise be laid at the door of the next layer."""
-    if _is_needless(call.recompute):
+    if call.recompute:
         return
     for name, parameter in module.named_parameters():
         if (parameter.ndim == 1 or isinstance(parameter, Fp8Weight)) and is_readable(parameter):
-            finite = measure_parameter(parameter).finite
-            if not call.recompute:
-                call.seen.tally(None, name, parameter.device).check(finite)
+            call.seen.tally(None, name, parameter.device).check(measure_parameter(parameter).finite)
 
 
 @torch.no_grad()
@@ -109,18 +102,17 @@ def _watch(
 ) -> None:
     if earlier is not None:
         earlier(role, forms, again)
-    repeat, matrix = call.recompute and role != "grad", forms.rows or forms.columns
-    if matrix is None or matrix.data.numel() == 0 or _is_needless(repeat):
+    matrix = forms.rows or forms.columns
+    if matrix is None or matrix.data.numel() == 0 or (call.recompute and role != "grad"):
         return
     rounded = matrix.scales is not None
     exact = (again() if rounded else forms).rows
     assert exact is not None
     found = measure(exact.data, forms if rounded else None)
-    if not repeat:
-        # Zeros that pad a width do not count as values.
-        height, width = exact.data.shape
-        height = min(height, gemm.outputs) if role == "weight" else height
-        width = min(width, gemm.outputs if role == "grad" else gemm.inputs)
-        tally = call.seen.tally(index, role, exact.data.device)
-        tally.half = exact.data.dtype == torch.float16
-        tally.add(found, height * width, call.recipe)
+    # Zeros that pad a width do not count as values.
+    height, width = exact.data.shape
+    height = min(height, gemm.outputs) if role == "weight" else height
+    width = min(width, gemm.outputs if role == "grad" else gemm.inputs)
+    tally = call.seen.tally(index, role, exact.data.device)
+    tally.half = exact.data.dtype == torch.float16
+    tally.add(found, height * width, call.recipe)

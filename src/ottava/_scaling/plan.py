@@ -1,6 +1,6 @@
 """What a block needs to know about precision, with no recipe named."""
 
-import weakref
+import threading
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ottava import _torch_internals
 from ottava._main_grad import MainGrad
-from ottava._records import Accumulate, Cast, Forms
+from ottava._records import Accumulate, Cast, Forms, Want
 
 Role = Literal["input", "weight", "grad"]
 # Is shown each operand as it is made, with a function that makes it again in high precision.
@@ -32,34 +32,53 @@ class CastCache:
         self._kept = {}
 
 
-class SharedInput(CastCache):
-    """The quantized input of the first of some `members`, for the others that are called on the same tensor."""
+class SharedInput(threading.local):
+    """The quantized input of one of several layers, kept for the others that are called on the same tensor.
+
+    It keeps nothing unless it is open, which it is only while no code can write to that tensor unseen.
+    """
 
     def __init__(self, members: int) -> None:
-        super().__init__()
-        self.members, self.reused = members, False
-        self._source: Callable[[], Tensor | None] = lambda: None
-        self._version: int | None = None
-        self._served: set[int] = set()
+        self.members = members
+        self.close()
 
-    def begin(self, member: int, x: Tensor) -> None:
-        version, self.reused = _torch_internals.version(x), False
-        if self._source() is not x or version is None or version != self._version or member in self._served:
-            self.clear()
-            self._source, self._version, self._served = weakref.ref(x, lambda _: self.clear()), version, set()
-        self._served.add(member)
+    def open(self) -> None:
+        self.is_open, self._calls = True, 0
 
-    def lookup(self, cast: Cast) -> Forms | None:
-        forms = super().lookup(cast)
+    def close(self) -> None:
+        self.is_open = self.reused = False
+        self._source: tuple[Tensor, object] | None = None
+        self._kept: dict[tuple[object, ...], Forms] = {}
+
+    def begin(self, x: Tensor) -> None:
+        """Starts a layer's call on `x`. What was kept is dropped unless it is of these values, on this stream."""
+        version = _torch_internals.version(x)
+        state = version, x.is_cuda and _torch_internals.raw_stream(x.get_device())
+        if self._source is None or self._source[0] is not x or self._source[1] != state or version is None:
+            self._source, self._kept = (x, state), {}
+        self.reused = False
+
+    def lookup(self, want: Want) -> Forms | None:
+        forms = self._kept.get(_wanted(want))
         self.reused = forms is not None
         return forms
 
+    def store(self, want: Want, forms: Forms) -> None:
+        self._kept = {_wanted(want): forms}
+
     def end(self) -> None:
-        if len(self._served) == self.members:
-            self.clear()
+        """Ends a layer's call. After the last layer's, the input is freed."""
+        self._calls += 1
+        if self._calls >= self.members:
+            self._source, self._kept = None, {}
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return SharedInput, (self.members,)
+
+
+def _wanted(want: Want) -> tuple[object, ...]:
+    """A checkpoint's recompute must keep the same tensors as its forward, whichever layer made them."""
+    return want.cast and _key(want.cast), want.columns
 
 
 def _key(cast: Cast) -> tuple[object, ...]:

@@ -140,6 +140,7 @@ class autocast(ContextDecorator):
         self._calibrating, self._graph = bool(calibrating), _graph
 
     @not_compiled
+    @_torch_internals.hidden_from_checkpoint
     def __enter__(self) -> None:
         recipe = copy.copy(self._recipe)  # Backward and recompute see it as it is now.
         if recipe is not None:
@@ -160,6 +161,7 @@ class autocast(ContextDecorator):
         _stack.regions.append(Region(_stack.latest, span, training, group, len(span.undo)))
 
     @not_compiled
+    @_torch_internals.hidden_from_checkpoint
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         region = _stack.regions.pop()
         span = region.span

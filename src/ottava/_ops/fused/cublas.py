@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ottava._ops import admission
 from ottava._records import BLOCK, Matrix, aligned
 from ottava._torch_internals import no_autocast, scaled_mm
 
@@ -12,8 +13,8 @@ def takes_bias(a: Matrix, dtype: torch.dtype) -> bool:
 
 
 def product(a: Matrix, b: Matrix, dtype: torch.dtype, promote: bool, bias: Tensor | None = None) -> Tensor:
-    if bias is not None and bias.dtype != dtype:
-        bias = bias.to(dtype)
+    if bias is not None:
+        bias = admission.aligned(bias.to(dtype))
     if a.scales is None or b.scales is None:
         with no_autocast():
             if bias is not None:
@@ -38,4 +39,4 @@ def _block_scaled(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None)
     else:  # cuBLAS pads each row of square scales to a multiple of 4 and PyTorch forbids that. Strips need no padding.
         b_scales = b.scales.t().repeat_interleave(BLOCK, 1)[:, :width].contiguous()
     data = a.data.as_strided((aligned(tokens), depth), (depth, 1))
-    return scaled_mm(data, b.data.t(), a.scales.t(), b_scales, bias, dtype, False).resize_(tokens, width)
+    return scaled_mm(data, b.data.t(), a.scales.t(), b_scales, bias, dtype, False)[:tokens]

@@ -36,8 +36,9 @@ def gemm(
         y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
         hopper.run_gemm(a, b, steps, Sink(y))
     elif more_steps or (bias is not None and not cublas.takes_bias(a, dtype)):
-        y = cublas.product(a, b, dtype, hopper.promotes(a, accumulate))
-        run_epilogue(tile_for(None), Stash(y), steps, Sink(y))
+        product = cublas.product(a, b, dtype, hopper.promotes(a, accumulate))
+        y = torch.empty_like(product)
+        run_epilogue(tile_for(None), Stash(product), steps, Sink(y))
     else:
         y = cublas.product(a, b, dtype, hopper.promotes(a, accumulate), bias)
     return y

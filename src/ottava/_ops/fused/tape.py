@@ -32,13 +32,7 @@ class _Tape:
         self._allocated = [(slot, slots[slot].shape, slots[slot].strides, slots[slot].dtype) for slot in allocated]
         self._count, self._device, self._lock = len(slots), device, threading.Lock()
         holders = sorted(homes(slots, bundled))
-        viewed = {slots[slot].base for slot in bundled if slot is not None}
-        for holder in holders:  # An input's `.data` may be replaced before backward. A view keeps what it was.
-            if holder < recorder.inputs and holder in viewed:
-                slots.append(slots[holder]._replace(base=holder))
-                holder = len(slots) - 1
-            handed.append(holder)
-        self._results, self.was_played = Views(slots, handed), False
+        self._results, self.was_played = Views(slots, handed + holders), False
         self._bundled = None if loose is None else Views(slots, bundled, holders.index)
         self._steps: list[Any] = []
         for kind, steps in itertools.groupby(recorder.steps, type):

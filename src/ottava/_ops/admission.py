@@ -1,0 +1,77 @@
+"""The checks between PyTorch's tensors and the kernels, which see only an address, a shape and strides.
+
+Every tensor that comes from a caller or from autograd passes through `admit` before it reaches a kernel. In the other
+direction the rule is that a kernel writes only memory that Ottava has allocated for it, never the result of a PyTorch
+operator: selective checkpointing may have kept that result, and would not notice the write.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava import _torch_internals
+
+_VECTOR_BYTES = 16  # cuDNN, cuBLAS and TMA load this much at a time, and assume addresses that are multiples of it.
+
+
+def admit(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Returns the tensors as ones whose memory holds their values, and raises for any that cannot be made so."""
+    return [x if x is None or _is_plain(x) else _materialized(x) for x in tensors]
+
+
+def can_admit(x: Tensor) -> bool:
+    """Returns whether `admit` takes tensors of this class."""
+    return not _torch_internals.is_wrapper(x) or _is_pending(x)
+
+
+def _is_pending(x: Tensor) -> bool:
+    """Whether `x` is the result of a functional collective, which has memory once it has been waited for."""
+    return hasattr(x, "trigger_wait")
+
+
+def _is_plain(x: Tensor) -> bool:
+    return (type(x) is Tensor or type(x) is nn.Parameter) and not x.is_neg() and _has_memory(x)
+
+
+def _has_memory(x: Tensor) -> bool:
+    return x.data_ptr() != x.storage_offset() * x.itemsize or not x.numel()
+
+
+def _materialized(x: Any) -> Tensor:
+    if _is_pending(x):
+        x = x.trigger_wait()
+    if _torch_internals.is_lazy(x):
+        x = x.clone()
+    if _torch_internals.is_wrapper(x):
+        raise TypeError(f"Ottava's kernels need a tensor with data of its own, not a {type(x).__name__}")
+    if not _has_memory(x):
+        raise RuntimeError(f"A tensor of shape {list(x.shape)} has no memory: its storage has been freed")
+    return x
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether the last dimension is contiguous, and each run along it starts at a multiple of 16 bytes."""
+    *strides, last = x.stride()
+    return last == 1 and not any(step * x.itemsize % _VECTOR_BYTES for step in (x.storage_offset(), *strides))
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Returns `x` if it `is_aligned`, and otherwise a contiguous copy."""
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Returns `x` with these strides and an aligned start, as a copy if it lies otherwise."""
+    same = all(own == wanted or size == 1 for size, own, wanted in zip(x.shape, x.stride(), strides, strict=True))
+    starts_aligned = not x.storage_offset() * x.itemsize % _VECTOR_BYTES
+    return x if same and starts_aligned else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def dense_strides(x: Tensor) -> list[int]:
+    """Returns the strides of a tensor without gaps that has the shape of `x`, and its order of dimensions."""
+    strides, step = [0] * x.ndim, 1
+    for dim in sorted(range(x.ndim), key=lambda dim: (x.stride(dim) or float("inf"), -dim)):
+        strides[dim], step = step, step * x.shape[dim]
+    return strides
