@@ -116,7 +116,7 @@ def test_watching_operators():
 
     with internals.WatchOperators(watcher):
         assert internals.operators_are_watched()
-        torch.empty_like(x).resize_(6)
+        torch.empty_like(x).view(6)
         x.t() + 1
     assert not internals.operators_are_watched()
     assert seen == [(True, False, (2, 3)), (False, True, (6,)), (False, True, (3, 2)), (False, False, (3, 2))]
