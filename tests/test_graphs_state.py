@@ -1,6 +1,7 @@
 """A replay runs no Python of the module's, and must still keep the rules that eager calls keep on the host."""
 
 import copy
+import weakref
 from functools import partial
 
 import pytest
@@ -182,3 +183,70 @@ def test_enabled_may_be_a_list(linear, x, replays):
         step(module, x, mode)
     assert [module.fp8 for module in modules] == [True, False]
     assert len(replays) == 4
+
+
+class Wrapper(nn.Sequential):
+    def forward(self, x, **options):
+        return super().forward(x, **options)
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, Wrapper])
+@pytest.mark.parametrize("option", ["cache_quantized_params", "fp8_weight_caching"])
+def test_under_weight_caching_the_callable_takes_is_first_microbatch_itself(device, x, container, option, replays):
+    eager = build("Linear", 128, 128, device, BF16, fuse_wgrad_accumulation=True)
+    inner = copy.deepcopy(eager)
+    for weight in (eager.weight, inner.weight):
+        weight.main_grad = torch.ones(128, 128, device=device)
+    module = graphed(container(inner), "delayed", x, **{option: True})
+    for first in (True, False, True):  # The first step runs without the graph.
+        assert_equal(*(step(each, x, "delayed", is_first_microbatch=first) for each in (module, eager)))
+        assert_equal(inner.weight.main_grad, eager.weight.main_grad)
+    assert len(replays) == 4
+    with torch.no_grad():
+        assert_equal(module(x, is_first_microbatch=True), eager(x))
+    assert_equal(inner.weight.main_grad, eager.weight.main_grad)
+
+
+def test_reset_frees_the_graphs_and_later_calls_run_without_them(linear, x, replays):
+    module, other = ottava.make_graphed_callables((copy.deepcopy(linear), torch.tanh), ((x,), (x,)))
+    pending, static = module(x), weakref.ref(module.forward.capture.outputs[0])
+    for _ in range(2):
+        module.reset()
+    assert static() is None
+    with pytest.raises(RuntimeError, match="was reset"):
+        pending.sum().backward()
+    replays.clear()
+    assert_equal(step(module, x, "plain"), step(linear, x, "plain"))
+    assert not replays
+    assert_equal(step(other, x, "plain"), step(torch.tanh, x, "plain"))
+    assert len(replays) == 2
+    other.reset()
+    step(other, x, "plain")
+    assert len(replays) == 2
+
+
+def test_reset_follows_a_new_capture_and_spares_a_method_of_the_module(linear, x, replays):
+    graphed(graphed(linear, "plain", x), "plain", x).reset()
+    step(linear, x, "plain")
+    assert not replays
+    linear.reset = own = lambda: None
+    assert graphed(linear, "plain", x).reset is own
+
+
+def test_a_calibrated_teacher_inside_a_graph_stays_calibrated(linear, x, replays):
+    class Distilled(nn.ModuleList):
+        def forward(self, x):
+            with torch.no_grad():
+                target = self[1](x)
+            return self[0](x) - target
+
+    teacher = copy.deepcopy(linear).requires_grad_(False)
+    with ottava.autocast(False, True, RECIPES["delayed"][0]):
+        teacher(x)
+    eager = Distilled([linear, teacher])
+    module = graphed(copy.deepcopy(eager), "delayed", x)
+    for size in (1, 0.3, 0.7):
+        assert_equal(step(module, size * x, "delayed"), step(eager, size * x, "delayed"))
+    assert replays
+    with torch.no_grad(), ottava.autocast(**settings("delayed")):
+        assert_equal(module[1](0.3 * x), teacher(0.3 * x))

@@ -1,6 +1,7 @@
 """Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -47,6 +48,27 @@ def running_node_number() -> int | None:
 def inside_autograd_function() -> bool:
     """True in the forward of a `torch.autograd.Function`, such as a reentrant checkpoint's first pass."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def may_have_backward() -> bool:
+    """Whether what runs now may be differentiated: with gradients, or by an autograd function that runs it again.
+
+    Such a function hides its caller's gradient mode. But its `ctx`, which is the first argument of a frame on the
+    stack, has edges only if it will have a backward.
+    """
+    if torch.is_grad_enabled() or not inside_autograd_function():
+        return torch.is_grad_enabled()
+    frame, found = inspect.currentframe(), False
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            ctx: Any = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(ctx, torch.autograd.function.BackwardCFunction):
+                if ctx.next_functions:
+                    return True
+                found = True
+        frame = frame.f_back
+    return not found
 
 
 def has_hooks(*modules: nn.Module) -> bool:

@@ -115,3 +115,26 @@ def test_the_page_names_every_submodule_and_query():
 def test_the_version_of_cudnn(monkeypatch):
     monkeypatch.setattr("torch.backends.cudnn.version", lambda: 91002)
     assert te.get_cudnn_version() == te.utils.get_cudnn_version() == (9, 10, 2)
+
+
+def test_the_initializers():
+    from ottava.utils import init_method_normal, scaled_init_method_normal
+
+    methods = {"init_method": init_method_normal(0.6), "output_layer_init_method": scaled_init_method_normal(0.6, 18)}
+    mlp = pickle.loads(pickle.dumps(te.LayerNormMLP(256, 256, **methods)))
+    mlp.reset_parameters()
+    assert [mlp.fc1_weight.std().item(), mlp.fc2_weight.std().item()] == pytest.approx([0.6, 0.1], rel=0.02)
+
+
+@pytest.mark.parametrize("layout", ["sbhd", "bshd"])
+def test_rotary_results_are_contiguous(layout, device):
+    rope, x = te.attention.rope, torch.randn(3, 6, 6, 48, device=device).permute(1, 2, 0, 3).transpose(0, 1)
+    angles = te.RotaryPositionEmbedding(16)(6).to(device)
+
+    def results(x):
+        fused = rope.apply_fused_qkv_rotary_pos_emb(x, angles, angles, [16, 16, 16], layout)
+        return rope.apply_rotary_pos_emb(x, angles, layout), *fused
+
+    for actual, expected in zip(results(x), results(x.contiguous()), strict=True):
+        assert actual.is_contiguous() and expected.is_contiguous()
+        assert torch.equal(actual, expected)

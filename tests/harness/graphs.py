@@ -28,6 +28,9 @@ class Graph:
     def __init__(self):
         self.calls = []
 
+    def reset(self):
+        self.calls = None
+
     @torch.no_grad()
     def replay(self):
         for operator, (args, kwargs, results) in self.calls:

@@ -235,3 +235,18 @@ def test_selective_checkpointing_does_not_see_hidden_operators():
     checkpoint(function, torch.ones(2, requires_grad=True), use_reentrant=False, context_fn=contexts)
     assert torch.ops.aten.cos.default in seen
     assert torch.ops.aten.sin.default not in seen
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_an_autograd_function_shows_whether_it_will_have_a_backward(grad_mode):
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(internals.may_have_backward())
+            return x.clone()
+
+    with torch.set_grad_enabled(grad_mode):
+        Probe.apply(torch.ones(1, requires_grad=True))
+        assert seen == [internals.may_have_backward()] == [grad_mode]

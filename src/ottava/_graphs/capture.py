@@ -49,7 +49,8 @@ def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
     weights = [weight for function in functions for weight in accumulating_weights(modules_of(function))]
     buffers += [(weight.main_grad, _copy(weight.main_grad)) for weight in weights]
     marks = [(w, w.grad_added_to_main_grad) for w in weights if hasattr(w, "grad_added_to_main_grad")]
-    before = {s: (_copy(s.scale), _copy(s.amax_history), s.stale) for f in functions for s in scales_in(f)}
+    before = {s: (_copy(s.scale), _copy(s.amax_history)) for f in functions for s in scales_in(f)}
+    flags = {scales: (scales.stale, scales.calibrated, scales.fixed) for scales in before}
     try:
         with torch.random.fork_rng([torch.cuda.current_device()]):
             yield
@@ -62,10 +63,10 @@ def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
         for scales in (scales for function in functions for scales in scales_in(function)):
             kept = Scales(len(scales.scale), scales.length, torch.device("cpu"))
             if scales in before:  # The recipe may have changed the history's length, and the graph holds the new one.
-                kept.load(*before[scales][:2])
+                kept.load(*before[scales])
                 kept.fit(scales.length, kept.device)
             scales.load(kept.scale, kept.amax_history)
-            scales.stale = scales in before and before[scales][2]
+            scales.stale, scales.calibrated, scales.fixed = flags.get(scales, (False, False, False))
 
 
 @contextmanager
@@ -119,6 +120,8 @@ class Capture:
         with _device.capture(self.forward_graph, stream, pool):
             self._run_forward()
         called = dict(self.calls)
+        # Training ends a calibration, so those that have outlasted the warm-up run under `no_grad`.
+        self.calibrated = {scaling for scaling in called if any(scales.fixed for scales in scaling.both_scales())}
         modules = (module for module in modules_of(self.function) if isinstance(module, Scaled))
         self.accumulating = accumulating_weights([module for module in modules if module._scaling in called])
 
@@ -127,6 +130,12 @@ class Capture:
         if any(y.requires_grad for y in self.outputs):
             with _device.capture(self.backward_graph, stream, pool):
                 self.grads = self._run_backward(self.output_grads, retain)
+
+    def release(self) -> None:
+        """Free the graphs, and the tensors that they read and write."""
+        self.forward_graph.reset()
+        self.backward_graph.reset()
+        self.leaves, self.inputs, self.outputs, self.output_grads, self.grads = [], [], [], [], []
 
     def _warm_slots(self) -> Iterator[tuple[Scales, set[int], Due]]:
         """The delayed scales that the graph takes on trust."""

@@ -47,7 +47,8 @@ def make_graphed_callables(
 
     Call the result inside an `autocast` with the same recipe. Its outputs are overwritten by its next call. It
     quantizes its weights on every replay, whatever `is_first_microbatch` says. The `fp8_` arguments are older names.
-    Without `enabled`, a converted model keeps its own recipe, and is called outside every region.
+    Without `enabled`, a converted model keeps its own recipe, and is called outside every region. The result's
+    `reset()` frees its graphs, and later calls run without them.
     """
     checks.unsupported(
         _order=_order, _num_layers_per_chunk=_num_layers_per_chunk, capture_time_hooks=capture_time_hooks
@@ -66,6 +67,7 @@ def make_graphed_callables(
         raise ValueError("sample_args, sample_kwargs and enabled must each have one entry for each module")
 
     calibrating = bool(_either("calibrating", calibrating, fp8_calibrating))
+    caching = bool(_either("cache_quantized_params", cache_quantized_params, fp8_weight_caching))
     group = _either("amax_reduction_group", amax_reduction_group, fp8_group)
     # With no setting given there is no region, because one would override the recipe that a converted model has.
     in_region, captures = enabled is not None or calibrating or memory != "default", []
@@ -86,7 +88,7 @@ def make_graphed_callables(
             capture.capture_backward(pool, stream, retain_graph_in_backward)
 
     pending: list[object] = [None] * len(captures)
-    options = retain_graph_in_backward, clone_param_grads_on_return
+    options = retain_graph_in_backward, clone_param_grads_on_return, caching
     results = [
         _installed(Replay(capture, recipes[index], in_region, pending, index, *options))
         for index, capture in enumerate(captures)
@@ -145,4 +147,7 @@ def _installed(replay: Replay) -> Any:
     if not isinstance(module, nn.Module):
         return replay
     module.forward = replay
+    own = getattr(module, "reset", None)
+    if own is None or isinstance(getattr(own, "__self__", None), Replay):  # A module's own `reset` stays.
+        module.reset = replay.reset  # type: ignore[assignment]
     return module

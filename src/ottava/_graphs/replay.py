@@ -1,5 +1,7 @@
 """Replay a capture when the call is like the one that was captured, and otherwise run it as usual."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +24,22 @@ def _accumulation(weight: Any) -> tuple[int | None, bool]:
     return None if target is None else target.data_ptr(), bool(getattr(weight, "overwrite_main_grad", False))
 
 
+def _takes_microbatch(forward: Callable[..., Any], caching: bool) -> bool:
+    """Whether `is_first_microbatch` is passed on. Under weight caching, `**kwargs` does not ask for it."""
+    try:
+        parameters = inspect.signature(forward).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return "is_first_microbatch" in parameters or (takes_any and not caching)
+
+
+def _zero_main_grads(capture: Capture) -> None:
+    """Begin a first microbatch's backward where the layers have not been told of it, and so will add."""
+    for weight in capture.accumulating:
+        weight.main_grad.zero_()
+
+
 class Replay:
     """The captures in one memory pool share `pending`: for each, a token of the forward whose tensors it holds."""
 
@@ -34,8 +52,10 @@ class Replay:
         index: int,
         retain: bool,
         clone: bool,
+        caching: bool,
     ) -> None:
         self.capture, self.pending, self.index, self.retain, self.clone = capture, pending, index, retain, clone
+        self.was_reset, self._passes_microbatch = False, _takes_microbatch(capture.forward, caching)
         self._modules = modules_of(capture.function)
         self._recipe, self._modes, self._storage = recipe, self._current_modes(), self._current_storage()
         self._kinds = list(map(_kind, capture.leaves))
@@ -44,25 +64,42 @@ class Replay:
         self._in_region = (in_region,) if converted else (False, True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.was_reset:
+            return self._eagerly(args, kwargs)
         capture = self.capture
         named = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
         leaves, structure = _torch_internals.flatten((args, named))
         modes = self._current_modes()
         if not torch.is_grad_enabled() or modes[:1] != self._modes[:1] or torch.cuda.is_current_stream_capturing():
-            return capture.forward(*args, **kwargs)
+            return self._eagerly(args, kwargs)
         if difference := self._difference(leaves, structure, modes):
             _device.warn_once(f"A graphed callable runs without its graph, because {difference}.")
-            return capture.forward(*args, **kwargs)
+            return self._eagerly(args, kwargs)
         if not all(scales.are_warm(slots) and scales.suit(due) for scales, slots, due in capture.delayed_slots):
-            return capture.forward(*args, **kwargs)  # This step gives the scales the history that the graph relies on.
+            return self._eagerly(args, kwargs)  # This step gives the scales the history that the graph relies on.
 
         for scaling, call in capture.calls:
-            scaling.note_replay(call)
+            scaling.note_replay(call, inference=scaling in capture.calibrated)
         inputs = (leaf for leaf in leaves if isinstance(leaf, Tensor))
         results = list(_Replay.apply(self, bool(kwargs.get("is_first_microbatch")), *inputs, *capture.parameters))
         for index, constant in capture.constants.items():
             results.insert(index, constant)
         return _torch_internals.unflatten(results, capture.output_structure)
+
+    def reset(self) -> None:
+        """Free the graphs and their tensors. Later calls run without them."""
+        if not self.was_reset:
+            self.was_reset = True
+            self.capture.release()
+
+    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the function itself, with the effect that `is_first_microbatch` has on a replay."""
+        first = not self._passes_microbatch and kwargs.pop("is_first_microbatch", None)
+        result = self.capture.forward(*args, **kwargs)
+        if first and self.capture.accumulating:
+            outputs = [y for y in _torch_internals.flatten(result)[0] if isinstance(y, Tensor) and y.grad_fn]
+            torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: _zero_main_grads(self.capture), mode="any")
+        return result
 
     def overwrite(self, token: object) -> None:
         """A graph may reuse the memory of those that were captured after it."""
@@ -111,6 +148,8 @@ class _Replay(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         replay, capture = ctx.replay, ctx.replay.capture
+        if replay.was_reset:
+            raise RuntimeError("This graphed callable was reset between its forward and its backward")
         if replay.pending[replay.index] is not ctx.token:
             raise RuntimeError(
                 "This graphed forward has been overwritten. Run graphed callables in the order in which they were "
@@ -121,8 +160,8 @@ class _Replay(torch.autograd.Function):
                 static.copy_(given)
         for weight in capture.accumulating:
             mark_added(weight)
-            if ctx.first_microbatch:  # The graph always adds.
-                weight.main_grad.zero_()
+        if ctx.first_microbatch:
+            _zero_main_grads(capture)
         capture.backward_graph.replay()
         replay.overwrite(ctx.token if replay.retain else None)
         present = [grad for grad in capture.grads if grad is not None]

@@ -86,8 +86,9 @@ def one_operator(forward: _F) -> _F:
             tensors[0] = x.to(mixed)  # Where the compiler can fuse it.
         shapes = self._result_shapes(x, arguments)
         tensors += [operators.follow(self, path) for path in names]
-        learned = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-        call = repr((__version__, name, layout, names, [len(shape) for shape in shapes], learned))
+        grad_mode = torch.is_grad_enabled()
+        learned = [grad_mode and tensor.requires_grad for tensor in tensors]
+        call = repr((__version__, name, layout, names, [len(shape) for shape in shapes], learned, grad_mode))
         sizes, dtype = [size for shape in shapes for size in shape], self._result_dtype(x, mixed)
         results = torch.ops.ottava.call(self._handle, call, tensors, integers, sizes, dtype, mixed)
         return results[0] if len(results) == 1 else tuple(results)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava._nn import checks
+from ottava._nn import checks, foreign_masks
 from ottava._nn.formats import check_tensor
 from ottava._ops.pattern import Pattern, Side
 
@@ -150,11 +150,17 @@ def _sides(
             raise ValueError("Causal self-attention takes one attention_mask for queries and keys, not a pair")
         queries = _padded(queries, mask[0], sizes.batch, sizes.queries, device)
         return queries, _padded(keys, mask[1], sizes.batch, sizes.keys, device), None
-    check_tensor("attention_mask", mask, device, torch.bool)
+    is_decoder = is_self and "causal" in mask_type
+    if is_decoder and "padding" not in mask_type and foreign_masks.is_from_tokenizer(mask):
+        mask, mask_type = foreign_masks.tokenizer_padding(mask, sizes.batch, sizes.keys), "padding"
+    _check_mask(mask, device)
     if "padding" not in mask_type or (mask.ndim == 4 and mask.shape[1:3] != (1, 1)):
         if mask.ndim == 3 and len(mask) > 1:
             raise ValueError("A 3-D attention_mask may be for each sequence or for each head. Give it 4 dimensions")
-        return queries, keys, _broadcastable("attention_mask", mask, sizes)
+        if mask.shape == (sizes.batch, sizes.keys):
+            foreign_masks.check_two_dimensional(sizes.batch, sizes.queries)
+        hidden = _broadcastable("attention_mask", mask, sizes)
+        return queries, keys, foreign_masks.hidden_by(hidden) if is_decoder else hidden
     padded_keys = _padded(keys, mask, sizes.batch, sizes.keys, device)
     if is_self:
         queries = padded_keys if queries is keys else _padded(queries, mask, sizes.batch, sizes.queries, device)
@@ -181,8 +187,17 @@ def checked_side(name: str, totals: Any, starts: Any, batch: int | None, tokens:
     return Side(totals) if batch is not None else Side(totals, totals if starts is None else starts.contiguous())
 
 
-def _padded(side: Side, mask: Any, batch: int, tokens: int, device: torch.device) -> Side:
+def _check_mask(mask: Any, device: torch.device) -> None:
+    if isinstance(mask, Tensor) and mask.dtype != torch.bool:
+        raise TypeError(
+            f"attention_mask must be a tensor of torch.bool in which True hides, not {mask.dtype}. Pass `mask < 0` for "
+            "an additive mask, and `(mask == 0)[:, None, None]` for a tokenizer's, in which 1 attends"
+        )
     check_tensor("attention_mask", mask, device, torch.bool)
+
+
+def _padded(side: Side, mask: Any, batch: int, tokens: int, device: torch.device) -> Side:
+    _check_mask(mask, device)
     if not 2 <= mask.ndim <= 4 or len(mask) not in (1, batch) or mask.shape[1:] != (*[1] * (mask.ndim - 2), tokens):
         raise ValueError(f"A padding attention_mask must be [{batch}, 1, 1, {tokens}], not {list(mask.shape)}")
     padding = mask.flatten(1).expand(batch, tokens)

@@ -61,6 +61,7 @@ class _Call(NamedTuple):
     parameters: list[str]
     ranks: list[int]
     learned: list[bool]  # For each tensor, whether it needs a gradient.
+    grad_mode: bool  # The caller's. Delayed scaling follows it even if no tensor needs a gradient.
 
     def arguments(self, tensors: list[Tensor], integers: list[int]) -> dict[str, Any]:
         streams = iter(tensors), iter(integers)
@@ -171,7 +172,7 @@ def _forward(
     learned = any(parsed.learned)
     try:
         _thread.running = True
-        with _torch_internals.eager_inside_operator(differentiable=learned), _autocast(x.device.type, mixed):
+        with _torch_internals.eager_inside_operator(parsed.grad_mode), _autocast(x.device.type, mixed):
             is_ready = _binds(call) and mixed in (None, tensors[0].dtype)
             ran = _as_block(module, parsed, tensors, integers) if is_ready else None
             pending, results = ran or _as_graph(module, parsed, tensors, integers)

@@ -81,7 +81,7 @@ def apply_rotary_pos_emb(
             raise ValueError(f"start_positions must be [{sequences} or more], not {list(start_positions.shape)}")
     angles = _table("freqs", freqs, 1 if packed else tokens, t.shape[-1], t.device)
     angles = token_angles("freqs", angles, side, batch, tokens, start_positions)
-    return tokens_first(rotate(heads_first(t, tensor_format), angles, bool(interleaved)), tensor_format)
+    return tokens_first(rotate(heads_first(t, tensor_format), angles, bool(interleaved)), tensor_format).contiguous()
 
 
 def apply_fused_qkv_rotary_pos_emb(
@@ -103,7 +103,8 @@ def apply_fused_qkv_rotary_pos_emb(
     query, key, value = qkv.split(sizes, -1)
     query = query.unflatten(-1, (-1, sizes[1])).flatten(-3, -2)
     shared = tensor_format, start_positions, interleaved, True, cu_seqlens, cp_size, cp_rank
-    return apply_rotary_pos_emb(query, q_freqs, *shared), apply_rotary_pos_emb(key, k_freqs, *shared), value
+    query, key = apply_rotary_pos_emb(query, q_freqs, *shared), apply_rotary_pos_emb(key, k_freqs, *shared)
+    return query, key, value.contiguous()
 
 
 Angles = Tensor | tuple[Tensor, Tensor] | None

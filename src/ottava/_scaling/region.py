@@ -72,6 +72,8 @@ class Region(NamedTuple):
     training: bool  # Whether calls record their amaxes.
     group: Any  # The ranks that they share them with.
     earlier_changes: int  # How many of the span's `undo` are from before this region.
+    calibrating: bool  # Whether the scales that it leaves are to be kept for inference.
+    undecided: bool  # Whether it was entered where training cannot be told from validation.
 
     def may_recompute(self) -> bool:
         """Whether a call made now can have a backward pass, as one in a reentrant checkpoint's first pass can."""
@@ -146,7 +148,9 @@ class autocast(ContextDecorator):
         if recipe is not None:
             recipe._check()
         outer = current_region()
-        if _torch_internals.inside_autograd_function():  # It hides the caller's gradient mode.
+        hidden = _torch_internals.inside_autograd_function()  # It hides the caller's gradient mode.
+        undecided = hidden and (outer is None or outer.undecided)
+        if hidden:
             training = torch.is_grad_enabled() or (outer is not None and outer.training)
         else:
             training = torch.is_grad_enabled() or self._calibrating
@@ -158,7 +162,9 @@ class autocast(ContextDecorator):
         settings = Settings(recipe, self._lean, self._emulate, self._calibrated)
         if settings != _stack.latest:  # While they stay equal they stay one object, which modules can tell at once.
             _stack.latest = settings
-        _stack.regions.append(Region(_stack.latest, span, training, group, len(span.undo)))
+        _stack.regions.append(
+            Region(_stack.latest, span, training, group, len(span.undo), self._calibrating, undecided)
+        )
 
     @not_compiled
     @_torch_internals.hidden_from_checkpoint

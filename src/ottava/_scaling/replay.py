@@ -20,6 +20,7 @@ class Call(NamedTuple):
     settings: Settings
     in_hand: frozenset[int]  # The forward slots that took their scale from the tensor.
     unrecorded: tuple[Tensor, ...] | None  # The scales, if the call recorded no amax and leaves that to its recompute.
+    reentrant: bool = False  # Whether it ran in an autograd function, where a `no_grad` around it did not show.
 
 
 class CallLog:

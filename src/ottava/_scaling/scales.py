@@ -13,6 +13,10 @@ from ottava._records import Update
 from ottava.recipe import DelayedScaling
 
 ANY_GROUP, NO_GROUP = "any", "none"
+# Saved scales say that they are `fixed` by this value, in the forward slot of the first GEMM's output, which no cast
+# uses. No finite amax gives so small a scale. A field of its own would change the size of a saved state, and
+# distributed checkpoints load in place.
+_FIXED_MARK, _MARKED_SLOT = 2.0**-126, slice(2, 3)
 
 
 class Scales:
@@ -26,6 +30,7 @@ class Scales:
         self.touched: set[int] = set()  # The slots that have been given an amax since the last update.
         self.stale = False  # Training has gone on in another precision since the last update.
         self.calibrated = False  # Row 0 holds amaxes from high precision, which are to become scales before any use.
+        self.fixed = False  # They come from calibration, and no training step has used them. Inference keeps to them.
         self.group: Any = ANY_GROUP  # The ranks that it shared its amaxes with when it last ran.
         self.warmed_elsewhere = False  # Other ranks' amaxes may have warmed it since `cold` was last read back.
         self.waiting: Due | None = None  # An update that waits for the amaxes of the other ranks.
@@ -76,11 +81,14 @@ class Scales:
             self._adopt(self._scale, history, device)
 
     def save(self) -> tuple[Tensor, Tensor]:
-        """Stale scales are saved as ones, which `load` takes for none."""
-        unusable = self.stale or len(self.cold) == len(self.slot_scales)
-        return torch.ones_like(self._scale) if unusable else self._scale, self._history
+        """Return the scales and the history. Stale scales are saved as ones, which `load` takes for none."""
+        if self.stale or len(self.cold) == len(self.slot_scales):
+            return torch.ones_like(self._scale), self._history
+        return _with_mark(self._scale, _FIXED_MARK) if self.fixed else self._scale, self._history
 
     def load(self, scale: Tensor, history: Tensor) -> None:
+        if marked := _FIXED_MARK in scale[_MARKED_SLOT].tolist():
+            scale = _with_mark(scale, 1.0)
         if len(history) == self.length:  # In place, for the sake of CUDA graphs.
             self.scale, self.amax_history = scale, history
         else:
@@ -90,7 +98,8 @@ class Scales:
         self.stale, self.fp8_max = False, None
         tops = (scale * history).nan_to_num(0.0, 0.0, 0.0).amax(1).tolist()
         self._loaded_tops = tops[-1], max(tops[1:] or tops)
-        self.calibrated = not warm.any() and bool((history[0] > 0).any())
+        self.calibrated = (marked or not warm.any()) and bool((history[0] > 0).any())
+        self.fixed = marked or self.calibrated
 
     def _adopt(self, scale: Tensor, history: Tensor, device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -101,15 +110,23 @@ class Scales:
         self.length, self.device = len(history), self._scale.device
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._scale, self._history, self.cold, self.stale, self.fp8_max, self.calibrated, self._loaded_tops
+        flags = self.stale, self.fp8_max, self.calibrated, self._loaded_tops, self.fixed
+        return self._scale, self._history, self.cold, *flags
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        state += (False, 0.0)[len(state) - 5 :]  # Older pickles lack these, or have one top for both.
-        scale, history, cold, self.stale, self.fp8_max, self.calibrated, tops = state
+        state += (False, 0.0, False)[len(state) - 5 :]  # Older pickles lack these, or have one top for both.
+        scale, history, cold, self.stale, self.fp8_max, self.calibrated, tops, fixed = state
+        self.fixed = fixed or self.calibrated
         self._loaded_tops = tops if isinstance(tops, tuple) else (tops, tops)
         self.cold, self.touched, self.waiting = set(cold), set(), None
         self.group, self.warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)
+
+
+def _with_mark(scale: Tensor, mark: float) -> Tensor:
+    scale = scale.clone()
+    scale[_MARKED_SLOT] = mark
+    return scale
 
 
 class Due(NamedTuple):

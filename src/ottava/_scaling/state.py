@@ -131,12 +131,14 @@ class ModuleScaling:
             self.meta["recipe"] = recipe
         return Plan(gemms, settings.lean, settings.emulate)
 
-    def note_replay(self, captured: Latest) -> None:
+    def note_replay(self, captured: Latest, inference: bool = False) -> None:
         """A CUDA graph repeats the training call that was `captured`, with weights that it quantizes itself."""
         self.latest = Latest(*captured)  # A capture tells that a module has run by a new object here.
         self.clear_caches()
         if captured.recipe is None or not captured.recipe.delayed():
             self._make_stale(current_region())
+        elif not inference and (region := current_region()) is not None:
+            _set_fixed(self.meta["scaling_fwd"], region.calibrating, region)
 
     def clear_caches(self) -> None:
         """In place, because an autograd graph that is still alive refers to them."""
@@ -240,6 +242,7 @@ class ModuleScaling:
         if region is not None:
             region.span.undo.append(partial(setattr, forward, "calibrated", forward.calibrated))
             region.span.undo.append(partial(forward.newest.copy_, forward.newest.clone()))
+            _set_fixed(forward, True, region)
         forward.calibrated = True
         return tuple(GemmPlan(watch=partial(_calibrate, forward, gemm)) for gemm in range(self._gemms))
 
@@ -253,7 +256,13 @@ class ModuleScaling:
         original: Call | None,
     ) -> tuple[GemmPlan, ...]:
         forward, backward = self.both_scales() or self._create(recipe.amax_history_len, device)
-        training = region is not None and region.training and (original is None or original.unrecorded is not None)
+        recording = region is not None and region.training and (original is None or original.unrecorded is not None)
+        if original is None:
+            inference = not _torch_internals.may_have_backward()
+        else:
+            inference = not (torch.is_grad_enabled() or original.reentrant)
+        # A calibrated teacher keeps its scales inside its student's region too.
+        training = recording and not (inference and forward.fixed and region is not None and not region.calibrating)
         for scales in (forward, backward):
             if region is not None and training and scales.length != recipe.amax_history_len:
                 region.span.undo.append(partial(scales._adopt, scales.scale, scales.amax_history, device))
@@ -269,12 +278,14 @@ class ModuleScaling:
         if original is not None:
             in_hand, values = original.in_hand, original.unrecorded or original.span.scales_used(forward)
         else:
-            warm = not forward.stale and forward.cold.isdisjoint(slots)
-            in_hand, values = _NO_SLOTS if warm else frozenset(filter(forward.in_hand, slots)), forward.slot_scales
+            may_train = region is not None and (region.training or region.undecided)
+            in_hand, values = self._in_hand(forward, inference=not may_train), forward.slot_scales
             if region is not None and recomputable:
-                self._log.add(
-                    Call(region.span, settings, in_hand, None if training else forward.scale.clone().unbind())
-                )
+                unrecorded = None if recording else forward.scale.clone().unbind()
+                reentrant = not inference and _torch_internals.inside_autograd_function()
+                self._log.add(Call(region.span, settings, in_hand, unrecorded, reentrant))
+        if inference:  # The log's entry also stands for the region's calls with gradients, so this stays out of it.
+            in_hand = self._in_hand(forward, inference=True)
         if region is not None and training:
             self._expect_amaxes(region, forward, forward_due)
             forward.group = backward.group = region.group
@@ -300,7 +311,19 @@ class ModuleScaling:
             self._steady = _Steady(plan, settings, region.group, forward, values, frozenset(slots), forward_due)
         return gemms
 
+    def _in_hand(self, forward: Scales, inference: bool) -> frozenset[int]:
+        """Return the forward slots that take their scale from the tensor in hand.
+
+        Only training keeps a history up to date, so inference trusts none but the calibrated scales of its inputs.
+        A weight may have moved since then, and its own amax makes no result depend on the batch.
+        """
+        if not inference:
+            return frozenset(filter(forward.in_hand, self._slots))
+        inputs = [_slot(gemm, "input") for gemm in range(self._gemms)] if forward.fixed else []
+        return frozenset(slot for slot in self._slots if slot not in inputs or forward.in_hand(slot))
+
     def _expect_amaxes(self, region: Region, forward: Scales, due: Due) -> None:
+        _set_fixed(forward, region.calibrating, region)
         region.span.due[forward] = due
         forward.touched.update(self._slots)
 
@@ -324,6 +347,12 @@ class ModuleScaling:
 
 def _slot(gemm: int, role: Role) -> int:
     return _FORWARD_SLOTS * gemm + (role == "weight")
+
+
+def _set_fixed(scales: Scales, fixed: bool, region: Region) -> None:
+    if scales.fixed != fixed:
+        region.span.undo.append(partial(setattr, scales, "fixed", scales.fixed))
+        scales.fixed = fixed
 
 
 def _calibrate(scales: Scales, gemm: int, role: Role, forms: Forms, _: Callable[[], Forms]) -> None:

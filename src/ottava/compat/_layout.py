@@ -38,7 +38,8 @@ _PYTORCH = {
     "tensor.mxfp8_tensor": "MXFP8Tensor MXFP8Quantizer",
     "tensor.nvfp4_tensor": "NVFP4Tensor NVFP4Quantizer",
     "transformer": "TransformerLayer",
-    "utils": "get_device_compute_capability get_cudnn_version is_bf16_available is_bf16_compatible",
+    "utils": "get_device_compute_capability get_cudnn_version is_bf16_available is_bf16_compatible "
+    "init_method_normal scaled_init_method_normal",
 }
 _COMMON = {"common": "", "common.recipe": f"{_RECIPES} MMParams QParams"}
 

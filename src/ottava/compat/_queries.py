@@ -1,5 +1,8 @@
-"""What Transformer Engine's submodules have and Ottava's own API does not: other ways to ask the same questions."""
+"""What Transformer Engine's submodules have and Ottava's own API does not: queries and initializers."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -21,7 +24,9 @@ __all__ = [
     "get_cudnn_version",
     "get_default_fp8_recipe",
     "get_device_compute_capability",
+    "init_method_normal",
     "is_bf16_compatible",
+    "scaled_init_method_normal",
 ]
 
 Support = tuple[bool, str]  # Whether the current GPU runs it, and why not.
@@ -55,6 +60,16 @@ def get_cudnn_version() -> tuple[int, int, int]:
     """Major, minor and patch. They are zeros if PyTorch has no cuDNN."""
     number = torch.backends.cudnn.version() or 0
     return number // 10000, number // 100 % 100, number % 100
+
+
+def init_method_normal(sigma: float) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return an `init_method` that fills a weight from a normal distribution with mean 0 and deviation `sigma`."""
+    return partial(torch.nn.init.normal_, mean=0.0, std=sigma)
+
+
+def scaled_init_method_normal(sigma: float, num_layers: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return `init_method_normal` with `sigma / sqrt(2 * num_layers)`, for the layers that add to the residual."""
+    return init_method_normal(sigma / math.sqrt(2 * num_layers))
 
 
 class FP8GlobalStateManager:
