@@ -375,11 +375,22 @@ def test_chart(counters, monkeypatch, options):
     assert Path("runs/bench/bench.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_chart_of_an_earlier_run_does_not_stay():
+def test_a_chart_that_this_run_did_not_draw_is_kept_and_pointed_out():
     Path("[b]old").mkdir()
-    Path("[b]old/bench.png").touch()
-    assert "Saved bench.json in [b]old" in bench("--out [b]old")
-    assert os.listdir("[b]old") == ["bench.json"]
+    Path("[b]old/bench.png").write_text("mine")
+    for _ in range(2):  # The second run replaces the results of the first.
+        output = bench("--out [b]old")
+        assert "Saved bench.json in [b]old" in output
+        assert "bench.png is not from this run" in output
+    assert Path("[b]old/bench.png").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["bench.json", "bench.png"])
+def test_another_programs_results_are_not_overwritten(monkeypatch, name):
+    monkeypatch.setattr(results, "can_plot", lambda: True)
+    Path(name).write_text('{"format_version": 1}')
+    assert f"error: {name} is not from an earlier ottava bench" in bench("--out .", status=1)
+    assert Path(name).read_text() == '{"format_version": 1}'
 
 
 def test_a_terminal_is_told_of_each_stage(monkeypatch):

@@ -1,6 +1,8 @@
 """`ottava train`, as a user runs it."""
 
 import errno
+import gzip
+import hashlib
 import json
 import math
 import os
@@ -9,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -313,7 +316,7 @@ class Payload:
 
 
 DAMAGE = {
-    "empty": (lambda: SAVED.write_bytes(b""), "is damaged"),
+    "empty": (lambda: SAVED.write_bytes(b""), "is empty"),
     "cut": (lambda: SAVED.write_bytes(SAVED.read_bytes()[:-1]), "is damaged"),
     "bit": (flip_a_bit, "checksum does not match"),
     "settings": (lambda: with_metadata(settings="{}"), "checksum does not match"),
@@ -379,6 +382,30 @@ def test_running_out_of_memory_gets_a_line_and_no_empty_run_for_resume_to_find(m
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "error: out of memory" in train(BASELINE, status=1)
     assert folder.latest() is None
+
+
+@pytest.mark.parametrize("name", [".partial", ".partial/checkpoint.safetensors", ".partial/drafts/one", ".tmpAb12Cd"])
+def test_a_run_deletes_nothing_that_it_did_not_write(name):
+    mine = Path("run", name)
+    mine.parent.mkdir(parents=True)
+    mine.write_bytes(PROSE)
+    train(f"{BASELINE} {mine} --out run")
+    train("--resume --out run --steps 7 --device cpu")
+    assert "already holds a run" in error(f"{BASELINE} --out run")
+    assert mine.read_bytes() == PROSE
+    assert set(os.listdir("run")) == {folder.CHECKPOINT, folder.METRICS, Path(name).parts[0]}
+
+
+def test_a_compressed_file_is_refused_unless_the_run_began_on_it():
+    packed = gzip.compress(PROSE)
+    Path("book.gz").write_bytes(packed)
+    refusal = "error: book.gz is compressed (gzip): decompress it first"
+    assert error(f"{BASELINE} prose.txt book.gz") == refusal
+    train(f"{BASELINE} prose.txt --out run")
+    assert error("book.gz --resume --out run") == refusal
+    replace(Checkpoint.read(SAVED), files=["book.gz"], sha256=hashlib.sha256(packed).hexdigest()).write(Path("old"))
+    Path("old").replace(SAVED)
+    assert "Resuming run at step 6 of 7" in train("--resume --out run --steps 7 --device cpu")
 
 
 def test_another_programs_results_are_not_overwritten():

@@ -40,7 +40,7 @@ def test_killed_at_twenty_random_moments_it_resumes_to_the_same_bits(tmp_path, m
         moment = moments(draw, steps[-1])[number % 4]
         ended = training.alone(f"{OPTIONS} --out run --resume --save-every 0", moment)
         assert ended.status == -signal.SIGKILL, ended.output
-        half_written += any(path.stat().st_size for path in Path("run").glob(".partial/*"))
+        half_written += any(path.stat().st_size for path in Path("run").glob(".ottava-*.partial/*"))
         if steps[-1] or SAVED.exists():
             histories.append(Checkpoint.read(SAVED).history)
             steps.append(histories[-1].step)

@@ -3,6 +3,8 @@
 import io
 import json
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ottava._host import file_kinds, memory
 from ottava._nn.stored import SCALES
 from ottava._records import E4M3, ceil_div
 
@@ -26,18 +29,45 @@ _TE_E4M3 = 7  # In Transformer Engine's enumeration of dtypes.
 
 
 def read_state_dict(path: Path) -> dict[str, Any]:
-    """Raises FileNotFoundError, or ValueError if the file is not a sound state dict."""
+    """Raises FileNotFoundError, or ValueError if the file is not a sound state dict or is too large for memory."""
     if path.is_dir():
         found = next((path / name for name in _IN_A_FOLDER if (path / name).exists()), None)
         if found is None:
             raise FileNotFoundError(f"{path} has none of {', '.join(_IN_A_FOLDER)}")
         path = found
-    if path.name.endswith(".index.json"):
-        return {key: value for shard in _shards(path) for key, value in _read_file(shard).items()}
-    return _read_file(path)
+    if not path.name.endswith(".index.json"):
+        return _read_file(path)
+    require_content(path)
+    with naming_if_too_large(path):
+        shards = _shards(path)
+    return {key: value for shard in shards for key, value in _read_file(shard).items()}
+
+
+def require_content(path: Path) -> None:
+    """Raises ValueError if the file is empty or is a Git LFS pointer."""
+    if problem := file_kinds.without_content(file_kinds.read_head(path)):
+        raise ValueError(f"{path} {problem}")
+
+
+@contextmanager
+def naming_if_too_large(path: Path) -> Iterator[None]:
+    """Turns running out of memory into a ValueError that names the file which is being read."""
+    try:
+        yield
+    except Exception as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        size = f": it has {memory.in_words(path.stat().st_size)}" if path.is_file() else ""
+        raise ValueError(f"{path} is too large for memory{size}") from error
+
+
+def _require_room(path: Path) -> None:
+    if path.stat().st_size > memory.free_bytes():
+        raise MemoryError
 
 
 def _shards(index: Path) -> list[Path]:
+    _require_room(index)
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         inside = all(Path(name).name == name for name in names)
@@ -49,15 +79,24 @@ def _shards(index: Path) -> list[Path]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    require_content(path)
+    with naming_if_too_large(path):
+        return _load(path)
+
+
+def _load(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[5:] == b"\0\0\0{"
     try:
         if is_safetensors:
-            return safetensors.torch.load_file(path)
+            return safetensors.torch.load_file(path)  # It maps the file, which may then exceed the free memory.
+        _require_room(path)
         _check_sums(path)
         with torch.serialization.safe_globals(_STAND_INS):
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle or archive can raise almost anything.
+        if memory.is_out_of_memory(error):
+            raise
         reason = " ".join(str(error).rpartition("WeightsUnpickler error:")[2].split())[:160]
         if reason.startswith(_FRAMED):
             raise ValueError(

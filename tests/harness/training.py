@@ -1,4 +1,4 @@
-"""`ottava train` in processes of its own, alone or as ranks, and faults to plant in them.
+"""The commands in processes of their own, `ottava train` also as ranks, and faults to plant in them.
 
 They are forked from a server that has imported PyTorch, which saves seconds each. The tests' own process would not do,
 because it may have threads and a CUDA context.
@@ -35,8 +35,12 @@ class Ended(NamedTuple):
     output: str
 
 
+def command(line, fault=None, **environment):
+    return _run(line, [environment], {0: fault})[0]
+
+
 def alone(options, fault=None):
-    return _run(options, [{}], {0: fault})[0]
+    return command(f"train {options}", fault)
 
 
 def as_ranks(count, options, faults=None):
@@ -48,16 +52,16 @@ def as_ranks(count, options, faults=None):
         )
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True, **LOOPBACK}
     ranks = [{**shared, "WORLD_SIZE": count, "RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
-    return _run(options, ranks, faults or {})
+    return _run(f"train {options}", ranks, faults or {})
 
 
-def _run(options, environments, faults):
+def _run(line, environments, faults):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.fsdp"])
     with tempfile.TemporaryDirectory() as logs, mock.patch.dict(os.environ, PATH):
         paths = [Path(logs, str(rank)) for rank in range(len(environments))]
         processes = [
-            context.Process(target=_train, args=(options, environment, faults.get(rank), paths[rank]))
+            context.Process(target=_main, args=(line, environment, faults.get(rank), paths[rank]))
             for rank, environment in enumerate(environments)
         ]
         try:
@@ -75,7 +79,7 @@ def _run(options, environments, faults):
     return ended
 
 
-def _train(options, environment, fault, log):
+def _main(line, environment, fault, log):
     os.environ.update({name: str(value) for name, value in environment.items()})
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         os.environ.pop(name, None)
@@ -86,7 +90,7 @@ def _train(options, environment, fault, log):
     if fault:
         function, *arguments = fault
         function(*arguments)
-    app(["train", *options.split()])
+    app(line.split())
 
 
 # A fault is a tuple of one of these functions and its arguments. It is called in the new process.
@@ -107,6 +111,13 @@ def before_step(number, action, *arguments):
         return batch(self, step)
 
     Data.batch = acting
+
+
+def before_a_benchmark(action):
+    """Call `action` as `ottava bench` begins to measure a width."""
+    bench = sys.modules["ottava._cli.bench"]
+    climb = bench.climb
+    bench.climb = lambda *arguments, **options: (action(), climb(*arguments, **options))[1]
 
 
 def signal_in_step(number, *signals):
@@ -161,7 +172,41 @@ def kill_at_byte(size):
     checkpoint.save_file = cut_short
 
 
-def fill_the_disk():
+def fill_the_disk(room=10_000):
     import resource
 
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+
+def limit_memory(spare):
+    """Let the process grow by only `spare` bytes, as `ulimit -v` does."""
+    import resource
+
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + spare, size + spare))
+
+
+def close_the_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+def fill_the_output():
+    os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
+
+
+def lose_the_terminal(step, controlling):
+    """Print to a terminal that vanishes as `step` begins. Only a `controlling` terminal sends SIGHUP."""
+    import fcntl
+    import termios
+
+    emulator, terminal = os.openpty()
+    os.environ["TERM"] = "xterm"
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if controlling:
+        os.setsid()
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    for descriptor in (1, 2):
+        os.dup2(terminal, descriptor)
+    before_step(step, os.close, emulator)

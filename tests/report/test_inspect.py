@@ -96,7 +96,7 @@ def test_weights_that_are_not_finite_and_names_that_are_not_plain(tmp_path):
 def test_a_file_that_is_cut_short(source, share, tmp_path):
     whole = (DATA / source).read_bytes()
     (tmp_path / "cut").write_bytes(whole[: int(share * len(whole))])
-    assert "is damaged" in error(tmp_path / "cut")
+    assert ("is damaged" if share else "is empty") in error(tmp_path / "cut")
 
 
 def test_a_flipped_bit_in_a_run(tmp_path):

@@ -12,7 +12,7 @@ from ottava._bench.results import BASELINE, Ladder, Result
 from ottava._bench.rungs import Rung, rungs
 from ottava._bench.settings import BenchError, Settings, Work
 from ottava._bench.stack import Stack
-from ottava._train.machine import is_out_of_memory
+from ottava._host.memory import is_out_of_memory
 
 # Enough to compile, and to give delayed scaling a history, so that the step that is checked is the one that is timed.
 _WARM_UP_STEPS = 3

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ottava._bench.settings import Work
+from ottava._host.file_kinds import read_head
 
 BASELINE, TOP = "baseline", "layer-fp8"
 
@@ -82,6 +83,14 @@ def fp8_pays_from(ladders: Sequence[Ladder]) -> int | None:
                 break
             width = ladder.work.hidden
     return width
+
+
+def is_our_json(path: Path) -> bool:
+    """Returns whether `write_json` wrote this file."""
+    if not path.is_file():
+        return False
+    head = read_head(path)
+    return b'"format_version"' in head and b'"fp8_pays_from"' in head
 
 
 def write_json(path: Path, context: Mapping[str, object], ladders: Sequence[Ladder]) -> None:

@@ -9,10 +9,10 @@ import torch
 
 from ottava import _device
 from ottava._build import architectures, survey
+from ottava._host.memory import is_out_of_memory
 from ottava._packs import record
 from ottava._packs.instances import Instance, PackError
 from ottava._records import Chip
-from ottava._train.machine import is_out_of_memory
 from ottava._train.settings import Precision, Settings, TrainError
 
 

@@ -1,21 +1,38 @@
 """The `ottava` command, and the subcommands that it has."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from ottava._cli import kernels
+from ottava._cli import kernels, output
 from ottava._cli.bench import bench
 from ottava._cli.doctor import doctor
 from ottava._cli.generate import generate
 from ottava._cli.inspect import inspect
 from ottava._cli.run import CONTEXT, run
+from ottava._cli.terminal import say_error
 from ottava._cli.train import train
 from ottava._version import __version__
 
 __all__ = ["main"]
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    """Runs every command, and `--help`, with its output guarded."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with output.guarded():
+            try:
+                return super().main(*arguments, **options)
+            except output.OutputError as error:
+                if error.closed:  # As in `ottava generate | head`, which is no mistake.
+                    raise SystemExit(output.CLOSED) from None
+                say_error(error)
+                raise SystemExit(1) from None
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(generate)
 app.command()(inspect)
@@ -27,7 +44,7 @@ app.add_typer(kernels.app, name="kernels")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"ottava {__version__}")
+        print(f"ottava {__version__}")
         raise typer.Exit
 
 

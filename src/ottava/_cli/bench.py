@@ -1,5 +1,6 @@
 """`ottava bench`: its options and what it prints."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
@@ -15,9 +16,10 @@ from rich.text import Text
 from ottava._bench import context, table
 from ottava._bench.chart import write_chart
 from ottava._bench.ladder import climb
-from ottava._bench.results import Ladder, write_json
+from ottava._bench.results import Ladder, is_our_json, write_json
 from ottava._bench.settings import PEERS, BenchError, Preset, Settings, Style, Work, parse_peers
-from ottava._cli.terminal import option, say
+from ottava._cli import output
+from ottava._cli.terminal import option, say, say_error
 from ottava._train import folder, machine, results
 from ottava._train.settings import Memory, Recipe, TrainError
 
@@ -59,13 +61,22 @@ def bench(
         settings = Settings(recipe=recipe, memory=memory, peers=chosen, rounds=rounds, seconds=seconds)
         machine.require_memory(where, works[-1].least_memory_bytes)
         with folder.claimed(out):
+            _require_ours(out)
             ladders = _run(Console(), works, settings, where, out)
     except (BenchError, TrainError, OSError) as error:
         unusable = isinstance(error, OSError) and error.filename and f"cannot use {error.filename}: {error.strerror}"
-        say(Console(stderr=True), f"error: {unusable or error}", "red")
+        say_error(unusable or error)
         raise typer.Exit(1) from None
     if any(ladder.failed for ladder in ladders):
         raise typer.Exit(1)
+
+
+def _require_ours(out: Path) -> None:
+    """Refuses a folder in which the results would replace files that are not those of an earlier benchmark."""
+    if not is_our_json(out / JSON):
+        for name in (JSON, CHART) if results.can_plot() else (JSON,):
+            if os.path.lexists(out / name):
+                raise BenchError(f"{out / name} is not from an earlier ottava bench: move it, or choose another --out")
 
 
 def _run(console: Console, works: list[Work], settings: Settings, device: torch.device, out: Path) -> list[Ladder]:
@@ -76,19 +87,21 @@ def _run(console: Console, works: list[Work], settings: Settings, device: torch.
     for work in works:
         say(console, "")
         say(console, table.title(work), "bold")
-        ladders.append(_climb(console, work, settings, device, count_launches=not sweep))
-        # After each width, so that a sweep that is cut short keeps what it has.
-        record = context.record(settings, device)
-        folder.write_atomically(out / JSON, partial(write_json, context=record, ladders=ladders))
-        (out / CHART).unlink(missing_ok=True)
-        if results.can_plot():
-            folder.write_atomically(out / CHART, partial(write_chart, title=title, ladders=ladders))
+        with output.deferring_failure():
+            ladders.append(_climb(console, work, settings, device, count_launches=not sweep))
+            # After each width, so that a sweep that is cut short keeps what it has.
+            record = context.record(settings, device)
+            folder.write_atomically(out / JSON, partial(write_json, context=record, ladders=ladders))
+            if results.can_plot():
+                folder.write_atomically(out / CHART, partial(write_chart, title=title, ladders=ladders))
     for line in ("", *table.sweep_lines(ladders), "") if sweep else ("",):
         say(console, line)
     if results.can_plot():
         say(console, f"Saved {JSON} and {CHART} in {out}")
     else:
         say(console, f"Saved {JSON} in {out}")
+        if (out / CHART).exists():
+            say(console, f"{out / CHART} is not from this run.")
         say(console, "For a chart too: pip install matplotlib")
     return ladders
 

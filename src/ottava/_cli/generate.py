@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from ottava._cli.terminal import as_text, say
+from ottava._cli.terminal import as_text, say, say_error
 from ottava._generate import Decoder, load_model, sample
 from ottava._train import machine
 from ottava._train.settings import TrainError
@@ -34,17 +34,18 @@ def generate(
         if not math.isfinite(temperature):
             raise TrainError(f"--temperature must be a finite number, not {temperature}")
         where = machine.select_device(device)
-        model = load_model(checkpoint, where, fp8_weights)
+        with machine.plain_errors(f"the model in {checkpoint} is too large for memory"):
+            model = load_model(checkpoint, where, fp8_weights)
+            given, longest = os.fsencode(prompt), model.config.sequence
+            if len(given) > longest:
+                say(notes, f"The model reads only the last {longest} bytes of the prompt.")
+            decoder = Decoder(model, graph and where.type == "cuda")
+            drawn = sample(decoder, given or b"\n", tokens, temperature, top_k, seed)
+            start = time.perf_counter()
+            for piece in codecs.iterdecode(itertools.chain([given], drawn), "utf-8", "replace"):
+                print(as_text(piece, console.encoding), end="", flush=True)
     except TrainError as error:
-        say(notes, f"error: {error}", "red")
+        say_error(error)
         raise typer.Exit(1) from None
-    given, longest = os.fsencode(prompt), model.config.sequence
-    if len(given) > longest:
-        say(notes, f"The model reads only the last {longest} bytes of the prompt.")
-
-    drawn = sample(Decoder(model, graph and where.type == "cuda"), given or b"\n", tokens, temperature, top_k, seed)
-    start = time.perf_counter()
-    for piece in codecs.iterdecode(itertools.chain([given], drawn), "utf-8", "replace"):
-        print(as_text(piece, console.encoding, keep="\n\t"), end="", flush=True)
     print()
     say(notes, f"{tokens:,} bytes in {time.perf_counter() - start:.2f} s on {where}.")

@@ -8,8 +8,10 @@ import typer
 from rich.console import Console
 from safetensors import SafetensorError, safe_open
 
-from ottava._cli.terminal import say
-from ottava._files import read_state_dict
+from ottava._cli import output
+from ottava._cli.terminal import say, say_error
+from ottava._files import naming_if_too_large, read_state_dict
+from ottava._host.memory import is_out_of_memory
 from ottava._report import Report, report_saved
 from ottava._train import folder, results
 from ottava._train.checkpoint import Checkpoint
@@ -26,22 +28,24 @@ def inspect(
 ) -> None:
     """Show the scales, amax histories and headroom in a checkpoint, with advice."""
     try:
-        found = _read(checkpoint)
+        with naming_if_too_large(checkpoint):
+            found = _read(checkpoint)
     except OSError as error:
         _fail(f"cannot read {error.filename or checkpoint}: {error.strerror}" if error.strerror else str(error))
     except (TrainError, ValueError) as error:
         _fail(str(error))
-    if as_json:
-        print(json.dumps(found.to_dict(), indent=2))
-    else:
-        console = Console()
-        for line in str(found).split("\n"):
-            say(console, line)
-    if plot is not None:
-        try:
-            found.plot(plot)
-        except (ImportError, OSError, RuntimeError, ValueError) as error:
-            _fail(f"cannot write {plot}: {getattr(error, 'strerror', None) or error}")
+    with output.deferring_failure():  # So that `ottava inspect --plot FILE | head` still draws.
+        if as_json:
+            print(json.dumps(found.to_dict(), indent=2))
+        else:
+            console = Console()
+            for line in str(found).split("\n"):
+                say(console, line)
+        if plot is not None:
+            try:
+                found.plot(plot)
+            except (ImportError, OSError, RuntimeError, ValueError) as error:
+                _fail(f"cannot write {plot}: {getattr(error, 'strerror', None) or error}")
 
 
 def _read(path: Path) -> Report:
@@ -58,6 +62,8 @@ def _read(path: Path) -> Report:
     try:
         return report_saved(state, ordered=metadata is None and path.is_file() and path.suffix != ".json", ran=ran)
     except (ValueError, RuntimeError) as error:  # PyTorch raises the latter for a tensor of a kind it cannot read.
+        if is_out_of_memory(error):
+            raise
         raise ValueError(f"cannot inspect {path}: {' '.join(str(error).split())[:400]}") from error
 
 
@@ -71,5 +77,5 @@ def _metadata(path: Path) -> dict[str, str] | None:
 
 
 def _fail(message: str) -> NoReturn:
-    say(Console(stderr=True), f"error: {message}", "red")
+    say_error(message)
     raise typer.Exit(1)

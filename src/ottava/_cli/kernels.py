@@ -21,6 +21,7 @@ from ottava._build import jobs as job_count
 from ottava._build import order, workers
 from ottava._build.order import Weights
 from ottava._build.workers import Built
+from ottava._cli import output
 from ottava._cli.terminal import option, say
 from ottava._packs import archive, cache, download, files, installed
 from ottava._packs.instances import PackError, toolchain
@@ -83,7 +84,8 @@ def build(
         )
         built = _with_progress(console, workers.build(instances, count, debug), len(instances))
         data = archive.encode(archive.Pack(toolchain(), model, debug, {b.instance.key: b.compiled for b in built}))
-        files.write_atomically(out, data)
+        with _writing(out):
+            files.write_atomically(out, data)
         _report(console, built)
         compiled = sum(one.seconds is not None for one in built)
         say(
@@ -98,11 +100,18 @@ def _require_writable(out: Path) -> None:
     """Found now, and not after minutes of compiling."""
     if out.exists() and not out.is_file():
         raise PackError(f"--out must name a file, and {out} is not one")
-    try:
+    with _writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out.parent).close()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """Names `path` in the error if it cannot be written. The error of a full disk names no file."""
+    try:
+        yield
     except OSError as error:
-        raise PackError(f"cannot write {out}: {error.strerror or error}") from error
+        raise PackError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _with_progress(console: Console, results: Iterator[Built], total: int) -> list[Built]:
@@ -154,9 +163,11 @@ def install(
         remote = download.is_url(source)
         try:
             data = download.fetch(source, partial(say, console)) if remote else archive.read_bytes(Path(source))
+            archive.require_content(data)  # Before the digest, which a pointer would fail without saying why.
             if sha256 is not None and (found := hashlib.sha256(data).hexdigest()) != sha256.lower():
                 raise PackError(f"its SHA-256 is {found}, and not {sha256}")
-            pack = installed.install(data)
+            with _writing(installed.folder()):
+                pack = installed.install(data)
         except PackError as error:
             raise PackError(f"{download.shown(source) if remote else source} is not installed: {error}") from error
         _show(console, pack, "Installed ")
@@ -193,7 +204,7 @@ def clear(
     only_cache: Annotated[bool, typer.Option("--cache", help="Remove only the cache.")] = False,
 ) -> None:
     """Remove the installed packs and the cache. What OTTAVA_KERNELS names is left alone."""
-    with _reporting_errors() as console:
+    with output.deferring_failure(), _reporting_errors() as console:
         if only_packs or not only_cache:
             say(console, f"Installed packs removed: {files.clear(installed.folder())}")
         if only_cache or not only_packs:

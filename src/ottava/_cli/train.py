@@ -13,13 +13,15 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ottava._cli.terminal import option, say
+from ottava._cli import output
+from ottava._cli.terminal import option, say, say_error
 from ottava._train import folder, results
 from ottava._train.history import History
 from ottava._train.ranks import Ranks, SharedError, joined
 from ottava._train.run import Run
 from ottava._train.settings import Memory, Parallel, Precision, Preset, Recipe, Settings, TrainError
 from ottava._train.start import open_run
+from ottava._train.stop import StopRequest
 
 _MODEL, _PRECISION, _TRAINING, _RUN = "Model", "Precision", "Training", "Run"
 
@@ -70,13 +72,14 @@ def train(
     """Train a GPT on the bytes of text files, or with no file on arithmetic sequences."""
     given = {field.name: value for field in fields(Settings) if (value := context.params[field.name]) is not None}
     start = partial(open_run, given, files or [], out=out, resume=resume, device_name=device, graph=graph)
-    try:
-        with joined(parallel, gpu=device != "cpu" and torch.cuda.is_available()) as ranks:
-            status = _train_as_one_of(ranks, start, save_every)
-    except TrainError as error:
-        status = _report(error)
-    if status:
-        raise typer.Exit(status)
+    with output.deferring_failure():
+        try:
+            with joined(parallel, gpu=device != "cpu" and torch.cuda.is_available()) as ranks:
+                status = _train_as_one_of(ranks, start, save_every)
+        except TrainError as error:
+            status = _report(error)
+        if status:
+            raise typer.Exit(status)
 
 
 def _train_as_one_of(ranks: Ranks, start: Callable[..., AbstractContextManager[Run]], save_every: float) -> int:
@@ -86,18 +89,30 @@ def _train_as_one_of(ranks: Ranks, start: Callable[..., AbstractContextManager[R
         with ranks.together():
             if not save_every >= 0:
                 raise TrainError(f"--save-every must be at least 0, not {save_every}")
-        with start(ranks=ranks, note=partial(say, console)) as run:
+        with (
+            start(ranks=ranks, note=partial(say, console)) as run,
+            StopRequest(ranks, output_lost=lambda: output.failure() is not None) as stop,
+        ):
             _introduce(console, run)
-            signal = _train_with_progress(console, run, save_every)
+            _train_with_progress(console, run, stop, save_every)
             _conclude(console, run)
+            status, signal = ranks.max(_report_lost_output(run)), stop.agreed_signal()
     except SharedError as error:
         return _report(error) if ranks.first else 1
-    return 128 + signal if signal else 0
+    return 128 + signal if signal else status
 
 
 def _report(error: TrainError) -> int:
-    say(Console(stderr=True), f"error: {error}", "red")
+    say_error(error)
     return 1
+
+
+def _report_lost_output(run: Run) -> int:
+    """Says on standard error what became of the run, if standard output has failed. Returns the exit status."""
+    if (failure := output.failure()) is None:
+        return 0
+    say_error(f"{failure}. The run is saved in {run.out}. {_outcome(run)}")
+    return output.CLOSED if failure.closed else 1
 
 
 def _introduce(console: Console, run: Run) -> None:
@@ -132,7 +147,7 @@ def _figures(history: History) -> str:
     return "  ".join(figures)
 
 
-def _train_with_progress(console: Console, run: Run, save_every: float) -> int | None:
+def _train_with_progress(console: Console, run: Run, stop: StopRequest, save_every: float) -> None:
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     reported = set(run.history.validation_loss)
     hidden = console.quiet or not console.is_terminal
@@ -147,16 +162,19 @@ def _train_with_progress(console: Console, run: Run, save_every: float) -> int |
                 loss = history.validation_loss[history.step]
                 say(console, f"step {history.step:>5}  validation {loss:.4f}  {_figures(history)}")
 
-        return run.train(save_every, show)
+        run.train(stop, save_every, show)
+
+
+def _outcome(run: Run) -> str:
+    step, steps = run.history.step, run.settings.steps
+    if steps in run.history.validation_loss:
+        return f"Validation loss {run.history.validation_loss[steps]:.4f} after {steps} steps."
+    options = f"--resume --out {shlex.quote(str(run.out))}"
+    return f"Stopped at step {step} of {steps}. To continue, run the same command with {options}"
 
 
 def _conclude(console: Console, run: Run) -> None:
-    step, steps = run.history.step, run.settings.steps
-    if steps in run.history.validation_loss:
-        say(console, f"Validation loss {run.history.validation_loss[steps]:.4f} after {steps} steps.", "bold")
-    else:
-        options = f"--resume --out {shlex.quote(str(run.out))}"
-        say(console, f"Stopped at step {step} of {steps}. To continue, run the same command with {options}", "bold")
+    say(console, _outcome(run), "bold")
     if results.can_plot():
         say(console, f"Saved {folder.CHECKPOINT}, {folder.METRICS} and {folder.PLOT} in {run.out}")
     else:

@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ottava._host import file_kinds
 from ottava._packs.instances import Compiled, PackError, Toolchain
 
 FORMAT = 1
@@ -51,9 +52,16 @@ def read_bytes(path: Path) -> bytes:
         if path.exists() and not path.is_file():  # Opening a pipe would wait for a writer.
             raise PackError("it is not a file")
         check_size(path.stat().st_size)
-        return path.read_bytes()
+        return require_content(path.read_bytes())
     except OSError as error:
         raise PackError(f"it cannot be read ({error.strerror or error})") from error
+
+
+def require_content(data: bytes) -> bytes:
+    """Returns `data`, unless it is empty or is a Git LFS pointer."""
+    if problem := file_kinds.without_content(data[: file_kinds.HEAD_BYTES]):
+        raise PackError(f"it {problem}")
+    return data
 
 
 def check_size(size: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ottava import _device
+from ottava._host.text import one_line
 from ottava._packs import archive, files
 from ottava._packs.archive import Pack
 from ottava._packs.instances import Compiled, Instance, PackError, toolchain
@@ -73,9 +74,8 @@ def _usable(capability: int) -> dict[str, Compiled]:
     usable: dict[str, Compiled] = {}
     for found in search():
         if problem := found.problem(capability):
-            shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in problem)
             _device.warn_once(
-                f"The kernel pack {str(found.path)!r} is passed over, because {shown}. "
+                f"The kernel pack {str(found.path)!r} is passed over, because {one_line(problem)}. "
                 "Kernels that no other pack has are compiled on first use."
             )
         elif found.pack is not None:

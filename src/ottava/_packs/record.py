@@ -29,12 +29,9 @@ def note(instance: Instance) -> None:
 
 def read(path: Path) -> list[Instance]:
     try:
-        instances = [_instance(number, line) for number, line in enumerate(archive.read_bytes(path).splitlines(), 1)]
-        if not instances:
-            raise PackError("it is empty")
+        return [_instance(number, line) for number, line in enumerate(archive.read_bytes(path).splitlines(), 1)]
     except PackError as error:
         raise PackError(f"the record {path} is refused, because {error}") from error
-    return instances
 
 
 def _instance(number: int, line: bytes) -> Instance:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ottava._host.text import one_line
 from ottava._scaling.plan import Role
 from ottava.recipe import Recipe
 
@@ -82,7 +83,8 @@ def layer_name(module: str, gemm: str) -> str:
 
 
 def printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
+    """Returns a name for a message, in quotes if any of it had to be escaped."""
+    return name if one_line(name) == name else f"'{one_line(name)}'"
 
 
 def describe(layer: str, tensor: str) -> str:

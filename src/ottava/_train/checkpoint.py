@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ottava._files import naming_if_too_large, require_content
 from ottava._train.history import History
 from ottava._train.settings import Settings, TrainError
 
@@ -47,7 +48,8 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         try:
-            with safe_open(path, framework="pt") as file:
+            require_content(path)
+            with naming_if_too_large(path), safe_open(path, framework="pt") as file:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise TrainError(f"{path} was not written by ottava train")
@@ -61,6 +63,8 @@ class Checkpoint:
             raise TrainError(f"cannot read {path}: {error.strerror or error}") from error
         except SafetensorError as error:
             raise damaged(path, error) from error
+        except ValueError as error:
+            raise TrainError(str(error)) from error
         try:
             return cls._parse(metadata, tensors)
         except (TrainError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

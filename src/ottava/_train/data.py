@@ -1,6 +1,6 @@
 """Batches of bytes, `[batch, sequence + 1]` in uint8: a row holds the inputs and, one place on, the targets."""
 
-import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ottava._train import corpus
 from ottava._train.settings import Settings, TrainError
 
 _STRIDES = 4
@@ -47,12 +48,19 @@ class Data(ABC):
 
 
 class Text(Data):
-    """Windows on the joined bytes of files. The last tenth is held out."""
+    """Windows on the joined bytes of files. The last tenth is held out. `corpus.read` explains the arguments."""
 
-    def __init__(self, settings: Settings, files: Sequence[Path], note: Callable[[str], None]) -> None:
-        text, empty = _read(files)
+    def __init__(
+        self,
+        settings: Settings,
+        files: Sequence[Path],
+        note: Callable[[str], None],
+        room: int = sys.maxsize,
+        trained_on: str | None = None,
+    ) -> None:
+        text, self.sha256, notes = corpus.read(files, room, trained_on)
         window = settings.sequence + 1
-        what = str(files[0]) if len(files) == 1 else f"the text of the {len(files)} files"
+        what = corpus.name(files)
         if not text:
             raise TrainError(f"{what} is empty")
         if len(text) < 2 * window:
@@ -60,16 +68,14 @@ class Text(Data):
                 f"{what} is too short: it has {len(text)} bytes, and --sequence {settings.sequence} "
                 f"needs at least {2 * window}"
             )
-        if empty:
-            others = f", and {len(empty) - 1} more like it" if len(empty) > 1 else ""
-            note(f"Skipping {empty[0]}, which is empty{others}.")
+        for line in notes:
+            note(line)
         split = len(text) - max(window, len(text) // _HELD_OUT)
         array = np.frombuffer(text, dtype=np.uint8)
         self._training = np.lib.stride_tricks.sliding_window_view(array[:split], window)
         self._validation = np.lib.stride_tricks.sliding_window_view(array[split:], window)[:: settings.sequence]
         super().__init__(settings, len(self._training), len(self._validation))
         self.files = [str(file.absolute()) for file in files]
-        self.sha256 = hashlib.sha256(text).hexdigest()
         self.description = f"{len(text):,} bytes from {files[0] if len(files) == 1 else f'{len(files)} files'}"
 
     def _training_rows(self, numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
@@ -99,21 +105,3 @@ class Arithmetic(Data):
     def _sequences(self, pairs: NDArray[np.int64]) -> NDArray[np.uint8]:
         first, stride = pairs[:, None] % 256, pairs[:, None] // 256 + 1
         return ((first + stride * np.arange(self._settings.sequence + 1)) % 256).astype(np.uint8)
-
-
-def _read(files: Sequence[Path]) -> tuple[bytearray, list[Path]]:
-    """The joined bytes, and the files that had none."""
-    text, empty = bytearray(), []
-    for file in files:
-        try:
-            if file.is_dir():
-                raise TrainError(f"{file} is a folder: name the files in it, such as {file / '*.txt'}")
-            if file.is_char_device():
-                raise TrainError(f"{file} is a device, not a file")
-            content = file.read_bytes()
-        except OSError as error:
-            raise TrainError(f"cannot read {file}: {error.strerror}") from error
-        text += content
-        if not content:
-            empty.append(file)
-    return text, empty

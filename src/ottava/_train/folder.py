@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import re
 import shutil
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +16,7 @@ CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.json"
 PLOT = "loss.png"
 _RUNS = Path("runs")
-_STAGING = ".partial"
+_STAGING = re.compile(r"\.ottava-[0-9a-f]{32}\.partial")  # No folder of the user's has such a name.
 
 
 def latest() -> Path | None:
@@ -38,10 +40,10 @@ def _make_numbered() -> Path:
 
 
 def require_unused(folder: Path) -> None:
-    if (folder / CHECKPOINT).exists():
+    if os.path.lexists(folder / CHECKPOINT):
         raise TrainError(f"{folder} already holds a run: add --resume to continue it, or choose another --out")
     for name in (METRICS, PLOT):
-        if (folder / name).exists():
+        if os.path.lexists(folder / name):
             raise TrainError(f"{folder} holds {name} but no checkpoint to resume from: choose another --out")
 
 
@@ -56,12 +58,14 @@ def claimed(folder: Path | None) -> Iterator[Path]:
         raise TrainError(f"{folder} is not a UTF-8 name, which safetensors needs to read a checkpoint: rename it")
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        shutil.rmtree(folder / _STAGING, ignore_errors=True)
-        (folder / _STAGING).mkdir()  # Also finds a read-only folder now, not after hours of training.
         try:
+            for path in folder.iterdir():
+                if _STAGING.fullmatch(path.name):
+                    shutil.rmtree(path, ignore_errors=True)
+            with _staging(folder, folder):
+                pass  # This finds a read-only folder now, not after hours of training.
             yield folder
         finally:
-            shutil.rmtree(folder / _STAGING, ignore_errors=True)
             if new:
                 with suppress(OSError):
                     folder.rmdir()  # Only if nothing was saved. Left behind, it would hide the last run from --resume.
@@ -88,10 +92,24 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+@contextmanager
+def _staging(target: Path, folder: Path) -> Iterator[Path]:
+    """Makes a temporary folder inside `folder`, and turns an `OSError` into a `TrainError` that names `target`."""
+    # A folder and not a file, because safetensors puts temporary files of its own beside the one that it writes.
+    staging = folder / f".ottava-{uuid.uuid4().hex}.partial"
+    try:
+        staging.mkdir()
+        yield staging
+    except OSError as error:
+        raise TrainError(f"cannot write {target}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Replace `path`, in a claimed folder, with what `write` makes. At any moment it is the old file or the new."""
-    staged = path.parent / _STAGING / path.name
-    try:
+    with _staging(path, path.parent) as staging:
+        staged = staging / path.name
         staged.touch()
         usual_mode = staged.stat().st_mode
         write(staged)
@@ -100,5 +118,3 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         with staged.open("r+b") as file:
             os.fsync(file.fileno())
         staged.replace(path)
-    except OSError as error:
-        raise TrainError(f"cannot write {path}: {error.strerror or error}") from error

@@ -8,8 +8,11 @@ from contextlib import contextmanager
 
 import torch
 
+from ottava._host.memory import is_out_of_memory
 from ottava._train.ranks import ALONE, Ranks
 from ottava._train.settings import TrainError
+
+_OUT_OF_MEMORY = "out of memory: use a smaller --batch, --sequence or model, or in FP8 --memory lean"
 
 
 def select_device(name: str | None, ranks: Ranks = ALONE) -> torch.device:
@@ -61,13 +64,8 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
-
-
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(out_of_memory: str = _OUT_OF_MEMORY) -> Iterator[None]:
     """Turn a lack of memory, or a file that cannot be used, into a `TrainError`."""
     try:
         yield
@@ -78,6 +76,4 @@ def plain_errors() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainError(
-            "out of memory: use a smaller --batch, --sequence or model, or in FP8 --memory lean"
-        ) from error
+        raise TrainError(out_of_memory) from error

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import ottava
+from ottava._host.memory import is_out_of_memory
 from ottava._train import folder, machine, results
 from ottava._train.checkpoint import Checkpoint, damaged
 from ottava._train.data import Data
@@ -41,7 +42,7 @@ class Run:
         try:
             self._trainer.load_state(saved.tensors, saved.history.step)
         except (KeyError, ValueError, RuntimeError) as error:
-            if machine.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             raise damaged(self.out / folder.CHECKPOINT, error) from error
         self.history = saved.history
@@ -52,25 +53,23 @@ class Run:
         asked = self.settings.precision is Precision.FP8
         return asked and self.device.type == "cuda" and bool(ottava.is_fp8_available())
 
-    def train(self, save_every: float, show: Callable[[History], None]) -> int | None:
-        """Train to the last step, or until a signal, whose number is returned. Either way the run is saved."""
+    def train(self, stop: StopRequest, save_every: float, show: Callable[[History], None]) -> None:
+        """Trains to the last step, or until a stop is requested. Either way the run is saved."""
         history, last_saved = self.history, time.monotonic()
         # Steps up to here compile kernels and capture the graph, so they are not timed.
         warm = history.step + (EAGER_STEPS + 1 if self.device.type == "cuda" else 1)
-        with StopRequest(self.ranks) as stop:
-            with stop.tolerating():
+        with stop.tolerating():
+            self._validate_if_due(stop)
+            show(history)
+            while history.step < self.settings.steps and not stop.agreed():
+                if self.ranks.max(time.monotonic() - last_saved >= save_every):  # Each has a clock of its own.
+                    self._save()
+                    last_saved = time.monotonic()
+                self._advance(stop, timed=history.step >= warm)
                 self._validate_if_due(stop)
                 show(history)
-                while history.step < self.settings.steps and not stop.agreed():
-                    if self.ranks.max(time.monotonic() - last_saved >= save_every):  # Each has a clock of its own.
-                        self._save()
-                        last_saved = time.monotonic()
-                    self._advance(stop, timed=history.step >= warm)
-                    self._validate_if_due(stop)
-                    show(history)
-            self._save()
-            self._plot()
-            return stop.agreed()
+        self._save()
+        self._plot()
 
     def _advance(self, stop: StopRequest, *, timed: bool) -> None:
         """Queue some steps, then wait for them and record their losses."""

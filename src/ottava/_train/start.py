@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ottava._host import memory
 from ottava._train import folder, machine
 from ottava._train.checkpoint import Checkpoint
 from ottava._train.data import Arithmetic, Data, Text
@@ -15,6 +16,8 @@ from ottava._train.run import Run
 from ottava._train.settings import Parallel, Settings, TrainError
 
 Note = Callable[[str], None]
+
+_RUNTIME_BYTES = 256 * 2**20  # Host memory for the code and workspaces that PyTorch loads during the first step.
 
 
 @contextmanager
@@ -40,8 +43,7 @@ def open_run(
             # Check the options and the files first, so that a mistake leaves no folder behind.
             with ranks.together(), machine.plain_errors():
                 settings = Settings.new(given, gpu=device.type == "cuda")
-                _require_fit(settings, device, ranks)
-                data = _data(settings, files, note)
+                data = _data(settings, files, _require_fit(settings, device, ranks), note)
             _require_one_run(settings, data, 0, ranks)
             out = _claim_unused(out, resume, ranks, stack)
             if resume:
@@ -91,8 +93,8 @@ def _resumed(
         settings, done = saved.settings.resumed(given), saved.history.step
         if settings.steps < done:
             raise TrainError(f"the run in {out} has done {done} steps, more than --steps {settings.steps}")
-        _require_fit(settings, device, ranks)
-        data = _data(settings, files or [Path(file) for file in saved.files], note)
+        room = _require_fit(settings, device, ranks)
+        data = _data(settings, files or [Path(file) for file in saved.files], room, note, saved.sha256)
         if data.sha256 != saved.sha256:
             raise TrainError(f"the run in {out} was trained on other data: give it the same files, in the same order")
     _require_one_run(settings, data, done, ranks)
@@ -103,10 +105,15 @@ def _resumed(
     return run
 
 
-def _require_fit(settings: Settings, device: torch.device, ranks: Ranks) -> None:
+def _require_fit(settings: Settings, device: torch.device, ranks: Ranks) -> int:
+    """Refuses settings that cannot run here. Returns the bytes of host memory that they leave for the text."""
     if settings.batch < ranks.size:
         raise TrainError(f"--batch {settings.batch} is shared among the ranks, so it cannot feed {ranks.size} of them")
-    machine.require_memory(device, settings.least_memory_of_a_rank(ranks.size, sharded=ranks.parallel is Parallel.FSDP))
+    needed = settings.least_memory_of_a_rank(ranks.size, sharded=ranks.parallel is Parallel.FSDP)
+    machine.require_memory(device, needed)
+    free = memory.free_bytes(ranks.local_size)  # Every rank holds the whole text.
+    left = free - _RUNTIME_BYTES - (needed if device.type == "cpu" else 0)
+    return max(left, free // 2)  # A text that takes less than half is not what is to blame.
 
 
 def _require_one_run(settings: Settings, data: Data, done: int, ranks: Ranks) -> None:
@@ -118,5 +125,5 @@ def _require_one_run(settings: Settings, data: Data, done: int, ranks: Ranks) ->
                 raise SharedError(f"ranks 0 and {rank} differ in their {what}: give every rank the same")
 
 
-def _data(settings: Settings, files: Sequence[Path], note: Note) -> Data:
-    return Text(settings, files, note) if files else Arithmetic(settings)
+def _data(settings: Settings, files: Sequence[Path], room: int, note: Note, trained_on: str | None = None) -> Data:
+    return Text(settings, files, note, room, trained_on) if files else Arithmetic(settings)
