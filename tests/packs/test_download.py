@@ -85,7 +85,7 @@ def test_retry_after_may_be_a_date(kernels, server):
         ([503, 403], [5], "the server answered HTTP 403"),
         ([(429, {"Retry-After": "9" * 400})], [], "a wait of over an hour"),
         ([(200, {"Content-Length": 2**40})], [], "oversized"),
-        ([(200, {"Content-Length": 0})], [], "not a pack"),
+        ([(200, {"Content-Length": 0})], [], "it is empty"),
         ([200], [], "its SHA-256 is"),
     ],
 )

@@ -123,7 +123,7 @@ def test_our_own_modules_check_their_scales_before_they_load_anything(kind):
 def test_a_file_that_is_cut_short(tmp_path, save, keep):
     save(model().state_dict(), path := tmp_path / "file")
     path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
-    with pytest.raises(ValueError, match="is damaged"):
+    with pytest.raises(ValueError, match="is damaged" if keep else "is empty"):
         ottava.load_checkpoint(model(), path)
 
 
