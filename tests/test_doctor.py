@@ -14,7 +14,7 @@ import torch
 from typer.testing import CliRunner
 
 import ottava
-from ottava import _device, _doctor
+from ottava import _device, _doctor, _trials
 from ottava._cli import app
 from ottava._doctor import Driver
 from ottava._kernels import driver
@@ -60,8 +60,10 @@ def machine(monkeypatch):
         for name in ("chip", "triton_problem", "path"):
             monkeypatch.setattr(_device, name, getattr(_device, name).__wrapped__)
         monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
-        kernels = SimpleNamespace(launch=SimpleNamespace(GLUON=gluon)) if triton else None
-        monkeypatch.setitem(sys.modules, "ottava._kernels", kernels)
+        failing = {} if gluon else {"Gluon": _trials.Outcome("failed", "it is [b]wrong")}
+        monkeypatch.setattr(_trials, "run", lambda family, *_: failing.get(family, _trials.PASSED))
+        monkeypatch.setattr(_trials, "toolchain", lambda: Toolchain("1.0", "digest", triton))
+        monkeypatch.setattr(_device, "_outcomes", {})
         monkeypatch.setattr(results, "can_plot", lambda: True)
         monkeypatch.setattr(_doctor, "find_driver", lambda: driver)
         monkeypatch.setattr(_doctor, "trial", lambda device, fp8: trials.append((device.index, fp8)))
@@ -101,6 +103,7 @@ def test_a_healthy_machine(machine):
             "Runs": FP8,
             "Why": "the GPU has compute capability 8.9 or more, and Triton is usable",
             "Block scaling": "yes",
+            "Kernels": f"\n{'':17}".join(f"{name}: passed" for name in ("16-bit", "FP8", "Gluon", "attention")),
             "GEMM kernel": "Gluon, with its epilogue overlapped",
             "Trial": "passed: a Linear, forward and backward, in FP8",
         },
@@ -185,22 +188,17 @@ def test_an_amd_gpu(machine, monkeypatch):
     assert "built for AMD GPUs" in found["To do"]
 
 
-def test_hopper_with_an_untried_triton_an_old_cuda_and_no_matplotlib(machine, monkeypatch):
+def test_hopper_with_a_failed_gluon_trial_an_old_cuda_and_no_matplotlib(machine, monkeypatch):
     machine(90, cuda="12.8", triton="3.7.0", gluon=False)
     monkeypatch.setattr(results, "can_plot", lambda: False)
-    found = doctor()
+    found = doctor(status=1)
     gpu = found["GPU 0: [b]Chip 0"]
-    assert re.fullmatch(r"plain Triton, .* Triton 3\.7\.0", gpu["GEMM kernel"])
+    assert re.fullmatch(r"plain Triton, .* Triton 3\.7\.0 on sm_90", gpu["GEMM kernel"])
+    assert "Gluon: failed, because it is [b]wrong" in gpu["Kernels"]
+    assert gpu["Trial"] == "FAILED: the Gluon kernels did not pass"
     assert "PyTorch has CUDA 12.8" in gpu["Block scaling"]
     assert "CUDA 12.9 or later" in found["To do"]
     assert "pip install matplotlib" in found["To do"]
-
-
-@pytest.mark.parametrize(("overlapped", "kernel"), [(True, "Gluon"), (False, "plain Triton")])
-def test_the_gemm_kernel_is_the_one_that_the_operations_choose(monkeypatch, overlapped, kernel):
-    pytest.importorskip("triton")
-    monkeypatch.setattr("ottava._kernels.launch.GLUON", overlapped)
-    assert _doctor._hopper_gemm().startswith(kernel)
 
 
 def test_a_failed_trial_is_shown_whole_and_the_other_gpus_are_still_tried(machine, monkeypatch):
@@ -288,7 +286,8 @@ def test_a_process_with_no_triton_and_no_gpu():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu():
+def test_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_device, "_outcomes", {})
     found = doctor()
     gpu = found[f"GPU 0: {torch.cuda.get_device_name(0)}"]
     assert gpu.get("Trial", "").startswith("passed") == _device.path(torch.device("cuda", 0)).kernels

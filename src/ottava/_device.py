@@ -10,11 +10,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ottava import _torch_internals, _trials
 from ottava._records import Chip
 
 _OLDEST_TRITON = (3, 6)
 _warned: set[str] = set()
 _imagined: list[Chip] = []
+_outcomes: dict[int, _trials.Outcomes] = {}  # Those of this process, by compute capability.
+_INSTEAD = {
+    "16-bit": "Plain PyTorch runs in place of all kernels, without FP8",
+    "FP8": "The 16-bit kernels run in their place",
+    "Gluon": "Plain Triton kernels run in their place, which are slower and take more memory",
+    "attention": "Attention runs in plain PyTorch, which holds all its scores in memory unless it is dense",
+}
 
 
 class FallbackWarning(UserWarning):
@@ -27,6 +35,8 @@ class Path(NamedTuple):
     no_kernels: str = ""
     no_fp8: str = ""
     no_block_scaling: str = ""
+    no_gluon: str = ""
+    no_attention: str = ""
 
     @property
     def kernels(self) -> bool:
@@ -105,6 +115,51 @@ def triton_problem() -> str:
 
 @functools.cache
 def path(device: torch.device) -> Path:
+    """Return what runs on a device. The first call for a GPU may wait for the trials of its kernels."""
+    possible = possible_path(device)
+    if _imagined or possible.no_kernels:
+        return possible
+    kernels, fp8, gluon, attention = _trial_problems(device.index)
+    if kernels:
+        return Path(kernels, kernels, kernels)
+    return Path("", possible.no_fp8 or fp8, fp8 or possible.no_block_scaling, gluon, attention)
+
+
+def try_again(device: torch.device) -> _trials.Outcomes:
+    """Run the trials for a GPU whatever is known of it, and return their outcomes, which `path` then follows."""
+    capability = chip(device.index).capability
+    _outcomes[capability] = _trials.outcomes(device.index, capability, again=True)
+    return _outcomes[capability]
+
+
+@_torch_internals.not_traced
+def _trial_problems(index: int) -> tuple[str, ...]:
+    """Return, for each family of kernels, why it may not be used or else nothing. Each problem gets a warning."""
+    capability, problems = chip(index).capability, dict.fromkeys(_INSTEAD, "")
+    if capability not in _outcomes:
+        _outcomes[capability] = _trials.outcomes(index, capability)
+    where = f"under Triton {importlib.import_module('triton').__version__} on sm_{capability}"
+    found = _outcomes[capability]
+    for family, (verdict, reason) in found.items():
+        if verdict == "failed":
+            problems[family] = f"the {family} kernels failed their trial {where}"
+            warn_once(
+                f"The {family} kernels failed their trial {where}: {reason}. {_INSTEAD[family]}. "
+                "`ottava doctor` tries them again."
+            )
+    if reason := next((outcome.reason for outcome in found.values() if outcome.verdict == "untried"), ""):
+        # This may befall one rank alone, which must keep the precision and so the collectives of the others.
+        if found.get("Gluon") != _trials.PASSED:
+            problems["Gluon"] = problems["Gluon"] or f"the Gluon kernels could not be tried {where}"
+        warn_once(
+            f"Some kernels could not be tried {where}: {reason}. They run unchecked, but Gluon is used only once it "
+            "has passed. Run `ottava doctor` while the GPU is free."
+        )
+    return tuple(problems.values())
+
+
+def possible_path(device: torch.device) -> Path:
+    """Return what the device and the installed versions allow, before any trial."""
     if not _imagined and (device.type != "cuda" or torch.version.cuda is None):
         reason = f"the {device.type} device is not an NVIDIA GPU"
         return Path(reason, reason, reason)

@@ -5,13 +5,14 @@ import importlib
 import os
 import platform
 import sys
+import warnings
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 import ottava
-from ottava import _device
+from ottava import _device, _trials
 from ottava._kernels import driver as cuda
 from ottava._packs import installed
 from ottava._train import results
@@ -117,11 +118,15 @@ def examine(device: torch.device) -> Findings:
         gpu = torch.cuda.get_device_properties(device.index)
         title += f": {gpu.name}"
         facts |= {"Memory": f"{gpu.total_memory / 2**30:.1f} GiB", "Capability": f"{gpu.major}.{gpu.minor}"}
-        path = _device.path(device)
+        outcomes = _device.try_again(device) if _device.possible_path(device).kernels else {}
+        with warnings.catch_warnings(action="ignore", category=_device.FallbackWarning):  # The findings say it.
+            path = _device.path(device)
         facts |= _path_facts(path)
+        if outcomes:
+            facts["Kernels"] = "\n".join(_outcome_line(*item) for item in outcomes.items())
         if path.kernels:
             if (gpu.major, gpu.minor) == (9, 0):
-                facts["GEMM kernel"] = _hopper_gemm()
+                facts["GEMM kernel"] = _hopper_gemm(path)
             if found := installed.search():
                 used = [str(pack.path) for pack in found if not pack.problem(10 * gpu.major + gpu.minor)]
                 facts["Packs in use"] = "\n".join(used) or "none suits this GPU, so kernels compile on first use"
@@ -130,7 +135,12 @@ def examine(device: torch.device) -> Findings:
             facts["Trial"] = f"passed: a Linear, forward and backward, in {'FP8' if fp8 else 'BF16'}"
     except Exception as error:  # Whatever went wrong is what the user came to see.
         return Findings(title, facts, _describe(error))
-    return Findings(title, facts)
+    unproven = [family for family, outcome in outcomes.items() if outcome != _trials.PASSED]
+    return Findings(title, facts, f"the {' and '.join(unproven)} kernels did not pass" if unproven else "")
+
+
+def _outcome_line(family: str, outcome: _trials.Outcome) -> str:
+    return f"{family}: {outcome.verdict}" + (outcome.reason and f", because {outcome.reason}")
 
 
 def _path_facts(path: _device.Path) -> dict[str, str]:
@@ -145,12 +155,8 @@ def _path_facts(path: _device.Path) -> dict[str, str]:
     }
 
 
-def _hopper_gemm() -> str:
-    from ottava._kernels import launch
-
-    if launch.GLUON:
-        return "Gluon, with its epilogue overlapped"
-    return f"plain Triton, because the Gluon one has not been run under Triton {_triton_version()}"
+def _hopper_gemm(path: _device.Path) -> str:
+    return f"plain Triton, because {path.no_gluon}" if path.no_gluon else "Gluon, with its epilogue overlapped"
 
 
 def trial(device: torch.device, fp8: bool, tokens: int = _TRIAL_TOKENS, width: int = _TRIAL_WIDTH) -> None:

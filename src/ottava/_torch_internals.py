@@ -127,6 +127,12 @@ def dense_attention_backward(
     return operator(grad, query, key, value, *made, dropout, causal, scale=scale)
 
 
+def not_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have Dynamo call `function` and keep its result, as `assume_constant_result` does, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def transforms_are_active() -> bool:
     """Those of `torch.func`."""
     return torch._C._are_functorch_transforms_active()

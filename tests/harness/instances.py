@@ -5,6 +5,7 @@ It prints a line of JSON for each instance. It needs a process of its own, in wh
 
 import json
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import triton
 
 import ottava
 from harness.posing import pose_as
-from ottava._kernels import launch
+from ottava._kernels import driver, launch
 from ottava._kernels.launch import Signature
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import fused
@@ -89,7 +90,7 @@ def workload(capability):
         for stash in (Stash(weight), compress(weight.float(), 2)):
             fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], stash, want)
     if thorough:
-        launch.GLUON = False  # As under a Triton release that Gluon is not known to serve.
+        launch.GLUON = False  # As when the Gluon kernels have failed their trial.
         train(GPT, DelayedScaling())
 
 
@@ -119,7 +120,7 @@ def describe(compiled, arguments):
     return {
         "early": early,
         "waits first": first == "griddepcontrol.wait",
-        "passed": len(Signature(arguments).formats) + 2,
+        "passed": [struct.calcsize(code) for code in (*Signature(arguments).formats, driver.POINTER, driver.POINTER)],
         "name": compiled.metadata.name,
         "shared": compiled.metadata.shared,
         "scratch": compiled.metadata.global_scratch_size,
@@ -127,8 +128,14 @@ def describe(compiled, arguments):
         "spilled": stack,
         "wgmma": "wgmma.mma_async" in ptx,
         "packs integers": bool(re.search(r"\.[su]16x2\b", ptx)),
-        "parameters": len(re.findall(r"\.param ", ptx.split(".entry")[1].split(")")[0])),
+        "parameters": parameter_bytes(ptx),
     }
+
+
+def parameter_bytes(ptx):
+    declarations = ptx.split(".entry")[1].split(")")[0].split(".param ")[1:]
+    sizes = (re.search(r"\.[usfb](\d+) [^\[,]*(?:\[(\d+)\])?", text).groups() for text in declarations)
+    return [int(bits) // 8 * int(count or 1) for bits, count in sizes]
 
 
 if __name__ == "__main__":

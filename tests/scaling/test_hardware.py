@@ -93,7 +93,7 @@ def test_availability(gpu, kernels, fp8, block, monkeypatch):
     pose(monkeypatch, *gpu)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(_ops, "_fused", lambda: "the kernels")
+    monkeypatch.setattr(_ops, "_fused", lambda no_gluon: "the kernels")
     assert _ops.select(OnGpu()) == ("the kernels" if kernels else _ops.twins)
     for function, expected in ((ottava.is_fp8_available, fp8), (ottava.is_fp8_block_scaling_available, block)):
         answer, reason = function(return_reason=True)

@@ -43,8 +43,7 @@ _TYPE_NAMES = {
     torch.int32: "i32",
     torch.uint8: "u8",
 }
-# Gluon is experimental and changes with each Triton release, so it is used only with those that it has run under.
-GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
+GLUON = True  # Whether the Gluon kernels are used. `_ops.select` clears this if they do not pass their trial.
 _DIVISIBLE = [["tt.divisibility", 16]]
 _SCALAR_FORMATS = {"fp32": "f", "i32": "i", "i64": "q"}
 

@@ -18,14 +18,18 @@ if TYPE_CHECKING:
 
 
 @functools.cache
-def _fused() -> "ModuleType":
+def _fused(no_gluon: str) -> "ModuleType":
+    """Import the kernels. If Gluon does not work on one GPU, the process does without it on all."""
+    from ottava._kernels import launch
     from ottava._ops import fused
 
+    if no_gluon:
+        launch.GLUON = False
     return fused
 
 
 def select(x: Tensor, plain: bool = False) -> Ops:
     """The operations for a block whose input is `x`. With nothing to compute, there is nothing to launch."""
-    if plain or not _device.path(x.device).kernels or x.numel() == 0:
+    if plain or (path := _device.path(x.device)).no_kernels or x.numel() == 0:
         return twins
-    return _fused()
+    return _fused(path.no_gluon)

@@ -26,7 +26,7 @@ _WIDEST_HEAD = 256
 
 def select(*tensors: Tensor, channels: int = 0) -> _ops.Ops:
     """`fused.attention` or its twin, for these queries, keys or values, or for others like them with `channels`."""
-    if any(_ops.select(x) is _ops.twins or x.dtype == torch.float64 for x in tensors):
+    if any(_lacks_kernels(x) or x.dtype == torch.float64 for x in tensors):
         return twin
     if any(x.itemsize == 1 for x in tensors) and (reason := _device.path(tensors[0].device).no_fp8):
         _device.warn_once(f"Attention to an FP8 cache runs in plain PyTorch, which is slow, because {reason}.")
@@ -38,6 +38,11 @@ def select(*tensors: Tensor, channels: int = 0) -> _ops.Ops:
         )
         return twin
     return _fused()
+
+
+def _lacks_kernels(x: Tensor) -> bool:
+    path = _device.path(x.device)
+    return bool(path.no_kernels or path.no_attention) or x.numel() == 0
 
 
 @functools.cache
@@ -68,7 +73,7 @@ def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bo
     allowed = Allowed.now()
     if not allowed.flash or 0 in (*query, *key) or query[3] > _WIDEST_HEAD:
         return None
-    if _ops.select(x) is _ops.twins:
+    if _lacks_kernels(x):
         return dense if x.is_cpu and not dropout else None
     if x.itemsize > 2 or _device.chip(x.get_device()).capability < 90:
         return None

@@ -2,18 +2,39 @@
 
 import os
 import re
+import sys
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 SUFFIX = ".pack"
-_OURS = re.compile(r"[0-9a-f]{16,64}\.(pack|lock)(\.[0-9a-f]{32}\.partial)?")
+_OURS = re.compile(r"[0-9a-f]{16,64}\.(pack|lock|trials)(\.[0-9a-f]{32}\.partial)?")
 
 
 def home() -> Path:
     if chosen := os.environ.get("OTTAVA_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ottava")
+
+
+def cache_folder() -> Path:
+    return home() / "compiled"
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system drops this lock when the process ends. It only saves work, so a file system may do without locks."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(path.open("ab"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # Closing is not enough if a child was forked.
+        yield
 
 
 def write_atomically(path: Path, data: bytes) -> None:

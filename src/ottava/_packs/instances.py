@@ -4,10 +4,26 @@ import functools
 import hashlib
 import importlib
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ottava._version import __version__
+
+# Variables that change the code which Triton makes. Line information is apart, because a build sets that itself.
+_COMPILER_VARIABLES = (
+    "DISABLE_LLVM_OPT",
+    "DISABLE_MMA_V3",
+    "DISABLE_PTXAS_OPT",
+    "PTXAS_OPTIONS",
+    "TRITON_DEBUG",
+    "TRITON_FORCE_DISABLE_FP_FUSION",
+    "TRITON_KERNEL_OVERRIDE",
+    "TRITON_LIBDEVICE_PATH",
+    "TRITON_OVERRIDE_ARCH",
+    "TRITON_PTXAS_BLACKWELL_PATH",
+    "TRITON_PTXAS_PATH",
+)
 
 
 class PackError(Exception):
@@ -36,6 +52,10 @@ def toolchain() -> Toolchain:
     return Toolchain(
         __version__, source_digest(Path(__file__).parents[1]), importlib.import_module("triton").__version__
     )
+
+
+def compiler_variables() -> list[str]:
+    return [os.environ.get(name, "") for name in _COMPILER_VARIABLES]
 
 
 def source_digest(package: Path) -> str:
