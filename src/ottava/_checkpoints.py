@@ -16,6 +16,7 @@ from ottava._nn.base import Module
 from ottava._nn.compiled import Compilable
 from ottava._nn.scaled import Scaled
 from ottava._nn.stored import SCALES, saved_weight
+from ottava._saved_names import is_pretrained_model, with_own_keys
 from ottava._scaling.region import checked_recipe
 from ottava.recipe import DelayedScaling, Recipe
 
@@ -56,6 +57,8 @@ def load_checkpoint(model: nn.Module, source: str | os.PathLike[str] | Mapping[s
     It is checked in full first. If it is damaged or does not fit, this raises ValueError and changes nothing.
     """
     state = dict(source) if isinstance(source, Mapping) else read_state_dict(Path(source))
+    if is_pretrained_model(model):
+        state = with_own_keys(model, state)
     ours = {prefix: module for prefix, module in _by_prefix(model).items() if isinstance(module, Compilable)}
     optional = {prefix + name for prefix in ours for name in (_EXTRA_STATE, f"fused_attention.{_EXTRA_STATE}")}
     own = model.state_dict(keep_vars=True)
@@ -106,8 +109,7 @@ def _check_keys(expected: Mapping[str, Any], keys: list[str]) -> None:
         if found
     ]
     if faults:
-        renamed = ". If save_pretrained renamed them, give it save_original_format=False" if len(faults) == 2 else ""
-        raise ValueError(f"The keys differ: {'; '.join(faults)}{renamed}")
+        raise ValueError(f"The keys differ: {'; '.join(faults)}")
 
 
 def _check_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:

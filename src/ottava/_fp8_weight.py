@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ottava import _device, _ops, _torch_internals
+from ottava._fp8_guards import ADAPTER_ADVICE, History, check_change, refuse_sharding
 from ottava._records import BLOCK, E4M3, Cast, Matrix, Want, ceil_div
 
 _aten = torch.ops.aten
@@ -20,7 +21,7 @@ _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.unifo
 _REFUSAL = (
     "A weight that is stored in FP8 cannot be changed in place, because small changes would be rounded away. Freeze it "
     "with requires_grad_(False), or keep a master copy in high precision and write it back with weight.copy_(master). "
-    "Merge an adapter into a model in high precision."
+    f"{ADAPTER_ADVICE}"
 )
 
 
@@ -42,6 +43,9 @@ class _Wrapper(Tensor):
                 return result
         if any(isinstance(x, _Wrapper) for x in _torch_internals.written_by(operator, args, kwargs)):
             raise RuntimeError(_REFUSAL)
+        if any(isinstance(x, Fp8Weight) for x in _torch_internals.received_by(operator, args)):
+            return _receive(operator, *args)
+        refuse_sharding()
         args, kwargs = _torch_internals.map_tensors(_read, (args, kwargs))
         result = operator(*args, **kwargs)
         return _torch_internals.map_tensors(_ReadOnly, result) if operator.is_view else result
@@ -70,6 +74,16 @@ def _read(x: Tensor) -> Tensor:
     return x.dequantize() if isinstance(x, _Wrapper) else x
 
 
+def _receive(collective: Any, tensors: Any, *options: Any) -> Any:
+    """Broadcasts a weight's bytes and scales. Any other collective would write into a copy, so it is refused."""
+    if collective.overloadpacket is not torch.ops.c10d.broadcast_:
+        raise RuntimeError(_REFUSAL)
+    (weight,) = tensors
+    weight = weight if weight.codes.is_contiguous() else weight._transposed()
+    _torch_internals.wait_for(collective([weight.codes.view(torch.uint8)], *options)[1])
+    return tensors, collective([weight.inverse_scales], *options)[1]
+
+
 class _ReadOnly(_Wrapper):
     """What stands for a view of an `Fp8Weight`. It is a copy, so a write to it would be lost."""
 
@@ -96,12 +110,13 @@ class Fp8Weight(_Wrapper):
     codes: Tensor
     inverse_scales: Tensor
     cast: Cast
+    history: History
     _initial: Tensor | None = None
 
     def __new__(cls, codes: Tensor, inverse_scales: Tensor, cast: Cast, dtype: torch.dtype) -> "Fp8Weight":
         _guard_optimizers()
         self = _torch_internals.wrapper_like(cls, codes, dtype)
-        self.codes, self.inverse_scales, self.cast = codes, inverse_scales, cast
+        self.codes, self.inverse_scales, self.cast, self.history = codes, inverse_scales, cast, History()
         return self
 
     @staticmethod
@@ -122,14 +137,38 @@ class Fp8Weight(_Wrapper):
     def _assign(self, value: Tensor) -> None:
         if value.shape != self.shape:
             raise RuntimeError(f"A weight that is stored in FP8 cannot change its shape to {list(value.shape)}")
+        source = self._checked(value.detach())
         if (value.device, value.dtype) != (self.device, self.dtype):
             self.move_like(value)
-        self.detach().copy_(value.detach())
+        self.detach().copy_(source)
+
+    def _checked(self, source: Tensor) -> Tensor:
+        """Returns what to write for `source`. It may have been computed from this weight, as a merged adapter is."""
+        self._note_training()
+        if not self.history.was_read or isinstance(source, Fp8Weight) or self.is_meta or source.is_meta:
+            return source
+        if self.is_cuda and torch.cuda.is_current_stream_capturing():
+            return source
+        before, wanted = self._values(), _read(source).to(self.device).expand(self.shape)
+        if torch.equal(before.to(wanted.dtype), wanted):
+            return self._alias(self.codes, self.inverse_scales)
+        rounded = self.changed_like(self, blank=True)
+        rounded._write(wanted)
+        check_change(self.history, before, wanted, rounded._values())
+        return rounded
+
+    def _note_training(self) -> None:
+        if isinstance(self, nn.Parameter):
+            self.history.is_trained = self.requires_grad
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """A new tensor in high precision, with no gradient."""
+        self.history.was_read = True
+        return self._values(dtype)
+
+    def _values(self, dtype: torch.dtype | None = None) -> Tensor:
         if not self.codes.is_contiguous():
-            return self._transposed().dequantize(dtype=dtype).t()
+            return self._transposed()._values(dtype).t()
         return self._ops().widen(self.matrix, dtype or self.dtype)
 
     def element_size(self) -> int:
@@ -146,15 +185,21 @@ class Fp8Weight(_Wrapper):
         return _ops.select(self.codes, plain=bool(_device.path(self.device).no_fp8))
 
     def _transposed(self) -> "Fp8Weight":
-        return Fp8Weight(self.codes.t(), self.inverse_scales.t(), self.cast, self.dtype)
+        return self._alias(self.codes.t(), self.inverse_scales.t())
+
+    def _alias(self, codes: Tensor, inverse_scales: Tensor) -> "Fp8Weight":
+        self._note_training()
+        alias = Fp8Weight(codes, inverse_scales, self.cast, self.dtype)
+        alias.history = self.history
+        return alias
 
     def _write(self, source: Tensor) -> None:
         """In place, so that a CUDA graph sees the new values. The scales go last, as `streamed_gemm.py` needs."""
         if self.is_meta:
             return
-        if isinstance(source, Fp8Weight) and (source.shape, source.cast.block) == (self.shape, self.cast.block):
+        if isinstance(source, Fp8Weight) and (same := self._same_scales(source)) is not None:
             self.codes.copy_(source.codes)
-            self.inverse_scales.copy_(source.inverse_scales)
+            self.inverse_scales.copy_(same)
         elif not self.codes.is_contiguous():
             self._transposed()._write(_read(source).expand(self.shape).t())
         else:
@@ -164,16 +209,27 @@ class Fp8Weight(_Wrapper):
             self.codes.copy_(values)
             self.inverse_scales.copy_(scales if block else scales[:1])
 
+    def _same_scales(self, source: "Fp8Weight") -> Tensor | None:
+        """Returns the scales with which this weight can take the bytes of `source` as they are, if there are any."""
+        scales = source.inverse_scales
+        if source.shape != self.shape:
+            return None
+        if source.cast.block == self.cast.block:
+            return scales
+        first = scales.flatten()[:1]  # `save_pretrained` repeats a weight's one scale over the blocks.
+        return first if source.cast.block and bool((scales == first).all()) else None
+
     def _apply_own(self, operator: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """The operators that keep a weight in FP8. None means that this is not one of them."""
         name = operator.overloadpacket
         if name in (_aten.detach, _aten.alias):
-            return Fp8Weight(self.codes, self.inverse_scales, self.cast, self.dtype)
+            return self._alias(self.codes, self.inverse_scales)
         if name is _aten.t:
             return self._transposed()
         if name in _OVERWRITES:
             blank = None if name is _aten.copy_ else torch.empty(self.shape, dtype=self.dtype, device=self.device)
-            self._write(args[0] if blank is None else operator(blank, *args, **kwargs))
+            self._write(self._checked(args[0]) if blank is None else operator(blank, *args, **kwargs))
+            self.history.was_read = False
             return self
         return None
 

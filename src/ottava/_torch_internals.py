@@ -339,6 +339,17 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     return flatten([given.get(x.name) for x in formal if x.alias_info is not None and x.alias_info.is_write])[0]
 
 
+def received_by(operator: Any, args: Sequence[Any]) -> list[Any]:
+    """The tensors that a collective of `torch.distributed` writes. Its schema does not mark them."""
+    return flatten(args[0])[0] if operator.namespace == "c10d" and operator.overloadpacket.__name__ != "send" else []
+
+
+def wait_for(work: Any) -> None:
+    """Waits for what the operator of a collective returned. A backend may return nothing to wait for."""
+    if work is not None and (unboxed := torch.distributed.Work.unbox(work)) is not None:
+        unboxed.wait()
+
+
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 

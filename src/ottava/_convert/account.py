@@ -7,24 +7,30 @@ from dataclasses import dataclass, field
 
 @dataclass(repr=False)
 class Account:
-    """`converted` and `left` map a module's name to what became of it, or to why it was left as it was."""
+    """`converted` and `left` map a module's name to what became of it, or to why it was left as it was.
+
+    `share` is the part of the model's matrix work that runs in FP8, from 0 to 1.
+    """
 
     precision: str
     converted: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     unmatched: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    share: float = 0.0
 
     def __repr__(self) -> str:
         lines = [f"Converted {len(self.converted)} modules and left {len(self.left)}. {self.precision}"]
+        percent = round(100 * self.share) if self.share in (0, 1) else min(max(round(100 * self.share), 1), 99)
+        lines.append(f"FP8 covers {percent}% of the model's matrix work.")
         for title, entries in (("Converted", self.converted), ("Left as they were", self.left)):
             if entries:
-                lines += ["", f"{title}:", *_rows(entries)]
+                lines += ["", f"{title}:", *table(entries)]
         notes = [f"The pattern {pattern!r} matches no module." for pattern in self.unmatched] + self.notes
         return "\n".join([*lines, *([""] if notes else []), *notes])
 
 
-def _rows(entries: dict[str, str]) -> list[str]:
+def table(entries: dict[str, str]) -> list[str]:
     """One row for all the modules that differ only in the number of their layer."""
     starred = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1) for name in entries}
     counts = Counter((starred[name], text) for name, text in entries.items())

@@ -1,24 +1,32 @@
 """`save_pretrained` for a model with FP8 weights. Left alone, `from_pretrained` would take their bytes for values."""
 
+import inspect
 import sys
 import warnings
 import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 
-from ottava._checkpoints import export_state_dict
-from ottava._convert import recognize
-from ottava._fp8_weight import Fp8Weight
-from ottava._nn.stored import SCALES
-from ottava._records import BLOCK
+from ottava._convert import readers, recognize
+from ottava._convert.account import table
+from ottava._fp8_weight import Fp8Weight, scales_shape
+from ottava._nn.stored import SCALES, saved_weight, stored_weights
+from ottava._saved_names import is_pretrained_model, published_layout, with_own_keys
+
+State = dict[str, Any]
 
 
 def mend_saving(root: nn.Module) -> None:
     """A model that has `root` as a part is out of reach, so what looks like a part gets a warning."""
     modules: list[Any] = list(root.modules())
-    models = [module for module in modules if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)]
+    models = [module for module in modules if is_pretrained_model(module)]
     for model in models:
+        if not isinstance(vars(model).get("save_pretrained"), _SavePretrained):
+            model.register_load_state_dict_pre_hook(_restore_keys)
         vars(model)["save_pretrained"] = _SavePretrained(model)
     is_theirs = any(type(module).__module__.startswith("transformers.") for module in modules)
     may_be_theirs = is_theirs or (recognize.is_linear(root) and "transformers" in sys.modules)
@@ -31,8 +39,16 @@ def mend_saving(root: nn.Module) -> None:
         )
 
 
+def _restore_keys(model: nn.Module, state: State, prefix: str, *_: Any) -> None:
+    """Lets `load_state_dict` take what `save_pretrained` wrote, which is how the `Trainer` resumes."""
+    if not prefix:
+        restored = with_own_keys(model, state)
+        state.clear()
+        state.update(restored)
+
+
 class _SavePretrained:
-    """Describes the weights in the saved configuration as Hugging Face's own FP8 format, which they are."""
+    """Writes FP8 weights in the form that transformers and vLLM both read, and widens those that either would not."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
@@ -40,38 +56,117 @@ class _SavePretrained:
     def __reduce__(self) -> tuple[Any, ...]:
         return _SavePretrained, (self._model(),)
 
-    def __call__(self, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
-        save, state = type(model).save_pretrained, model.state_dict() if state_dict is None else state_dict
-        if getattr(model, "_hf_peft_config_loaded", False) or not any(key.endswith(SCALES) for key in state):
-            return save(model, *args, state_dict=state_dict, **kwargs)
-        if (description := _description(model)) is None:
-            warnings.warn(
-                "Hugging Face cannot read these FP8 weights, so they are saved in high precision. To keep them in FP8, "
-                "save state_dict() with safetensors.",
-                stacklevel=2,
+        save = type(model).save_pretrained
+        call = inspect.signature(save).bind(model, *args, **kwargs).arguments
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
+            return save(model, *args, **kwargs)
+        state = dict(model.state_dict() if call.get("state_dict") is None else call["state_dict"])
+        if not (weights := _take_fp8_weights(model, state)):
+            return save(model, *args, **kwargs)
+        if getattr(model, "hf_quantizer", None) is not None:
+            raise RuntimeError(
+                "save_pretrained cannot describe Ottava's FP8 weights beside those of another quantization method. "
+                "Save state_dict() with safetensors"
             )
-            return save(model, *args, state_dict=export_state_dict(model), **kwargs)
-        model.config.quantization_config = description
-        try:
-            return save(model, *args, state_dict=state, **{"save_original_format": False} | kwargs)
-        finally:
-            del model.config.quantization_config
+        with ExitStack() as stack:
+            if _was_dequantized(model):
+                stack.enter_context(_temporarily(model, "_weight_conversions", None))
+            published = kwargs.get("save_original_format", True) and _can_be_told_apart(model, state)
+            config = _put_back(model, state, weights, published)
+            if config is not None:
+                stack.enter_context(_temporarily(model.config, "quantization_config", config))
+            options = kwargs | {"save_original_format": published}
+            if len(args) > 2:  # The state dict is the third parameter.
+                return save(model, *args[:2], state, *args[3:], **options)
+            return save(model, *args, **options | {"state_dict": state})
 
 
-def _description(model: nn.Module) -> dict[str, Any] | None:
-    layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if recognize.is_linear(layer)}
-    stored = {name: layer for name, layer in layers.items() if isinstance(layer.weight, Fp8Weight)}
-    blocks = {layer.weight.cast.block for layer in stored.values()}
-    if len(blocks) != 1 or any(map(recognize.is_conv1d, stored.values())):
+def _take_fp8_weights(model: nn.Module, state: State) -> dict[str, Fp8Weight]:
+    """Returns the model's FP8 weights as `state` has them, and removes their scales from it."""
+    weights = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, parameter in stored_weights(module).items():
+            key = f"{prefix}.{name}"
+            if (weight := saved_weight(state, key, parameter.dtype)) is not None:
+                weights[key] = weight
+            state.pop(key + SCALES, None)
+    return weights
+
+
+def _put_back(model: nn.Module, state: State, weights: dict[str, Fp8Weight], published: bool) -> State | None:
+    """Puts each weight into `state` in a form that can be read. Returns the configuration, if any stays in FP8."""
+    saved_keys = _saved_keys(model, state, published)
+    reasons = _reasons_to_widen(model, state, weights, saved_keys, published)
+    widened: dict[int, Any] = {}
+    for key, weight in weights.items():
+        if key not in reasons:
+            state[key + SCALES] = weight.inverse_scales.expand(scales_shape(weight.shape, 2)).contiguous()
+            continue
+        if (address := weight.codes.data_ptr()) not in widened:  # Tied weights stay tied.
+            widened[address] = weight.dequantize().contiguous().cpu()
+        state[key] = widened[address]
+    if reasons:
+        rows = "\n".join(table({key.removesuffix(".weight"): reason for key, reason in reasons.items()}))
+        warnings.warn(
+            f"{len(reasons)} of the {len(weights)} FP8 weights are saved in high precision, so that transformers and "
+            f"vLLM can read them. To keep all in FP8, save state_dict() with safetensors.\n{rows}",
+            stacklevel=3,
+        )
+    if not (kept := weights.keys() - reasons.keys()):
         return None
-    if any(blocks) and any(size % BLOCK for layer in stored.values() for size in layer.weight.shape):
-        return None
-    # It would take a parameter of experts for FP8 too.
-    experts = [name for name, part in model.named_modules() if any(p.ndim == 3 for p in part.parameters(False))]
-    return {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [BLOCK, BLOCK] if any(blocks) else None,
-        "modules_to_not_convert": [name for name in layers if name not in stored] + experts,
-    }
+    matrices = [key for key, x in (model.state_dict() | state).items() if getattr(x, "ndim", 0) > 1 and key not in kept]
+    matrices += [key for key, (source, shape) in saved_keys.items() if len(shape) > 1 and source not in kept]
+    return readers.quantization_config(model, {key.removesuffix(".weight") for key in kept}, matrices)
+
+
+def _saved_keys(model: nn.Module, state: State, published: bool) -> dict[str, Any]:
+    return published_layout(model, state) if published else {key: (key, ()) for key in state}
+
+
+def _reasons_to_widen(
+    model: nn.Module, state: State, weights: dict[str, Fp8Weight], saved_keys: dict[str, Any], published: bool
+) -> dict[str, str]:
+    renamed = {source: key for key, (source, _) in saved_keys.items()}
+    holders = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    reasons = {}
+    for key, weight in weights.items():
+        name = key.rpartition(".")[0]
+        if reason := readers.objection(model, name, model.get_submodule(name), weight):
+            reasons[key] = reason
+        elif holders[id(model.get_parameter(key))] > 1:
+            reasons[key] = "its weight is tied, and its scales would not be"
+        elif key not in renamed:
+            reasons[key] = "save_pretrained splits, joins or permutes its weight"
+    scales = {key + SCALES: state[key] for key in weights if key not in reasons}
+    saved_scales = {source: key for key, (source, _) in _saved_keys(model, scales, published).items()}
+    for key in weights:
+        if key not in reasons and saved_scales.get(key + SCALES) != renamed[key] + SCALES:
+            reasons[key] = "save_pretrained renames its weight and not its scales"
+    for name in readers.broken_groups(model, {key.removesuffix(".weight") for key in weights if key not in reasons}):
+        reasons[f"{name}.weight"] = "vLLM joins it with its neighbours, which must all be whole FP8 blocks"
+    return reasons
+
+
+def _can_be_told_apart(model: nn.Module, state: State) -> bool:
+    """Whether a reader can see which layout it has. A weight that is permuted under its own key would hide that."""
+    layout = published_layout(model, state).items()
+    return not any(source != key and key in state and state[key].shape == shape for key, (source, shape) in layout)
+
+
+def _was_dequantized(model: nn.Module) -> bool:
+    """Some releases of transformers remember that they widened FP8 files, and would round the weights as they save."""
+    rules = getattr(model, "_weight_conversions", None) or ()
+    return any(type(step).__name__ == "Fp8Dequantize" for rule in rules for step in getattr(rule, "operations", ()))
+
+
+@contextmanager
+def _temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)

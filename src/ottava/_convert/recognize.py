@@ -34,9 +34,19 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def is_partitioned(parameter: Tensor) -> bool:
+    """Whether DeepSpeed's ZeRO-3 holds this parameter, which is then empty outside its own module's call."""
+    return hasattr(parameter, "ds_shape")
+
+
+def shape_of(parameter: Tensor) -> tuple[int, ...]:
+    """Returns the shape that a parameter has while it is in use."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def features(layer: Any) -> tuple[int, int]:
     """Those that go in, and those that come out."""
-    height, width = layer.weight.shape
+    height, width = shape_of(layer.weight)
     return (height, width) if is_conv1d(layer) else (width, height)
 
 
@@ -65,6 +75,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "it has no weight"
     if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"its weight is {weight.dtype}"
+    if is_linear(module) and len(shape_of(weight)) != 2:
+        return "its weight has been flattened"
     return None
 
 
@@ -76,16 +88,17 @@ class NormKind(NamedTuple):
 
 def norm_kind(module: nn.Module) -> NormKind | None:
     weight: Any = module.weight
+    shape = shape_of(weight)
     eps_name = next((name for name in _EPS_NAMES if hasattr(module, name)), None)
-    if eps_name is None or weight.ndim != 1 or module._modules or module._parameters.keys() - {"weight", "bias"}:
+    if eps_name is None or len(shape) != 1 or module._modules or module._parameters.keys() - {"weight", "bias"}:
         return None
     if getattr(module, "bias", None) is not module._parameters.get("bias"):  # A flag, perhaps.
         return None
     eps, draw = getattr(module, eps_name), _drawer()
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    parameters = {name: None if given is None else draw(len(weight)) for name, given in module._parameters.items()}
+    parameters = {name: None if given is None else draw(*shape) for name, given in module._parameters.items()}
     # The smallest row shows where eps goes.
-    x = (draw(3, len(weight)) + 1) * torch.tensor([[1.0], [30.0], [eps**0.5]], device="cpu")
+    x = (draw(3, *shape) + 1) * torch.tensor([[1.0], [30.0], [eps**0.5]], device="cpu")
     result = _run(module, x, _parameters=parameters)
     for kind in (NormKind(eps_name, centered, shifted) for centered in (False, True) for shifted in (False, True)):
         gain: Any = parameters["weight"]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from ottava import _torch_internals
 from ottava._convert import recognize
 from ottava._convert.account import Account
 from ottava._convert.choose import Choice, Patterns, split_name
@@ -22,6 +23,7 @@ from ottava._convert.modules import (
 from ottava._convert.neighbours import can_share, share_input
 from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
+from ottava._convert.work import fp8_share, other_work
 from ottava._fp8_weight import Fp8Weight, replace_contents
 from ottava._nn.base import Module
 from ottava._records import Cast
@@ -71,7 +73,8 @@ def convert(
         if isinstance(module, Module):
             account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
         elif not (recognize.is_linear(module) or recognize.is_norm(module) or recognize.is_mlp(module)):
-            continue
+            if reason := other_work(module):
+                account.left[name] = reason
         elif objection := choice.objection(module):
             account.left[name] = (
                 f"converted before, and now {objection}" if isinstance(module, Converted) else objection
@@ -87,9 +90,8 @@ def convert(
             del account.left[name]
             mlps[name] = module
 
-    for layer in layers.values() if fp8_weights else ():  # If one of them cannot be replaced, fail before any is.
-        weight: Any = layer.weight
-        replace_contents(weight, weight.detach())
+    if fp8_weights:
+        _check_storable(layers)
     _convert_layers(model, layers, settings, stored_cast(recipe) if fp8_weights else None, account)
     for name, module in mlps.items():
         _convert_mlp(name, module, settings, account)
@@ -97,6 +99,7 @@ def convert(
         _convert_norm(name, module, account)
     if fp8_weights:
         mend_saving(model)
+    account.share = fp8_share(model)
     if layers and any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
         account.notes.append(
             "In eval mode without gradients, nn.TransformerEncoderLayer skips its layers for a path of PyTorch's own, "
@@ -108,6 +111,22 @@ def convert(
             "extra kernels than the GPU saves, so expect a gain only with very many tokens, or in a CUDA graph."
         )
     return account
+
+
+def _check_storable(layers: dict[str, Any]) -> None:
+    """Raises if one of the weights cannot be stored in FP8, before any is."""
+    for name, layer in layers.items():
+        if _is_sharded(layer):
+            raise ValueError(
+                f"The weight of {name!r} is sharded, by ZeRO-3, FSDP or tensor parallelism, so it cannot be stored in "
+                "FP8. Convert the model without fp8_weights"
+            )
+        replace_contents(layer.weight, layer.weight.detach())
+
+
+def _is_sharded(layer: Any) -> bool:
+    is_dtensor = hasattr(layer.weight, "device_mesh")
+    return is_dtensor or recognize.is_partitioned(layer.weight) or _torch_internals.is_fully_sharded(layer)
 
 
 def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
@@ -170,6 +189,8 @@ def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -
         account.left[name] = "not fused: one of its layers is left, or has an adapter"
     elif any(isinstance(parameter, Fp8Weight) for parameter in module.parameters()):
         account.left[name] = "not fused: its weights are stored in FP8, each with its own scale"
+    elif any(map(recognize.is_partitioned, module.parameters())):
+        account.left[name] = "not fused: ZeRO-3 gathers each weight only for the call of its own layer"
     elif not recognize.has_mlp_layout(module):
         account.left[name] = "not fused: its output is not as wide as its input, or a layer is not an nn.Linear"
     elif (activation := recognize.mlp_activation(module)) is None:

@@ -54,6 +54,8 @@ def prepare_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, ass
         if (weight := saved_weight(state_dict, key, parameter.dtype)) is not None:
             state_dict[key] = weight if isinstance(parameter, Fp8Weight) else weight.dequantize()
             del state_dict[key + SCALES]
+        if isinstance(parameter, Fp8Weight):
+            parameter.history.was_read = False  # What is loaded was not computed from it.
         source = state_dict[key]
         if assign and isinstance(parameter, Fp8Weight) and getattr(source, "shape", None) == parameter.shape:
             state_dict[key] = parameter.changed_like(source.new_empty(0), blank=True).copy_(source.detach())
