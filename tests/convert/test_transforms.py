@@ -62,7 +62,6 @@ TRANSFORMS = {
     "forward AD": dual,
     "fx": lambda model, x: torch.fx.symbolic_trace(model)(x),
     "make_fx": lambda model, x: make_fx(model)(x)(x.flip(0)),
-    "export": lambda model, x: torch.export.export(model, (x,)).module()(x.flip(0)),
     "float64": lambda model, x: model.double()(x.double()),
 }
 if hasattr(torch.jit, "trace"):  # The newest PyTorch has dropped it.
@@ -87,11 +86,13 @@ def test_the_region_decides_whether_a_transform_warns(device):
         func.vmap(model)(x)
 
 
-@pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_model_runs_without_ottava(tmp_path, strict):
     (model, plain), x = pair("cpu"), torch.randn(4, 32)
-    torch.export.save(torch.export.export(model, (x,), strict=strict), tmp_path / "model.pt2")
+    with pytest.raises(Exception, match="cannot be exported in FP8"):  # Dynamo wraps the error in one of its own.
+        torch.export.export(model, (x,), strict=strict)
+    with ottava.autocast(enabled=False):
+        torch.export.save(torch.export.export(model, (x,), strict=strict), tmp_path / "model.pt2")
     torch.save((x, plain(x).detach()), tmp_path / "case.pt")
     script = (
         "import sys, torch; sys.modules['ottava'] = None; x, y = torch.load('case.pt');"

@@ -58,7 +58,7 @@ def _fma(self, x, y, z):
 
 
 def _binary_op(self, left, right, operation, original=InterpreterBuilder.binary_op):
-    """Triton labels a comparison's result with its operands' type, so that a broadcast would make a mask of integers."""
+    """Triton labels a comparison's result with its operands' type, so a broadcast would make a mask of integers."""
     result = original(self, left, right, operation)
     return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 

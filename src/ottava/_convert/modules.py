@@ -108,6 +108,20 @@ def _beyond_kernels(x: object) -> str:
     return ""
 
 
+@_torch_internals.not_traced
+def _report_fallback(fp8_by_default: bool, reason: str) -> None:
+    """Warns that a call leaves FP8, if it was to run in FP8. An export, which outlives the warning, is refused."""
+    region = current_region()
+    if not (fp8_by_default if region is None else region.settings.recipe is not None):
+        return
+    if torch.compiler.is_exporting():
+        raise NotImplementedError(
+            "A converted model cannot be exported in FP8, because the graph would need Ottava to run. To export it in "
+            "high precision, call torch.export.export inside ottava.autocast(enabled=False)"
+        )
+    _device.warn_once(f"A converted layer runs its own forward, and not in FP8, because {reason}.")
+
+
 def _or_own_forward(forward: _F) -> _F:
     """Makes a module with GEMMs run the `forward` of its original class on an input that is `_beyond_kernels`."""
     first = forward.__wrapped__.__code__.co_varnames[1]  # type: ignore[attr-defined]
@@ -150,12 +164,7 @@ class _WithGemms(Converted, Scaled):
                 "A model with weights that are stored in FP8 cannot be traced or exported, because the graph would "
                 "need Ottava to run. Load its state dict into a model that was not converted, and use that one"
             )
-        if torch.compiler.is_dynamo_compiling():  # It cannot trace a warning.
-            return
-        region = current_region()
-        own = self._own_region is not None or self._scaling._default.recipe is not None
-        if own if region is None else region.settings.recipe is not None:
-            _device.warn_once(f"A converted layer runs its own forward, and not in FP8, because {reason}.")
+        _report_fallback(self._own_region is not None or self._scaling._default.recipe is not None, reason)
 
     def _forget_scales(self) -> None:
         self._scaling.forget()

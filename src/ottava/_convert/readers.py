@@ -1,7 +1,7 @@
 """The rules by which transformers and vLLM read a folder with `quant_method: "fp8"`.
 
 Both take every linear layer for FP8 unless it is on a list, and transformers skips some more by rules of its own. A
-layer that it skips gets the saved bytes for values, with no scale. So the files and the lists must agree with the rules.
+layer that it skips gets the saved bytes for values, with no scale. So the files and the lists must follow the rules.
 """
 
 import re
