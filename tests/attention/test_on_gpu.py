@@ -150,3 +150,16 @@ def test_a_wide_layer_with_fp8_weights_decodes_what_it_gives_without_a_cache(sty
             graph, y = graph_of(lambda: step(token))
         graph.replay()
         assert distance(y[:, 0], expected[:, position]) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:Attention with a dropout")
+@pytest.mark.parametrize("mask_type", ["causal", "no_mask"])
+@pytest.mark.parametrize("rate", [0.02, 0.1, 0.125])
+def test_large_dense_attention_drops_at_the_rate_that_was_asked(device, monkeypatch, rate, mask_type):
+    """Each channel of the values marks one key, so the result shows which weights were dropped."""
+    monkeypatch.setattr("ottava._ops.attention._cudnn_shapes", set())
+    query, value = torch.zeros(2, 4096, 2, 16, 128, device=device, dtype=BF16)
+    value[:128] = torch.eye(128, device=device)[:, None, None]
+    attention = ottava.DotProductAttention(16, 128, attention_dropout=rate, attn_mask_type=mask_type)
+    dropped = attention(query, query, value)[128:] == 0
+    assert dropped.float().mean().item() == pytest.approx(rate, abs=0.002)

@@ -169,24 +169,6 @@ def test_fp8_weights_are_saved_and_loaded_as_fp8(causal_lm, tmp_path, kind, reci
     assert_equal(stock.state_dict(), ottava.export_state_dict(model))
 
 
-@pytest.mark.parametrize(
-    ("kind", "recipe"), [("llama", None), ("llama", Float8BlockScaling()), ("mixtral", None), ("gpt2", None)]
-)
-def test_what_save_pretrained_writes_of_fp8_weights_is_read_rightly(causal_lm, tmp_path, recwarn, kind, recipe):
-    sizes = {"hidden_size": 128, "num_hidden_layers": 1} | ({} if kind == "gpt2" else {"head_dim": 64})
-    model, other = causal_lm(kind, **sizes), causal_lm(kind, **sizes)
-    convert(model, fp8_weights=True, recipe=recipe)
-    model = copy.deepcopy(model)
-    model.save_pretrained(tmp_path, max_shard_size="50KB")
-    in_fp8 = "quantization_config" in (tmp_path / "config.json").read_text()
-    assert in_fp8 == (kind != "gpt2") != any("high precision" in str(warning.message) for warning in recwarn)
-    ottava.load_checkpoint(other, tmp_path)
-    assert_equal(other.state_dict(), ottava.export_state_dict(model))
-    widened = {"quantization_config": pytest.importorskip("transformers").FineGrainedFP8Config(dequantize=True)}
-    stock = type(model).from_pretrained(tmp_path, **widened if in_fp8 else {})
-    torch.testing.assert_close(stock.state_dict(), other.state_dict())
-
-
 @pytest.mark.filterwarnings("ignore:A converted MLP", "ignore:fan_in_fan_out")
 @pytest.mark.parametrize("fp8_weights", [False, True])
 @pytest.mark.parametrize("order", ["convert first", "LoRA first"])

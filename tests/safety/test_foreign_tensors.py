@@ -154,3 +154,15 @@ def test_cudnn_attention_takes_a_gradient_in_any_layout(device, value_dim):
     for laid_out in (grad.transpose(0, 1).contiguous().transpose(0, 1), *shifted):
         for ours, theirs in zip(torch.autograd.grad(attention(*qkv), qkv, laid_out), expected, strict=True):
             assert gap(ours, theirs) < 0.02 * theirs.float().norm()
+
+
+@pytest.mark.gpu
+def test_cudnn_attention_after_the_programs_own_call_with_another_layout(device):
+    qkv = [torch.randn(2816, 2, 16, 128, device=device, dtype=BF16).requires_grad_() for _ in "qkv"]
+    grad = torch.randn(2816, 2, 16, 128, device=device, dtype=BF16)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+        y = nn.functional.scaled_dot_product_attention(*(x.permute(1, 2, 0, 3) for x in qkv), is_causal=True)
+    expected = torch.autograd.grad(y, qkv, grad.permute(1, 2, 0, 3).contiguous())
+    found = torch.autograd.grad(ottava.DotProductAttention(16, 128)(*qkv), qkv, grad.flatten(2))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert gap(ours, theirs) < 0.02 * theirs.float().norm()

@@ -58,6 +58,8 @@ class _SavePretrained:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
+        if model is None:  # The reference is weak, so that deleting a model frees its GPU memory at once.
+            raise ReferenceError("The model is gone. Keep it in a variable while you call save_pretrained")
         save = type(model).save_pretrained
         call = inspect.signature(save).bind(model, *args, **kwargs).arguments
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.

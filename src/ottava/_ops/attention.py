@@ -79,10 +79,23 @@ def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bo
         return None
     if key[2] <= _FEW_KEYS or is_little(query, key) or not (allowed.cudnn and x.is_cuda):
         return _fused()
+    if _cudnn_accepts(x, query, key, causal, dropout):
+        return dense if _has_room_for_cudnn(query, key) else _fused()
+    if dropout and _cudnn_accepts(x, query, key, causal, 0.0):
+        _device.warn_once(
+            f"Attention with a dropout of {dropout} runs on Ottava's kernels, which are slower than cuDNN. With this "
+            "PyTorch and GPU, cuDNN takes only multiples of 1/16, such as 0.0625 and 0.125."
+        )
+    return _fused()
+
+
+def _cudnn_accepts(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bool, dropout: float) -> bool:
+    # Some of cuDNN's kernels round the rate to sixteenths. Hopper's do not, as a GPU test shows.
+    if (16 * dropout) % 1 and _device.chip(x.get_device()).capability != 90:
+        return False
     row = x.new_empty(query[3]).requires_grad_()
     queries, keys = row.expand(query), row.expand(key)
-    parameters = SDPAParams(queries, keys, keys, None, dropout, causal, query[1] != key[1])
-    return dense if can_use_cudnn_attention(parameters) and _has_room_for_cudnn(query, key) else _fused()
+    return can_use_cudnn_attention(SDPAParams(queries, keys, keys, None, dropout, causal, query[1] != key[1]))
 
 
 def is_little(query: Sequence[int], key: Sequence[int]) -> bool:
@@ -95,6 +108,7 @@ def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, drop
     if query.numel() == 0 or key.numel() == 0:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         return query @ key.mT @ value  # Empty or zero, and attached to autograd.
+    dropout = dropout or dense.NO_DROPOUT
     y = F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=grouped)
     if y.is_cuda and y.requires_grad and not _torch_internals.is_traced():  # It may be cuDNN's. See `dense.backward`.
         strides = y.stride()

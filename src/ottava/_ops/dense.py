@@ -7,6 +7,10 @@ from ottava._ops.admission import aligned, dense_strides, with_strides
 from ottava._ops.pattern import Gradients, Pattern
 from ottava._records import Dropout
 
+# PyTorch keys cuDNN's plans by the bytes of their options. Negative zero means no dropout, and keeps our plans apart
+# from those of the program's own calls, which may have been built for a gradient in another layout. See `backward`.
+NO_DROPOUT = -0.0
+
 
 def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> tuple[Tensor, ...]:
     """The dropout's mask comes from PyTorch's generator."""
@@ -36,4 +40,4 @@ def backward(
 
 
 def _options(pattern: Pattern, dropout: Dropout | None) -> tuple[float, bool, float]:
-    return 0.0 if dropout is None else dropout.rate, pattern.after == 0, pattern.scale
+    return NO_DROPOUT if dropout is None else dropout.rate, pattern.after == 0, pattern.scale

@@ -1,0 +1,117 @@
+"""`save_pretrained` with FP8 weights, read as transformers and vLLM read it on a GPU."""
+
+import copy
+import json
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+from modules.running import assert_equal
+from torch import nn
+
+import ottava
+from ottava.recipe import Float8BlockScaling
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:.*saved in high precision")
+WIDE = {"hidden_size": 128, "num_hidden_layers": 1, "head_dim": 64}
+RECIPES = pytest.mark.parametrize("recipe", [None, Float8BlockScaling()], ids=["one scale", "blocks"])
+
+
+def save(model, folder, **options):
+    """Returns the configuration of the quantization, if there is one."""
+    ottava.convert(model, min_features=16, fp8_weights=True, **options)
+    copied = copy.deepcopy(model)
+    copied.save_pretrained(folder)
+    return json.loads((folder / "config.json").read_text()).get("quantization_config")
+
+
+def load_on_an_fp8_gpu(kind, folder):
+    """On a CPU, transformers would widen every weight, and so hide a layer that it had skipped."""
+    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    validate = quantizer.validate_environment
+
+    def on_hopper(self, *args, **kwargs):
+        with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda *_: (9, 0)):
+            return validate(self, *args, **kwargs)
+
+    with mock.patch.object(quantizer, "validate_environment", on_hopper):
+        return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+def values(model):
+    """Returns the real values of a model's weights, and how many of them are in FP8."""
+    state = {key: x.cpu() for key, x in model.state_dict().items()}
+    scales = {key.removesuffix("_scale_inv"): state.pop(key) for key in list(state) if key.endswith("_scale_inv")}
+    for key, scale in scales.items():
+        height, width = state[key].shape
+        state[key] = state[key].float() * torch.kron(scale.float(), torch.ones(128, 128))[:height, :width]
+    return state, len(scales)
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=96, d_model=128, d_ff=256, d_kv=64, num_layers=1, num_heads=2)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+CASES = {
+    "llama": (lambda build: build(**WIDE), {}, 7),
+    "tied head": (lambda build: build(**WIDE, tie_word_embeddings=True), {}, 7),
+    "converted head": (lambda build: build(**WIDE), {"include": ["*", "lm_head"]}, 8),
+    "keys left out": (lambda build: build(**WIDE), {"exclude": ["k_proj"]}, 4),
+    "a prefix of another name": (lambda build: build(**WIDE | {"num_hidden_layers": 11}), {"exclude": ["1"]}, 70),
+    "ragged": (lambda build: build(**WIDE, intermediate_size=208), {}, 4),
+    "experts": (lambda build: build("mixtral", **WIDE), {}, 4),
+    "Conv1D": (lambda build: build("gpt2", hidden_size=128), {}, 0),
+    "kept in FP32": (lambda _: t5(), {}, 14),
+}
+
+
+@RECIPES
+@pytest.mark.parametrize("case", CASES)
+def test_transformers_reads_every_weight_rightly(causal_lm, tmp_path, case, recipe):
+    build, options, in_fp8 = CASES[case]
+    model, other = build(causal_lm), build(causal_lm)
+    save(model, tmp_path, recipe=recipe, **options)
+    found, count = values(load_on_an_fp8_gpu(type(model), tmp_path))
+    torch.testing.assert_close(found, dict(ottava.export_state_dict(model)))
+    assert count == in_fp8
+    ottava.load_checkpoint(other, tmp_path)
+    assert_equal(other.state_dict(), ottava.export_state_dict(model))
+
+
+@RECIPES
+def test_the_form_that_vllm_reads(causal_lm, tmp_path, recipe):
+    model = causal_lm("mixtral", **WIDE | {"hidden_size": 256})
+    config, saved = save(model, tmp_path, recipe=recipe), safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert (config["quant_method"], config["weight_block_size"]) == ("fp8", [128, 128])
+    assert {"lm_head", "model.layers.0.block_sparse_moe.experts"} <= set(config["ignored_layers"])
+    assert saved["model.layers.0.self_attn.k_proj.weight_scale_inv"].shape == (1, 2)
+    assert "model.layers.0.block_sparse_moe.experts.0.w1.weight" in saved
+    assert not hasattr(model.config, "quantization_config")
+
+
+@RECIPES
+def test_a_saved_folder_loads_back_byte_for_byte(causal_lm, tmp_path, recipe):
+    model, other = causal_lm("mixtral", **WIDE), causal_lm("mixtral", **WIDE)
+    save(model, tmp_path, recipe=recipe)
+    ottava.convert(other, min_features=16, fp8_weights=True, recipe=recipe)
+    other.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))  # As the Trainer resumes.
+    assert_equal(*({key: x.float() for key, x in each.state_dict().items()} for each in (other, model)))
+
+
+def test_a_weight_that_is_widened_is_named(causal_lm, tmp_path):
+    with pytest.warns(UserWarning, match=r"(?s)2 of the 6 FP8 weights.*q_proj +vLLM joins it"):
+        save(causal_lm(**WIDE), tmp_path, exclude=["k_proj"])
+
+
+@pytest.mark.parametrize("scales", ["tensor", "block"])
+def test_a_folder_of_the_first_release_loads(tmp_path, scales):
+    zipfile.ZipFile(Path(__file__).parents[1] / "data" / "v1_save_pretrained.zip").extractall(tmp_path)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(tmp_path / scales))
+    ottava.load_checkpoint(model, tmp_path / scales)
+    for weight in (layer.weight.float() for layer in model.modules() if isinstance(layer, nn.Linear)):
+        torch.testing.assert_close(weight, torch.linspace(1, 9, 128).expand_as(weight), rtol=0.07, atol=0)
