@@ -28,7 +28,7 @@ def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
     parameter that ZeRO-3 has partitioned, which it releases until backward. These are checked when they come back.
     """
     if (
-        not isinstance(ctx, FunctionCtx)
+        not issubclass(type(ctx), FunctionCtx)
         or _torch_internals.saved_tensors_are_hooked()
         or any(hasattr(x, "ds_shape") for x in tensors)
     ):

@@ -41,6 +41,10 @@ class Inputs:
     def weight(self, height: int, depth: int, fp8: bool) -> Matrix:
         return self.operand(height, depth, fp8, depth**-0.5)
 
+    def rotary(self, positions: int, channels: int) -> Rotary:
+        query, key = self.noise(2, positions, channels, dtype=FP32)
+        return Rotary(query, key, interleaved=False)
+
     def totals(self, *values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
@@ -75,7 +79,7 @@ def _norms(ops: Ops, new: Inputs, fp8: bool) -> Any:
 
 
 def _heads(ops: Ops, new: Inputs, fp8: bool) -> Any:
-    heads, rotary = Heads(4, 2, 48, True, True), Rotary(*new.noise(2, 45, 40, dtype=FP32), interleaved=False)
+    heads, rotary = Heads(4, 2, 48, True, True), new.rotary(45, 40)
     grads = [new.noise(3, count, 45, heads.dim) for count in (4, 2, 2)]
     merged = ops.merge_heads(*grads, heads, rotary, Want(new.delayed(fp8), columns=True, sums=True))
     return ops.split_heads(new.noise(3, 45, heads.width), heads, rotary), merged
@@ -134,7 +138,7 @@ def _cache(ops: Ops, new: Inputs, fp8: bool) -> Any:
         cache = Cache(codes[0], codes[1], (scales[0], scales[1]))
     else:
         cache = Cache(*stored)
-    rotary, results = Rotary(*new.noise(2, 600, 32, dtype=FP32), interleaved=False), []
+    rotary, results = new.rotary(600, 32), []
     for tokens, length in ((5, 540), (1, 541)):
         sides = Side(new.totals(0, tokens)), Side(new.totals(0, length))
         pattern = Pattern(*sides, after=0, bottom_right=True, scale=0.125)
@@ -152,12 +156,13 @@ def _rotation(ops: Ops, new: Inputs) -> Any:
 def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     """Return a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
     if family == "attention":
-        return {
+        attention: dict[str, Case] = {
             "causal attention": partial(_attention, biased=False),
             "attention with padding and a bias": partial(_attention, biased=True),
             "the KV cache": partial(_cache, fp8=False),
             "rotary embedding": _rotation,
-        } | ({"the FP8 KV cache": partial(_cache, fp8=True)} if fp8 else {})
+        }
+        return attention | ({"the FP8 KV cache": partial(_cache, fp8=True)} if fp8 else {})
     shared = {"casts": _casts, "norms": _norms, "head packing": _heads, "a GEMM": _linear, "a gated GEMM": _gate}
     found: dict[str, Case] = {}
     if family != "FP8":

@@ -135,7 +135,8 @@ class Capture:
         """Free the graphs, and the tensors that they read and write."""
         self.forward_graph.reset()
         self.backward_graph.reset()
-        self.leaves, self.inputs, self.outputs, self.output_grads, self.grads = [], [], [], [], []
+        self.outputs: list[Any] = []
+        self.leaves, self.inputs, self.output_grads, self.grads = [], [], [], []
 
     def _warm_slots(self) -> Iterator[tuple[Scales, set[int], Due]]:
         """The delayed scales that the graph takes on trust."""

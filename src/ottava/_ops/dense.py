@@ -14,7 +14,7 @@ NO_DROPOUT = -0.0
 
 def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> tuple[Tensor, ...]:
     """The dropout's mask comes from PyTorch's generator."""
-    return _torch_internals.dense_attention(*map(aligned, (query, key, value)), *_options(pattern, dropout))
+    return _torch_internals.dense_attention(aligned(query), aligned(key), aligned(value), *_options(pattern, dropout))
 
 
 def backward(
