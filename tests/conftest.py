@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from ottava._core import fallback
+
 # One thread everywhere, so that a sum is the same in each of a test's threads. PyTorch reads this as it is imported.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ.pop("OTTAVA_KERNELS", None)  # A developer's own packs would stand in for the kernels under test.
@@ -23,15 +25,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _same_start():
-    from ottava import _device
 
     torch.manual_seed(0)
-    _device._warned.clear()
+    fallback._warned.clear()
 
 
 @pytest.fixture
 def device():
-    """The GPU, which runs the kernels, or else the CPU, which runs their twins."""
+    """The GPU, which runs the kernels, or else the CPU, which runs their references."""
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
@@ -44,7 +45,7 @@ def kernel_device(device, monkeypatch):
         from harness import interpreter, posing
 
         importlib.import_module("harness.gluon")
-        posing.pose_as(monkeypatch, capability=90, processors=2, load=interpreter.load)
+        posing.pose_as(monkeypatch, capability=90, num_sms=2, load=interpreter.load)
     return device
 
 
@@ -56,3 +57,17 @@ def replays(monkeypatch):
     graphs, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(graph) or replay(graph))
     return graphs
+
+
+@pytest.fixture
+def ragged(kernel_device):
+    """`harness.ragged`, which needs Triton to have been set up."""
+    return importlib.import_module("harness.ragged")
+
+
+@pytest.fixture
+def launches(ragged, monkeypatch):
+    """The names of the kernels that the CPU has launched, as it poses as a GPU on which they do nothing."""
+    ragged.pose_idly(monkeypatch)
+    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())  # Replayed launches would not be noted.
+    return ragged.note_launches(monkeypatch)

@@ -1,5 +1,7 @@
 """The package as a whole."""
 
+import ast
+import inspect
 import os
 import re
 import subprocess
@@ -9,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import ottava
+from harness import DOCS
 
-DOCS = Path(__file__).parents[1] / "docs"
+PACKAGE = Path(ottava.__file__).parent
 WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None
@@ -39,8 +42,41 @@ def test_it_imports_and_trains_without_triton_with_one_warning():
 
 @pytest.mark.parametrize("module", [ottava, ottava.recipe, ottava.compat], ids=["ottava", "recipe", "compat"])
 def test_every_public_name_exists_and_is_documented(module):
-    words = {word for page in DOCS.glob("*.md") for word in re.findall(r"\w+", page.read_text(encoding="utf-8"))}
-    assert [name for name in module.__all__ if not hasattr(module, name) or name not in words] == []
+    """A name counts if it heads a section of the API page, or starts a row of a table in some page."""
+    text = "\n".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    entries = " ".join(re.findall(r"^(?:#+ .*|\|[^|]*)", text, re.MULTILINE))
+    listed = {name.rpartition(".")[2] for name in re.findall(r"`([\w.]+)[`(]", entries)}
+    assert [name for name in module.__all__ if not hasattr(module, name) or name not in listed] == []
+
+
+@pytest.mark.parametrize("name", [name for name in ottava.__all__ if hasattr(getattr(ottava, name), "forward")])
+def test_the_manual_names_every_argument_of_a_module(name):
+    kind, page = getattr(ottava, name), (DOCS / "modules.md").read_text(encoding="utf-8")
+    arguments = [*inspect.signature(kind).parameters, *list(inspect.signature(kind.forward).parameters)[1:]]
+    assert [argument for argument in arguments if f"`{argument}`" not in page] == []
+
+
+def imports_of(path):
+    """The entries of `src/ottava` that a file imports."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "ottava":
+            yield from node.module.split(".")[1:2] or [alias.name for alias in node.names]
+
+
+def test_imports_go_down_the_table_of_layers():
+    table = (DOCS / "architecture.md").read_text(encoding="utf-8").partition("## Layers")[2].partition("\n## ")[0]
+    layers = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
+    entries = {path.stem: path for path in PACKAGE.iterdir() if not path.name.startswith(("__", "py."))}
+    assert sorted(layers) == sorted(entries)
+    assert len([path for path in PACKAGE.iterdir() if path.name != "__pycache__"]) <= 20
+    upward = {
+        (str(file.relative_to(PACKAGE)), imported)
+        for rank, layer in enumerate(layers)
+        for file in (entries[layer].rglob("*.py") if entries[layer].is_dir() else [entries[layer]])
+        for imported in imports_of(file)
+        if imported in layers[:rank]
+    }
+    assert upward == set()
 
 
 @pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")

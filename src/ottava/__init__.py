@@ -1,20 +1,15 @@
-"""Train transformers in FP8, with the API of NVIDIA Transformer Engine: `import ottava as te`."""
+"""Trains transformers in FP8, with the API of NVIDIA Transformer Engine: `import ottava as te`."""
 
 import sys as _sys
 import typing as _typing
 
 from ottava import compat, recipe
-from ottava._availability import (
-    is_bf16_available,
-    is_fp8_available,
-    is_fp8_block_scaling_available,
-    is_mxfp8_available,
-    is_nvfp4_available,
-)
-from ottava._checkpoints import declare_recipe, export_state_dict, load_checkpoint
 from ottava._convert import convert
-from ottava._device import FallbackWarning
+from ottava._core import legacy as _legacy
+from ottava._core.fallback import FallbackWarning
+from ottava._core.version import __version__
 from ottava._graphs import make_graphed_callables
+from ottava._io.checkpoints import declare_recipe, export_state_dict, load_checkpoint
 from ottava._nn.attention import DotProductAttention
 from ottava._nn.checkpoint import checkpoint
 from ottava._nn.inference import InferenceParams
@@ -26,9 +21,15 @@ from ottava._nn.rng import CudaRNGStatesTracker
 from ottava._nn.rotary import RotaryPositionEmbedding, apply_fused_qkv_rotary_pos_emb, apply_rotary_pos_emb
 from ottava._nn.transformer import TransformerLayer
 from ottava._report import monitor, report
+from ottava._runtime.availability import (
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from ottava._scaling.model_init import fp8_model_init, quantized_model_init
 from ottava._scaling.region import autocast, fp8_autocast, get_default_recipe
-from ottava._scaling.storage import fp8_model_init, quantized_model_init
-from ottava._version import __version__
 from ottava.compat import _importer
 
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "report",
 ]
 
+_legacy.install()
 _importer.serve_as_ottava(_sys.modules[__name__])
 
 if not _typing.TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from ottava import _absent
+from ottava._core import absent
 
 __all__ = ["DelayedScaling", "Float8BlockScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
 
@@ -85,7 +85,7 @@ _R = TypeVar("_R", bound=Recipe)
 
 
 def _taking_retired_keywords(cls: type[_R]) -> type[_R]:
-    """Accept the two keywords that Transformer Engine has retired and its callers still pass, at their defaults."""
+    """Accepts the two keywords that Transformer Engine has retired and its callers still pass, at their defaults."""
     initialize = cls.__init__
 
     @functools.wraps(initialize)
@@ -147,7 +147,7 @@ class Float8CurrentScaling(Recipe):
 
 @dataclass
 class Float8BlockScaling(Recipe):
-    """A scale for each 1x128 strip of an activation or gradient, and each 128x128 square of a weight.
+    """A scale for each 1x128 block of an activation or gradient, and each 128x128 block of a weight.
 
     It has no state. Scales are powers of two unless `use_f32_scales` is set.
     """
@@ -178,6 +178,6 @@ class Float8BlockScaling(Recipe):
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
 
     def __getattr__(name: str) -> type:
-        if name not in _absent.RECIPES:
+        if name not in absent.RECIPES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return _absent.placeholder(name)
+        return absent.placeholder(name)

@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 import torch
-from modules.running import BF16, assert_equal, build, noise_like, region, scaling_state
 from torch.nn import functional
 
 import ottava
+from harness.modules import BF16, assert_equal, build, noise_like, region, scaling_state
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 

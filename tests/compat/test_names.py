@@ -5,16 +5,17 @@ import importlib.util
 import inspect
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import ottava as te
-from ottava import _absent
+from harness import DOCS
+from ottava._core import absent
+from ottava._runtime import availability, hardware
 from ottava.compat._layout import SUBMODULES
 
-PAGE = (Path(__file__).parents[2] / "docs" / "transformer-engine.md").read_text(encoding="utf-8")
+PAGE = (DOCS / "transformer-engine.md").read_text(encoding="utf-8")
 
 
 def test_submodules_are_attributes_and_can_be_imported():
@@ -31,7 +32,7 @@ def test_submodules_are_attributes_and_can_be_imported():
 
 @pytest.mark.parametrize("kind", ["fp8", "fp8_block_scaling", "mxfp8", "nvfp4"])
 def test_support_checks_give_the_reason(kind, monkeypatch):
-    monkeypatch.setattr(te._availability, "_current_path", lambda: te._device.Path("", "", "no blocks"))
+    monkeypatch.setattr(availability, "_current_path", lambda: hardware.Path("", "", "no blocks"))
     expected = getattr(te, f"is_{kind}_available")(return_reason=True)
     assert getattr(te.fp8, f"check_{kind}_support")() == expected
     assert getattr(te.quantization.FP8GlobalStateManager, f"is_{kind}_available")() == expected
@@ -103,12 +104,12 @@ def test_other_names_fail_as_usual():
 def test_listings_hold_only_what_works(path):
     module = importlib.import_module(path)
     assert set(module.__all__) <= dict(inspect.getmembers(module)).keys()
-    assert not set(dir(module)) & {*_absent.NAMES, *_absent.MODULES}
+    assert not set(dir(module)) & {*absent.NAMES, *absent.MODULES}
 
 
 def test_the_page_names_every_submodule_and_query():
     paths = [path.removeprefix("ottava.") for path in SUBMODULES if path.startswith("ottava.")]
-    names = {word for path in paths for word in path.split(".")} | {*te.compat._queries.__all__, *_absent.MODULES}
+    names = {word for path in paths for word in path.split(".")} | {*te.compat._queries.__all__, *absent.MODULES}
     assert names - set(re.findall(r"\w+", PAGE)) == set()
 
 

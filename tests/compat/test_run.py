@@ -12,7 +12,9 @@ import pytest
 from typer.testing import CliRunner
 
 import ottava
-from ottava._cli import app
+from ottava._tools.cli import app
+
+pytestmark = pytest.mark.slow
 
 # It differs from a run by Python itself only in its last line of output.
 DESCRIBE = """
@@ -84,7 +86,7 @@ def test_a_missing_script_gets_one_line(tmp_path, monkeypatch):
 
 
 def test_a_python_that_ignores_the_path_is_refused(python):
-    start = f"import sys; sys.path[:0] = {sys.path!r}; from ottava._cli import main; main()"
+    start = f"import sys; sys.path[:0] = {sys.path!r}; from ottava._tools.cli import main; main()"
     result = python("-E", "-c", start, "run", "-m", "this")
     assert (result.returncode, result.stdout) == (2, "") and "-E and -I" in result.stderr
 

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from modules.running import gap
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import ottava
+from harness.modules import gap
 from harness.ranks import from_all_ranks, on_ranks
 
 

@@ -62,7 +62,7 @@ def test_what_cannot_be_taken_over_is_left():
     parts = Doubled(32, 32), patched, normed, nn.MultiheadAttention(32, 2), nn.Linear(32, 32).double()
     others = nn.LazyLinear(32), nn.LayerNorm((4, 8)), ottava.Linear(32, 32), ottava.LayerNorm(32)
     account = ottava.convert(nn.Sequential(nn.Sequential(*parts, *others)), min_features=16)
-    assert (account.converted, len(account.left)) == ({}, 9)
+    assert (account.converted, len(account.left)) == ({}, 10)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

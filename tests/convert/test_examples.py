@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-pytestmark = pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")]
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import warnings
 
 import pytest
 import torch
-from modules.running import assert_equal, gap, region, scaling_state
 
 import ottava
+from harness.modules import assert_equal, gap, region, scaling_state
 from ottava import _ops
-from ottava._fp8_weight import Fp8Weight
+from ottava._weights.fp8_weight import Fp8Weight
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 pytestmark = pytest.mark.filterwarnings("ignore:FP8 on the CPU")
@@ -56,10 +56,10 @@ def test_a_model_computes_what_it_did(causal_lm, device, kind, fused):
 )
 def test_the_kernels_train_a_converted_model(causal_lm, kernel_device, kind, options):
     model = causal_lm(kind, kernel_device, torch.bfloat16, num_hidden_layers=1)
-    twin, exact = copy.deepcopy(model), step(copy.deepcopy(model).float(), 40)
-    convert(model, **options), convert(twin, emulate=True, **options)
+    emulated, exact = copy.deepcopy(model), step(copy.deepcopy(model).float(), 40)
+    convert(model, **options), convert(emulated, emulate=True, **options)
     for _ in range(2 if "memory" in options else 1):
-        assert worst(step(model, 40), exact) < 1.4 * worst(step(twin, 40), exact) < 0.5
+        assert worst(step(model, 40), exact) < 1.4 * worst(step(emulated, 40), exact) < 0.5
 
 
 def test_objects_ties_keys_and_flags_remain(causal_lm, tmp_path):
@@ -89,10 +89,10 @@ def test_objects_ties_keys_and_flags_remain(causal_lm, tmp_path):
 
 @pytest.mark.parametrize("recipe", [Float8CurrentScaling(), DelayedScaling()], ids=["current", "delayed"])
 def test_queries_keys_and_values_share_one_quantized_input(causal_lm, monkeypatch, recipe):
-    model, casts, cast = causal_lm(num_hidden_layers=1), [], _ops.twins.cast
+    model, casts, cast = causal_lm(num_hidden_layers=1), [], _ops.reference.cast
     convert(model, recipe=recipe, include="self_attn")
     step(model)
-    monkeypatch.setattr(_ops.twins, "cast", lambda x, *rest: casts.append(len(x)) or cast(x, *rest))
+    monkeypatch.setattr(_ops.reference, "cast", lambda x, *rest: casts.append(len(x)) or cast(x, *rest))
     monkeypatch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("the host waited for an amax"))
     model(torch.ones(1, 7, dtype=torch.long), use_cache=False)
     assert casts.count(7) == 2, "one for the three, and one for o_proj"
@@ -195,12 +195,12 @@ def test_lora(causal_lm, device, kind, order, fp8_weights):
 
 
 def test_lora_over_fp8_weights_holds_a_byte_for_each_and_computes_no_gradient_of_them(causal_lm, monkeypatch):
-    peft, model, gemms, gemm = pytest.importorskip("peft"), causal_lm(dtype=torch.bfloat16), [], _ops.twins.gemm
+    peft, model, gemms, gemm = pytest.importorskip("peft"), causal_lm(dtype=torch.bfloat16), [], _ops.reference.gemm
     convert(model, fp8_weights=True)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[0]))
     tokens = torch.randint(1, 96, (2, 40))
     loss = model(tokens, labels=tokens).loss
-    monkeypatch.setattr(_ops.twins, "gemm", lambda *args, **kwargs: gemms.append(1) or gemm(*args, **kwargs))
+    monkeypatch.setattr(_ops.reference, "gemm", lambda *args, **kwargs: gemms.append(1) or gemm(*args, **kwargs))
     loss.backward()
     assert len(gemms) == 4 + 7, "one for the input's gradient in each layer that follows the adapter"
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)

@@ -3,16 +3,16 @@
 import copy
 import json
 import zipfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
-from modules.running import assert_equal
 from torch import nn
 
 import ottava
+from harness import DATA
+from harness.modules import assert_equal
 from ottava.recipe import Float8BlockScaling
 
 transformers = pytest.importorskip("transformers")
@@ -110,7 +110,7 @@ def test_a_weight_that_is_widened_is_named(causal_lm, tmp_path):
 
 @pytest.mark.parametrize("scales", ["tensor", "block"])
 def test_a_folder_of_the_first_release_loads(tmp_path, scales):
-    zipfile.ZipFile(Path(__file__).parents[1] / "data" / "v1_save_pretrained.zip").extractall(tmp_path)
+    zipfile.ZipFile(DATA / "v1_save_pretrained.zip").extractall(tmp_path)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(tmp_path / scales))
     ottava.load_checkpoint(model, tmp_path / scales)
     for weight in (layer.weight.float() for layer in model.modules() if isinstance(layer, nn.Linear)):

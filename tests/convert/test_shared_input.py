@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 import torch
-from modules.running import assert_equal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ottava
+from harness.modules import assert_equal
 from ottava._scaling.plan import SharedInput
 
 pytestmark = pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")

@@ -7,13 +7,13 @@ import warnings
 
 import pytest
 import torch
-from modules.running import gap
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import ottava
+from harness.modules import gap
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 

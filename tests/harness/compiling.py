@@ -4,17 +4,18 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-TESTS = Path(__file__).parents[1]
+from harness import ROOT
+
+TESTS = ROOT / "tests"
 # The most shared memory that one block may have, in KiB, from NVIDIA's table of compute capabilities.
 # sm_86 has the instructions and the tiles of sm_80, which is therefore held to sm_86's limit and stands for both.
 SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-GLUON_ONLY = {"overlapped_gemm_kernel", "streamed_gemm_kernel", "gate_backward_kernel"}
+GLUON_ONLY = {"gemm_sm90_kernel", "gemm_streamed_kernel", "gate_backward_kernel"}
 
 
-def kernels_in(folder):
-    sources = (path.read_text() for path in (TESTS.parent / "src/ottava" / folder).glob("*.py"))
+def kernels_in(*folders):
+    sources = (path.read_text() for folder in folders for path in (ROOT / "src/ottava" / folder).glob("*.py"))
     return {part.split("(")[0] for source in sources for part in source.split("@Kernel\ndef ")[1:]}
 
 
@@ -31,6 +32,6 @@ def compiled_to_fit(module, capability, *arguments):
         assert instance["parameters"] == instance["passed"], instance
         assert instance["scratch"] == 0, instance
         assert not instance["packs integers"], instance  # ptxas can lose the constant of such an add.
-        if instance["name"] != "streamed_gemm_kernel":  # It reads its weight first, and has a test of its own.
+        if instance["name"] != "gemm_streamed_kernel":  # It reads its weight first, and has a test of its own.
             assert instance["early"] == instance["waits first"], instance
     return instances

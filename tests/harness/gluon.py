@@ -16,7 +16,8 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from harness.interpreter import launched
-from ottava._kernels import channel, epilogue, overlapped_gemm, streamed_gemm, window
+from ottava._kernels.common import epilogue, pipeline, tile
+from ottava._kernels.gemm import sm90, streamed
 
 _PATIENCE = 60  # Seconds before a wait counts as a deadlock.
 _changed = threading.Condition()
@@ -136,12 +137,12 @@ _interpreted = functools.cache(InterpretedFunction)
 GluonJITFunction.__call__ = lambda self, *args: _interpreted(self.fn)(*args)
 tl.tensor_descriptor.layout = None
 tl.tensor_descriptor.block_shape = property(lambda self: list(self.block_type.shape))
-window.gl = epilogue.gl = channel.gl = overlapped_gemm.gl = streamed_gemm.gl = _Language()
-streamed_gemm.fence_async_shared = lambda: None
-streamed_gemm.mma_v2 = lambda *operands: tl.dot(*operands)
-overlapped_gemm.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
-overlapped_gemm.async_load = streamed_gemm.async_load = _copy
-channel.mbarrier = overlapped_gemm.mbarrier = streamed_gemm.mbarrier = SimpleNamespace(
+tile.gl = epilogue.gl = pipeline.gl = sm90.gl = streamed.gl = _Language()
+streamed.fence_async_shared = lambda: None
+streamed.mma_v2 = lambda *operands: tl.dot(*operands)
+sm90.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
+sm90.async_load = streamed.async_load = _copy
+pipeline.mbarrier = sm90.mbarrier = streamed.mbarrier = SimpleNamespace(
     MBarrierLayout=lambda: None,
     init=lambda slot, count: slot.data.fill(Barrier(_number(count))),
     expect=lambda slot, size, pred: _number(pred) and slot.data[0].update(1, _number(size)),

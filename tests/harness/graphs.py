@@ -5,8 +5,9 @@ import contextlib
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ottava import _device, _torch_internals
+from ottava._core import torch_internals
 from ottava._graphs import capture
+from ottava._runtime import hardware
 
 
 def graph_of(function):
@@ -15,13 +16,13 @@ def graph_of(function):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         function()
-    with _device.capture(graph, stream):
+    with hardware.capture(graph, stream):
         result = function()
     return graph, result
 
 
 def _tensors(tree):
-    return [leaf for leaf in _torch_internals.flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in torch_internals.flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 
 class Graph:
@@ -47,10 +48,10 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         assert torch.Tag.data_dependent_output not in operator.tags, f"{operator} would wait for the GPU"
-        self.overwritten += [(x.data, x.clone()) for x in _tensors(_torch_internals.written_by(operator, args, kwargs))]
+        self.overwritten += [(x.data, x.clone()) for x in _tensors(torch_internals.written_by(operator, args, kwargs))]
         results = operator(*args, **kwargs)
         if not operator.is_view:
-            self.graph.calls.append((operator, _torch_internals.map_tensors(lambda x: x.data, (args, kwargs, results))))
+            self.graph.calls.append((operator, torch_internals.map_tensors(lambda x: x.data, (args, kwargs, results))))
         return results
 
 
@@ -78,7 +79,7 @@ def pose(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(recorders))
     monkeypatch.setattr(torch.random, "fork_rng", lambda devices, **options: fork_rng([], **options))
-    monkeypatch.setattr(_device, "is_capturing", lambda device: bool(recorders))
-    monkeypatch.setattr(_device, "capture", recording)
+    monkeypatch.setattr(hardware, "is_capturing", lambda device: bool(recorders))
+    monkeypatch.setattr(hardware, "capture", recording)
     monkeypatch.setattr("ottava._graphs.make._require_gpu", nothing)
     monkeypatch.setattr(capture, "_require_on_gpu", nothing)

@@ -16,12 +16,14 @@ import triton
 
 import ottava
 from harness.posing import pose_as
-from ottava._kernels import driver, launch
-from ottava._kernels.launch import Signature
+from ottava._core.formats import BLOCK_1D, E4M3, Cast, QuantFormat
+from ottava._core.operands import Operand, OutputSpec, SavedPreact
+from ottava._core.specs import Heads, Rotary
 from ottava._nn.mlp import ACTIVATIONS
-from ottava._ops import fused
-from ottava._ops.twins.quantize import compress
-from ottava._records import Cast, Heads, Matrix, Rotary, Stash, Want
+from ottava._ops import cuda
+from ottava._ops.reference.quantize import compress
+from ottava._runtime import driver, launch
+from ottava._runtime.launch import Signature
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 GPT = {"hidden_dropout": 0.1}
@@ -40,13 +42,13 @@ def train(style, recipe, memory="default", steps=1):
         y.backward(torch.zeros_like(y))
         for module in (layer.self_attention.layernorm_qkv, layer.self_attention.proj, layer.layernorm_mlp):
             for scales in module._scaling.both_scales():
-                scales.cold.clear()
+                scales.assume_warm(True)
 
 
 def other_weights(capability):
     weight = torch.zeros(128, 128, dtype=torch.bfloat16)
-    fused.cast_stacked((weight, weight), weight.dtype, Want())
-    fused.gemm(Matrix(weight[:3]), Matrix(weight), weight.dtype, "fast", residual=weight[:3])
+    cuda.cast_stacked((weight, weight), weight.dtype, OutputSpec())
+    cuda.gemm(Operand(weight[:3]), Operand(weight), weight.dtype, "fast", residual=weight[:3])
     if capability >= 89:
         with ottava.quantized_model_init():
             mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")
@@ -54,16 +56,21 @@ def other_weights(capability):
             mlp(torch.zeros(tokens, 512, dtype=torch.bfloat16))
         for tokens, height in ((3, 64), (16, 256)):  # Both kinds of tile that Hopper streams.
             codes = torch.zeros(height, 4096, dtype=torch.float8_e4m3fn)
-            operands = Matrix(weight.new_zeros(tokens, 4096)), Matrix(codes, torch.ones(1)), weight.dtype, "fast"
-            fused.gemm_activate(*operands, weight[:2].flatten(), ACTIVATIONS["swiglu"], Want(), "plain")
-        fused.widen(mlp.fc2_weight.matrix, weight.dtype)
-        fused.transpose(mlp.fc2_weight.matrix)
+            operands = (
+                Operand(weight.new_zeros(tokens, 4096)),
+                Operand(codes, torch.ones(1), QuantFormat(E4M3), is_stored=True),
+                weight.dtype,
+                "fast",
+            )
+            cuda.gemm_activate(*operands, weight[:2].flatten(), ACTIVATIONS["swiglu"], OutputSpec(), "plain")
+        cuda.widen(mlp.fc2_weight.operand, weight.dtype)
+        cuda.transpose(mlp.fc2_weight.operand)
 
 
 def partial_rotation():
     """Of a number of channels that is no power of two."""
     grads, heads = torch.zeros(3, 2, 2, 16, 80, dtype=torch.bfloat16), Heads(2, 2, 80, True, True)
-    fused.merge_heads(*grads, heads, Rotary(*torch.zeros(2, 16, 40), interleaved=False), Want())
+    cuda.merge_heads(*grads, heads, Rotary(*torch.zeros(2, 16, 40), interleaved=False), OutputSpec())
 
 
 def workload(capability):
@@ -85,16 +92,16 @@ def workload(capability):
         train(LLAMA, DelayedScaling(), "lean", steps=2)
         train(GPT, Float8BlockScaling(), "lean")
         weight = torch.zeros(128, 256, dtype=torch.bfloat16)
-        want = Want(Cast(torch.float8_e4m3fn, 448.0, block=1), columns=True)
-        rows = fused.cast(weight, weight.dtype, want).rows
-        for stash in (Stash(weight), compress(weight.float(), 2)):
-            fused.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], stash, want)
+        want = OutputSpec(Cast.to(QuantFormat(torch.float8_e4m3fn, BLOCK_1D)), columnwise=True)
+        rows = cuda.cast(weight, weight.dtype, want).rowwise
+        for preact in (SavedPreact(weight), compress(weight.float(), 2)):
+            cuda.gemm_activate_backward(rows, rows, weight.dtype, "promoted", ACTIVATIONS["swiglu"], preact, want)
     if thorough:
         launch.GLUON = False  # As when the Gluon kernels have failed their trial.
         train(GPT, DelayedScaling())
 
 
-def record(capability, run, processors=1):
+def record(capability, run, num_sms=1):
     """The distinct launches of `run()`. No kernel is executed."""
     instances = []
 
@@ -103,7 +110,7 @@ def record(capability, run, processors=1):
         return lambda programs, values: None
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        pose_as(monkeypatch, capability, processors, load)
+        pose_as(monkeypatch, capability, num_sms, load)
         run()
     return instances
 
@@ -115,7 +122,7 @@ def describe(compiled, arguments):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     ptx = compiled.asm["ptx"]
-    early = dict(zip(compiled.src.fn.arg_names, arguments, strict=True)).get("EARLY") is not None
+    early = dict(zip(compiled.src.fn.arg_names, arguments, strict=True)).get("PDL") is not None
     first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red|cp)\.(?!\S*prefetch)\S*global|\bbra\b", ptx)[0]
     return {
         "early": early,

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ottava._kernels.launch import Const, Signature, Tiles
+from ottava._runtime.launch import Const, Signature, Tiles
 
 # NumPy lacks these types, so the interpreter holds them as unsigned integers.
 _NARROW = {

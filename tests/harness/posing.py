@@ -9,15 +9,16 @@ from types import SimpleNamespace
 
 import torch
 
-from ottava import _device, _kernels
-from ottava._kernels import chain, driver, launch
-from ottava._ops import dense, twins
-from ottava._ops.fused import cublas, tape
-from ottava._records import Chip
-from ottava._scaling import state
+from ottava import _kernels
+from ottava._ops import dense, reference
+from ottava._ops.cuda import cublas
+from ottava._runtime import driver, hardware, launch
+from ottava._runtime.hardware import Chip
+from ottava._runtime.replay import launch_graph, recording
+from ottava._scaling import quantizers, state
 
 
-def pose_as(monkeypatch, capability, processors, load):
+def pose_as(monkeypatch, capability, num_sms, load):
     """`load(kernel, options, arguments)` stands in for the compiler, and what it returns for the driver."""
 
     def load_instance(kernel, device, options, arguments):
@@ -31,8 +32,11 @@ def pose_as(monkeypatch, capability, processors, load):
             function, [argument[1:] for argument in arguments if isinstance(argument, launch.Tiles)]
         )
 
-    _pose_as_chip(monkeypatch, capability, processors)
-    for user in ("attention", "whole"):  # The attention kernels have tests of their own, and are slow to interpret.
+    _pose_as_chip(monkeypatch, capability, num_sms)
+    for user in (
+        "attention",
+        "fused_layer",
+    ):  # The attention kernels have tests of their own, and are slow to interpret.
         monkeypatch.setattr(f"ottava._nn.{user}.select_dense", lambda *options: None if options[-1] else dense)
     monkeypatch.setattr(launch.Kernel, "_load", load_instance)
     monkeypatch.setattr(launch, "destination", lambda device: ())
@@ -58,7 +62,7 @@ class IdleDriver:
         return 0
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value._obj.value = {16: 132, 81: 228 * 1024}[attribute]  # An H100's processors, and the shared memory of each.
+        value._obj.value = {16: 132, 81: 228 * 1024}[attribute]  # An H100's SMs, and the shared memory of each.
         return 0
 
     def cuLaunchKernelEx(self, *arguments):
@@ -69,15 +73,15 @@ class IdleDriver:
         return lambda *arguments: 0
 
 
-def pose_with_driver(monkeypatch, capability, processors):
+def pose_with_driver(monkeypatch, capability, num_sms):
     """The whole launcher runs, from a fresh start, against the driver that this returns."""
     idle = IdleDriver()
-    _pose_as_chip(monkeypatch, capability, processors)
+    _pose_as_chip(monkeypatch, capability, num_sms)
     monkeypatch.setattr(driver, "library", lambda: idle)
     monkeypatch.setattr(driver, "_context", driver._context.__wrapped__)
     monkeypatch.setattr(driver, "tensor_map", driver.tensor_map.__wrapped__)
     monkeypatch.setattr(launch, "destination", lambda device: (0, True))
-    monkeypatch.setattr(tape, "_tapes", {})
+    monkeypatch.setattr(recording, "_recordings", {})
     for module in pkgutil.walk_packages(_kernels.__path__, "ottava._kernels."):
         importlib.import_module(module.name)
     for kernel in launch.KERNELS.values():
@@ -85,15 +89,15 @@ def pose_with_driver(monkeypatch, capability, processors):
     return idle
 
 
-def _pose_as_chip(monkeypatch, capability, processors):
+def _pose_as_chip(monkeypatch, capability, num_sms):
     def product(a, b, dtype, promote, bias=None):
-        return twins.gemm(a, b, dtype, "promoted", bias)
+        return reference.gemm(a, b, dtype, "promoted", bias)
 
-    monkeypatch.setattr(_device, "chip", lambda index: Chip(capability, processors))
-    monkeypatch.setattr(_device, "path", lambda device: _device.Path())
+    monkeypatch.setattr(hardware, "chip", lambda index: Chip(capability, num_sms))
+    monkeypatch.setattr(hardware, "path", lambda device: hardware.Path())
     monkeypatch.setattr(state, "runnable", lambda settings, device: settings.recipe)
     monkeypatch.setattr(cublas, "product", product)
-    monkeypatch.setattr(chain, "SHORTEST", math.inf)
+    monkeypatch.setattr(launch_graph, "SHORTEST", math.inf)
 
 
 def _poisoned(empty):
@@ -106,3 +110,15 @@ def _poisoned(empty):
         return tensor
 
     return poisoned_empty
+
+
+def pose_in_plain_pytorch(monkeypatch, capability, cuda="12.9", triton_problem=""):
+    """Modules on the CPU get the recipe that this GPU would get, and run it in plain PyTorch."""
+    real_path = hardware.path.__wrapped__
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(hardware, "chip", lambda index: Chip(capability, 100))
+    monkeypatch.setattr(hardware, "triton_problem", lambda: triton_problem)
+    monkeypatch.setattr(hardware, "path", real_path)
+    monkeypatch.setattr(
+        state, "runnable", lambda settings, device: quantizers.runnable(settings, torch.device("cuda", 0))
+    )

@@ -22,19 +22,21 @@ import torch
 import ottava
 from harness.compiling import GLUON_ONLY
 from harness.posing import pose_as
-from ottava import _device, _kernels
-from ottava._kernels import launch
+from ottava import _kernels
+from ottava._core.formats import BLOCK_2D, Cast, QuantFormat
+from ottava._core.operands import OutputSpec
 from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
-from ottava._ops import fused, twins
-from ottava._ops.fused import cublas, tape
-from ottava._records import Cast, Want
+from ottava._ops import cuda, reference
+from ottava._ops.cuda import cublas
+from ottava._runtime import hardware, launch
+from ottava._runtime.replay import recording
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DELAYED, CURRENT, BLOCK = DelayedScaling(amax_history_len=1030), Float8CurrentScaling(), Float8BlockScaling()
-# On two processors each program of a GEMM takes several tiles: narrow ones for one width, and wide ones for the other.
-PROCESSORS, TOKENS, WIDTH, INNER = 2, 131, 272, 464
+# On two SMs each program of a GEMM takes several tiles: narrow ones for one width, and wide ones for the other.
+NUM_SMS, TOKENS, WIDTH, INNER = 2, 131, 272, 464
 GPT = {"hidden_dropout": 0.1, "kv_channels": 48}
 LLAMA = {"num_gqa_groups": 1, "activation": "swiglu", "normalization": "RMSNorm", "bias": False, "hidden_dropout": 0.0}
 
@@ -46,17 +48,17 @@ def all_kernels():
 
 
 def note_launches(monkeypatch):
-    """A list that gets the name of each kernel that is launched from now on, other than from a tape."""
+    """A list that gets the name of each kernel that is launched from now on, other than from a recording."""
     names, call = [], launch.Kernel.__call__
     monkeypatch.setattr(launch.Kernel, "__call__", lambda self, *rest: names.append(self.name) or call(self, *rest))
     return names
 
 
-def pose_idly(monkeypatch, processors=PROCESSORS):
+def pose_idly(monkeypatch, num_sms=NUM_SMS):
     """The CPU takes Hopper's path from a fresh start, and launches do nothing. The list gets each new instance."""
     loaded = []
-    pose_as(monkeypatch, 90, processors, lambda kernel, *_: loaded.append(kernel.name) or (lambda *_: None))
-    monkeypatch.setattr(tape, "_tapes", {})
+    pose_as(monkeypatch, 90, num_sms, lambda kernel, *_: loaded.append(kernel.name) or (lambda *_: None))
+    monkeypatch.setattr(recording, "_recordings", {})
     for kernel in all_kernels().values():
         monkeypatch.setattr(kernel, "_instances", {})
     return loaded
@@ -114,8 +116,8 @@ def streamed(device):
 
 def stacked(device):
     parts = [noise(device, rows, WIDTH).detach() for rows in (256, 128, 48)]
-    for cast in (None, Cast(torch.float8_e4m3fn, 448.0), Cast(torch.float8_e4m3fn, 448.0, block=2)):
-        fused.cast_stacked(parts, BF16, Want(cast, columns=True))
+    for cast in (None, Cast.to(QuantFormat(torch.float8_e4m3fn)), Cast.to(QuantFormat(torch.float8_e4m3fn, BLOCK_2D))):
+        cuda.cast_stacked(parts, BF16, OutputSpec(cast, columnwise=True))
 
 
 def without_gluon(case, device):
@@ -213,7 +215,7 @@ CASES = {
 
 def product_on_the_cpu(a, b, dtype, promote, bias=None):
     operands = (matrix._replace(data=matrix.data.cpu(), scales=_moved(matrix.scales)) for matrix in (a, b))
-    return twins.gemm(*operands, dtype, "promoted", _moved(bias)).to(a.data.device)
+    return reference.gemm(*operands, dtype, "promoted", _moved(bias)).to(a.data.device)
 
 
 def _moved(tensor):
@@ -225,12 +227,12 @@ def run(names, on_gpu):
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     with pytest.MonkeyPatch.context() as monkeypatch:
         if on_gpu:
-            chip = _device.chip(0)._replace(processors=PROCESSORS)
-            monkeypatch.setattr(_device, "chip", lambda index: chip)
+            chip = hardware.chip(0)._replace(num_sms=NUM_SMS)
+            monkeypatch.setattr(hardware, "chip", lambda index: chip)
             monkeypatch.setattr(cublas, "product", product_on_the_cpu)  # cuBLAS's kernels crash under racecheck.
         else:
             pose_idly(monkeypatch)
-        monkeypatch.setattr(fused, "repeat", lambda run, *_: (run(), None))  # A tape puts tensors in one allocation.
+        monkeypatch.setattr(cuda, "replay", lambda run, *_: run())  # A replay puts tensors in one allocation.
         launched = note_launches(monkeypatch)
         for name in names:
             before = len(launched)

@@ -19,10 +19,10 @@ from unittest import mock
 import torch
 
 import ottava
-from ottava._cli import app
-from ottava._train import checkpoint, folder, results
-from ottava._train.data import Data
-from ottava._train.trainer import Trainer
+from ottava._tools.cli import app
+from ottava._tools.train import checkpoint, folder, results
+from ottava._tools.train.data import Data
+from ottava._tools.train.trainer import Trainer
 
 PACKAGE = Path(ottava.__file__).parent
 PATH = {"PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), str(Path(__file__).parents[1])])}
@@ -115,7 +115,7 @@ def before_step(number, action, *arguments):
 
 def before_a_benchmark(action):
     """Call `action` as `ottava bench` begins to measure a width."""
-    bench = sys.modules["ottava._cli.bench"]
+    bench = sys.modules["ottava._tools.cli.bench"]
     climb = bench.climb
     bench.climb = lambda *arguments, **options: (action(), climb(*arguments, **options))[1]
 

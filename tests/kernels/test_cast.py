@@ -1,21 +1,23 @@
-"""The cast kernel against its twin, bit for bit."""
+"""The cast kernel against its reference, bit for bit."""
 
 import pytest
 import torch
 
 from harness.compare import CASTS, E4M3, E5M2, assert_identical, distance, make_cast
-from ottava._ops import twins
-from ottava._ops.twins.quantize import dequantize
-from ottava._records import Cast, Dropout, Want
+from ottava._core.formats import Cast, QuantFormat
+from ottava._core.operands import OutputSpec
+from ottava._core.specs import Dropout
+from ottava._ops import reference
+from ottava._ops.reference.quantize import dequantize
 
-fused = pytest.importorskip("ottava._ops.fused")
+cuda = pytest.importorskip("ottava._ops.cuda")
 
 
 def both(x, kind, dtype=E4M3, dropout=None, **options):
     casts = [make_cast(kind, x.device, dtype, **options) for _ in range(2)]
     ours, twin = (
-        ops.cast(x, x.dtype, Want(cast, columns=True, sums=True), dropout)
-        for ops, cast in zip((fused, twins), casts, strict=True)
+        ops.cast(x, x.dtype, OutputSpec(cast, columnwise=True, sums=True), dropout)
+        for ops, cast in zip((cuda, reference), casts, strict=True)
     )
     assert_identical(ours, twin)
     if casts[0] is not None and casts[0].amax is not None:
@@ -43,7 +45,7 @@ def test_infinity_and_nan_stay_visible_and_leave_the_scale_alone(kernel_device, 
     x = torch.randn(20, 32, device=kernel_device)
     x[3, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
     ours, _, cast = both(x, kind)
-    restored = dequantize(ours.rows)
+    restored = dequantize(ours.rowwise)
     assert torch.equal(restored.isnan(), ~x.isfinite())
     assert distance(restored[4:], x[4:]) < 0.04
     assert cast.amax is None or cast.amax == x[x.isfinite()].abs().max()
@@ -51,26 +53,26 @@ def test_infinity_and_nan_stay_visible_and_leave_the_scale_alone(kernel_device, 
 
 def test_finite_overflow_saturates(kernel_device):
     x = torch.tensor([[1e38, -1e38] * 8], device=kernel_device)
-    assert both(x, "given")[0].rows.data.float().tolist() == [[448.0, -448.0] * 8]
+    assert both(x, "given")[0].rowwise.data.float().tolist() == [[448.0, -448.0] * 8]
 
 
 @pytest.mark.parametrize("kind", CASTS)
 @pytest.mark.parametrize("value", [0.0, 1e-37])
 def test_zero_and_tiny_tensors_have_finite_scales(kernel_device, kind, value):
     x = torch.full((16, 16), value, device=kernel_device)
-    assert dequantize(both(x, kind)[0].rows).isfinite().all()
+    assert dequantize(both(x, kind)[0].rowwise).isfinite().all()
 
 
 def test_epsilon_bounds_the_scale(kernel_device):
-    x, want = torch.full((16, 16), 0.25, device=kernel_device), Want(Cast(E4M3, 448.0, epsilon=2.0))
-    assert fused.cast(x, x.dtype, want).rows.scales[1] == twins.cast(x, x.dtype, want).rows.scales[1] == 224
+    x, want = torch.full((16, 16), 0.25, device=kernel_device), OutputSpec(Cast(QuantFormat(E4M3), 448.0, epsilon=2.0))
+    assert cuda.cast(x, x.dtype, want).rowwise.scales[1] == reference.cast(x, x.dtype, want).rowwise.scales[1] == 224
 
 
 @pytest.mark.parametrize("rate", [0.25, 0.5, 1.0])
 def test_dropout_mask(kernel_device, rate):
     x = torch.ones(200, 144, device=kernel_device)
     dropout = Dropout(torch.tensor(0x7A3F_9C51_F00D_BEEF, device=kernel_device), rate)
-    ours, twin = (ops.cast(x, x.dtype, Want(), dropout).rows.data for ops in (fused, twins))
+    ours, twin = (ops.cast(x, x.dtype, OutputSpec(), dropout).rowwise.data for ops in (cuda, reference))
     torch.testing.assert_close(ours, twin, rtol=2e-7, atol=0)
     assert (ours == 0).float().mean().item() == pytest.approx(rate, abs=0.01)
 
@@ -78,6 +80,6 @@ def test_dropout_mask(kernel_device, rate):
 def test_sum_partials(kernel_device):
     shapes = {(1, 16): torch.float32, (300, 70): torch.bfloat16, (5, 129): torch.float16}
     jobs = [(torch.randint(-9, 9, shape, device=kernel_device).float(), dtype) for shape, dtype in shapes.items()]
-    for ours, twin in zip(fused.sum_partials(jobs), twins.sum_partials(jobs), strict=True):
+    for ours, twin in zip(cuda.sum_partials(jobs), reference.sum_partials(jobs), strict=True):
         assert ours.dtype == twin.dtype
         assert torch.equal(ours, twin)

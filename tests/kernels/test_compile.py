@@ -4,15 +4,19 @@ import pytest
 
 from harness.compiling import GLUON_ONLY, SHARED_KIB, compiled_to_fit, kernels_in
 
-launch = pytest.importorskip("ottava._kernels.launch")
+pytestmark = pytest.mark.slow
 
-GEMMS = {"gemm_kernel", "overlapped_gemm_kernel"}
+launch = pytest.importorskip("ottava._runtime.launch")
+
+GEMMS = {"gemm_persistent_kernel", "gemm_sm90_kernel"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_kernels_compile_and_fit(capability):
     instances = compiled_to_fit("harness.instances", capability)
-    expected = kernels_in("_kernels") - (set() if capability == 90 else GEMMS | GLUON_ONLY)
+    expected = kernels_in("_kernels", "_kernels/common", "_kernels/gemm") - (
+        set() if capability == 90 else GEMMS | GLUON_ONLY
+    )
     if not launch.GLUON:
         expected -= GLUON_ONLY
     if capability < 89:
@@ -20,4 +24,4 @@ def test_kernels_compile_and_fit(capability):
     assert {instance["name"] for instance in instances} == expected
     for instance in instances:
         assert instance["wgmma"] == (instance["name"] in GEMMS), instance
-        assert instance["name"] != "streamed_gemm_kernel" or not instance["spilled"], instance
+        assert instance["name"] != "gemm_streamed_kernel" or not instance["spilled"], instance

@@ -1,13 +1,14 @@
-"""Splitting and merging heads, with the rotary embedding, against the twins."""
+"""Splitting and merging heads, with the rotary embedding, against the reference."""
 
 import pytest
 import torch
 
 from harness.compare import E5M2, assert_as_accurate, assert_identical, distance, make_cast
-from ottava._ops import twins
-from ottava._records import Heads, Rotary, Want
+from ottava._core.operands import OutputSpec
+from ottava._core.specs import Heads, Rotary
+from ottava._ops import reference
 
-fused = pytest.importorskip("ottava._ops.fused")
+cuda = pytest.importorskip("ottava._ops.cuda")
 
 LAYOUTS = [
     Heads(4, 2, 16, interleaved=True, batch_first=True),
@@ -31,25 +32,29 @@ def packed_for(heads, device, dtype):
 @pytest.mark.parametrize("rotation", [None, "halves", "pairs", "partial"])
 def test_split_and_its_adjoint(kernel_device, heads, rotation):
     packed, rotary = packed_for(heads, kernel_device, torch.float32), rotary_for(rotation, heads, kernel_device)
-    expected = twins.split_heads(packed.requires_grad_(), heads, rotary)
-    for ours, twin in zip(fused.split_heads(packed.detach(), heads, rotary), expected, strict=True):
+    expected = reference.split_heads(packed.requires_grad_(), heads, rotary)
+    for ours, twin in zip(cuda.split_heads(packed.detach(), heads, rotary), expected, strict=True):
         assert distance(ours, twin) < 2e-6
     grads = [torch.randn(part.shape, device=kernel_device) for part in expected]
     (adjoint,) = torch.autograd.grad(expected, packed, grads)
-    for ops in (fused, twins):
-        assert distance(ops.merge_heads(*grads, heads, rotary, Want()).rows.data, adjoint.flatten(0, 1)) < 2e-6
+    for ops in (cuda, reference):
+        assert distance(ops.merge_heads(*grads, heads, rotary, OutputSpec()).rowwise.data, adjoint.flatten(0, 1)) < 2e-6
 
 
 @pytest.mark.parametrize("heads", LAYOUTS)
-@pytest.mark.parametrize("kind", ["given", "in hand", "strips"])
+@pytest.mark.parametrize("kind", ["given", "current", "1x128"])
 @pytest.mark.parametrize("rotation", [None, "halves"])
 def test_merge_into_fp8(kernel_device, language, heads, kind, rotation):
-    grads = twins.split_heads(packed_for(heads, kernel_device, torch.bfloat16), heads, None)
+    grads = reference.split_heads(packed_for(heads, kernel_device, torch.bfloat16), heads, None)
     rotary = rotary_for(rotation, heads, kernel_device)
     ours, twin = (
-        ops.merge_heads(*grads, heads, rotary, Want(make_cast(kind, kernel_device, E5M2), columns=True, sums=True))
-        for ops in (fused, twins)
+        ops.merge_heads(
+            *grads, heads, rotary, OutputSpec(make_cast(kind, kernel_device, E5M2), columnwise=True, sums=True)
+        )
+        for ops in (cuda, reference)
     )
-    assert_as_accurate(ours, twin, twins.merge_heads(*(x.float() for x in grads), heads, rotary, Want()).rows.data)
+    assert_as_accurate(
+        ours, twin, reference.merge_heads(*(x.float() for x in grads), heads, rotary, OutputSpec()).rowwise.data
+    )
     if rotary is None:
         assert_identical(ours, twin)

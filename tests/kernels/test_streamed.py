@@ -8,23 +8,26 @@ import torch
 import ottava
 from harness.compare import distance, make_cast
 from harness.graphs import graph_of
-from ottava import _device, _torch_internals
-from ottava._fp8_weight import Fp8Weight
+from ottava._core import torch_internals
+from ottava._core.operands import Operand, OutputSpec
+from ottava._core.sizes import ceil_div
+from ottava._core.specs import Dropout
 from ottava._nn.mlp import ACTIVATIONS
-from ottava._ops import twins
-from ottava._records import Dropout, Matrix, Want, ceil_div
+from ottava._ops import reference
+from ottava._runtime import hardware
+from ottava._weights.fp8_weight import Fp8Weight
 
-fused = pytest.importorskip("ottava._ops.fused")
-streamed = pytest.importorskip("ottava._ops.fused.streamed")
+cuda = pytest.importorskip("ottava._ops.cuda")
+streamed = pytest.importorskip("ottava._ops.cuda.gemm_streamed")
 ragged = pytest.importorskip("harness.ragged")
-BF16, STREAMED = torch.bfloat16, "streamed_gemm_kernel"
+BF16, STREAMED = torch.bfloat16, "gemm_streamed_kernel"
 pytestmark = pytest.mark.skipif(not ragged.launch.GLUON, reason="this Triton release does not take the Gluon kernels")
 
 
 @pytest.fixture
-def launched(two_processors, monkeypatch):
-    """The kernels that run, on two processors. A small weight is streamed too, and a few columns make a wide tile."""
-    if _device.chip(0).capability != 90:
+def launched(two_sms, monkeypatch):
+    """The kernels that run, on two SMs. A small weight is streamed too, and a few columns make a wide tile."""
+    if hardware.chip(0).capability != 90:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(streamed, "_gains", lambda *_: True)
     return ragged.note_launches(monkeypatch)
@@ -32,8 +35,10 @@ def launched(two_processors, monkeypatch):
 
 def operands(tokens, height, depth, device, dtype=BF16):
     weight = torch.randn(height, depth, device=device) * depth**-0.5
-    codes, scales, _ = twins.cast(weight, BF16, Want(make_cast("in hand", device))).rows
-    return Matrix(torch.randn(tokens, depth, device=device).to(dtype)), Matrix.stored(codes, scales[:1])
+    codes, scales, format, _ = reference.cast(weight, BF16, OutputSpec(make_cast("current", device))).rowwise
+    return Operand(torch.randn(tokens, depth, device=device).to(dtype)), Operand(
+        codes, scales[:1], format, is_stored=True
+    )
 
 
 # The long sums go round both rings. The short ones end inside a step.
@@ -52,8 +57,10 @@ def test_the_product_and_its_epilogue(kernel_device, launched, tokens, width, de
     a, b = operands(tokens, width, depth, kernel_device, dtype)
     bias, residual = (torch.randn(shape, device=kernel_device).to(dtype) for shape in ((width,), (tokens, width)))
     for given in ((), (bias, Dropout(torch.tensor(7, device=kernel_device), 0.25), residual)):
-        exact = twins.gemm(Matrix(a.data.float()), Matrix(twins.widen(b, torch.float32)), torch.float32, "fast", *given)
-        assert distance(fused.gemm(a, b, dtype, "fast", *given), exact) < torch.finfo(dtype).eps
+        exact = reference.gemm(
+            Operand(a.data.float()), Operand(reference.widen(b, torch.float32)), torch.float32, "fast", *given
+        )
+        assert distance(cuda.gemm(a, b, dtype, "fast", *given), exact) < torch.finfo(dtype).eps
     assert launched == [STREAMED] * 2
 
 
@@ -62,25 +69,26 @@ def test_the_product_and_its_epilogue(kernel_device, launched, tokens, width, de
 def test_an_activation(kernel_device, launched, name, tokens, height):
     a, b = operands(tokens, height, 1152, kernel_device)
     bias = torch.randn(height, device=kernel_device).to(BF16)
-    (ours, stash), (twin, expected) = (
-        ops.gemm_activate(a, b, BF16, "fast", bias, ACTIVATIONS[name], Want(), "plain") for ops in (fused, twins)
+    (ours, preact), (twin, expected) = (
+        ops.gemm_activate(a, b, BF16, "fast", bias, ACTIVATIONS[name], OutputSpec(), "plain")
+        for ops in (cuda, reference)
     )
     assert launched == [STREAMED]
-    assert distance(stash.data, expected.data) < 2**-8
-    assert distance(ours.rows.data, twin.rows.data) < 2**-7
+    assert distance(preact.data, expected.data) < 2**-8
+    assert distance(ours.rowwise.data, twin.rowwise.data) < 2**-7
 
 
-@pytest.mark.parametrize("processors", [78, 114, 132])
-def test_every_tile_fits_its_processor_in_one_wave(processors):
+@pytest.mark.parametrize("num_sms", [78, 114, 132])
+def test_every_tile_fits_its_sm_in_one_wave(num_sms):
     sizes = itertools.product((1, 16), range(16, 40000, 208), (1, 2))
-    served = [size for size in sizes if streamed._gains(size[1] * size[2], 16384, True, processors)]
+    served = [size for size in sizes if streamed._gains(size[1] * size[2], 16384, True, num_sms)]
     assert len(served) > 200
     for tokens, width, halves in served:
-        tile = streamed._tile(tokens, width, 16384, halves, processors)
-        crowd = ceil_div(ceil_div(width, 16 * tile.strips), processors)
+        tile = streamed._tile(tokens, width, 16384, halves, num_sms)
+        programs_per_sm = ceil_div(ceil_div(width, 16 * tile.strips), num_sms)
         rings = tile.options.num_warps * 128 * (16 * tile.weight_slots + 2 * tile.rows * tile.input_slots)
-        assert crowd * (rings + 1536) + 1536 <= 228 * 1024  # With the barriers, what is reserved, and a norm
-        assert crowd * tile.options.registers * 32 * (tile.options.num_warps + 4) <= 2**16
+        assert programs_per_sm * (rings + 1536) + 1536 <= 228 * 1024  # With the barriers, what is reserved, and a norm
+        assert programs_per_sm * tile.options.registers * 32 * (tile.options.num_warps + 4) <= 2**16
         assert halves * tile.strips <= 8
         assert 2 <= tile.in_flight <= tile.weight_slots  # With more, it would wait for a phase that is long over.
 
@@ -90,23 +98,23 @@ def test_nan_stays_in_its_row_or_column(kernel_device, launched):
     a.data[1, 200], b.data.view(torch.uint8)[48, 9] = torch.nan, 0x7F
     expected = torch.zeros(3, 176, dtype=torch.bool)
     expected[1], expected[:, 48] = True, True
-    assert torch.equal(fused.gemm(a, b, BF16, "fast").isnan().cpu(), expected)
+    assert torch.equal(cuda.gemm(a, b, BF16, "fast").isnan().cpu(), expected)
     assert launched == [STREAMED]
 
 
 def test_an_input_that_tma_cannot_read_takes_the_other_kernel(kernel_device, launched):
     a, b = operands(3, 32, 256, kernel_device)
     shifted = torch.cat((a.data[0, :1], a.data.flatten()))[1:].view(3, 256)
-    assert distance(fused.gemm(Matrix(shifted), b, BF16, "fast"), fused.gemm(a, b, BF16, "fast")) < 2**-8
-    assert launched == ["few_rows_kernel", STREAMED]
+    assert distance(cuda.gemm(Operand(shifted), b, BF16, "fast"), cuda.gemm(a, b, BF16, "fast")) < 2**-8
+    assert launched == ["gemm_small_m_kernel", STREAMED]
 
 
 def test_a_weight_that_the_last_kernel_may_have_written_is_not_read_early(kernel_device, launched):
     a, b = operands(3, 256, 256, kernel_device)
-    wide = twins.widen(b, BF16)
-    for weight in (Matrix(wide), twins.cast(wide, BF16, Want(make_cast("in hand", kernel_device))).rows):
-        fused.gemm(a, weight, BF16, "fast")
-    assert launched == ["few_rows_kernel"] * 2
+    wide = reference.widen(b, BF16)
+    for weight in (Operand(wide), reference.cast(wide, BF16, OutputSpec(make_cast("current", kernel_device))).rowwise):
+        cuda.gemm(a, weight, BF16, "fast")
+    assert launched == ["gemm_small_m_kernel"] * 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter shows when memory is read")
@@ -117,7 +125,7 @@ def test_nothing_but_the_weight_is_read_before_the_wait(kernel_device, launched,
     a, b = operands(3, 32, 256, kernel_device)
     bias, residual = torch.ones(32, dtype=BF16), torch.ones(3, 32, dtype=BF16)
     early = reads_before_waiting(monkeypatch)
-    fused.gemm(a, b, BF16, "fast", bias, None, residual)
+    cuda.gemm(a, b, BF16, "fast", bias, None, residual)
     assert launched == [STREAMED]
     assert early and all(0 <= address - b.data.data_ptr() < b.data.nbytes for address in early)
 
@@ -129,9 +137,9 @@ def test_a_stored_weight_writes_its_scales_after_its_bytes(source):
     written = []
 
     def note(operator, args, kwargs, *_):
-        written.extend(x.data_ptr() for x in _torch_internals.written_by(operator, args, kwargs))
+        written.extend(x.data_ptr() for x in torch_internals.written_by(operator, args, kwargs))
 
-    with _torch_internals.WatchOperators(note):
+    with torch_internals.WatchOperators(note):
         weight._write({"stored": other, "plain": torch.randn(32, 32), "fill": torch.ones(())}[source])
     assert written[-2:] == [weight.codes.data_ptr(), weight.inverse_scales.data_ptr()]
 
@@ -139,7 +147,7 @@ def test_a_stored_weight_writes_its_scales_after_its_bytes(source):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_weight_that_was_just_written_is_read_whole(device, monkeypatch):
-    if _device.chip(0).capability != 90:
+    if hardware.chip(0).capability != 90:
         pytest.skip("needs Hopper")
     launched = ragged.note_launches(monkeypatch)
     with ottava.quantized_model_init():

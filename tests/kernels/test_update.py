@@ -1,12 +1,12 @@
-"""The scale update against its twin, bit for bit."""
+"""The scale update against its reference, bit for bit."""
 
 import pytest
 import torch
 
-from ottava._ops import twins
-from ottava._records import Update
+from ottava._core.specs import ScaleUpdate
+from ottava._ops import reference
 
-fused = pytest.importorskip("ottava._ops.fused")
+cuda = pytest.importorskip("ottava._ops.cuda")
 
 
 @pytest.mark.parametrize("most_recent", [False, True])
@@ -15,8 +15,8 @@ def test_update(kernel_device, most_recent):
     history = states[1][1]
     history[0, 0], history[2, 1], history[2, 2], history[:, 3] = 0.0, torch.inf, torch.nan, 1e-37
     ours, twin = ([(s.to(kernel_device, copy=True), h.to(kernel_device, copy=True)) for s, h in states] for _ in "12")
-    before = fused.update_scales(ours, Update(224.0, most_recent))
-    assert torch.equal(twins.update_scales(twin, Update(224.0, most_recent)), before)
+    before = cuda.update_scales(ours, ScaleUpdate(224.0, most_recent))
+    assert torch.equal(reference.update_scales(twin, ScaleUpdate(224.0, most_recent)), before)
     assert torch.equal(before.cpu(), torch.cat([scale for scale, _ in states]))
     torch.testing.assert_close(ours, twin, rtol=0, atol=0, equal_nan=True)
     assert ours[1][0][0].item() == states[1][0][0].item()

@@ -5,13 +5,13 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from report.parts import batch, chain, converted, delayed, emulating, feed, linear, train
 from torch import nn
 
 import ottava
-from ottava import _device
-from ottava._records import Chip
+from harness.reports import batch, chain, converted, delayed, emulating, feed, linear, train
 from ottava._report import monitor, report
+from ottava._runtime import hardware
+from ottava._runtime.hardware import Chip
 from ottava._scaling.region import Settings
 from ottava._scaling.state import Latest
 from ottava.models import GPT, GPTConfig
@@ -121,7 +121,7 @@ def speed_advice(model, tokens, emulate=False):
             module._scaling.latest = Latest(
                 Settings(CURRENT, emulate=emulate), CURRENT, torch.device("cuda", 0), tokens
             )
-    with _device.imagining(Chip(90, 132)):
+    with hardware.simulating(Chip(90, 132)):
         return " ".join(report(model).advice)
 
 

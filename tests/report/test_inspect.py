@@ -3,20 +3,19 @@
 import json
 import math
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from report.parts import batch, converted, delayed, feed, linear, train, transformer
 from torch import nn
 from typer.testing import CliRunner
 
-from ottava._cli import app
+from harness import DATA
+from harness.reports import batch, converted, delayed, feed, linear, train, transformer
 from ottava._report import report
+from ottava._tools.cli import app
 from ottava.recipe import Format
 
-DATA = Path(__file__).parents[1] / "data"
 SAVERS = [torch.save, safetensors.torch.save_file]
 
 

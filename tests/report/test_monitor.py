@@ -9,14 +9,15 @@ from functools import partial
 
 import pytest
 import torch
-from modules.running import BF16, FP16, MODES, assert_equal, build, region
-from report.parts import batch, chain, converted, delayed, emulating, feed, linear, rows, train, transformer
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ottava
-from ottava import _device, _torch_internals
+from harness.modules import BF16, FP16, MODES, assert_equal, build, region
+from harness.reports import batch, chain, converted, delayed, emulating, feed, linear, rows, train, transformer
+from ottava._core import torch_internals
 from ottava._report import measure, monitor, report, tally
+from ottava._runtime import hardware
 from ottava.recipe import Float8BlockScaling, Float8CurrentScaling
 
 pytestmark = pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
@@ -48,12 +49,12 @@ def test_results_do_not_change_by_a_bit(mode, device):
 
 
 @pytest.mark.parametrize("mode", ["delayed", "block"])
-def test_the_kernels_give_the_same_results_and_the_counts_of_their_twins(mode, kernel_device):
+def test_the_kernels_give_the_same_results_and_the_counts_of_the_reference(mode, kernel_device):
     model, x = build("LayerNormMLP", 32, 32, kernel_device, BF16), batch(kernel_device, dtype=BF16)
     results, watched = run(model, x, mode, True)
     assert_equal(results, run(model, x, mode, False)[0])
-    twin = run(model, x, delayed(4) if mode == "delayed" else Float8BlockScaling(), True)[1]
-    for row, expected in zip(report(watched).rows, report(twin).rows, strict=True):
+    emulated = run(model, x, delayed(4) if mode == "delayed" else Float8BlockScaling(), True)[1]
+    for row, expected in zip(report(watched).rows, report(emulated).rows, strict=True):
         assert row.amax_history == pytest.approx(expected.amax_history, rel=0.1)
         assert (row.saturated, row.flushed) == pytest.approx((expected.saturated, expected.flushed), abs=0.01)
 
@@ -81,7 +82,7 @@ def test_a_gradient_that_is_made_by_columns_alone_is_counted(device):
 
 
 @pytest.mark.parametrize("mode", ["current", "block"])
-def test_a_scale_from_the_tensor_in_hand_saturates_nothing(mode, device):
+def test_a_scale_from_the_current_amax_saturates_nothing(mode, device):
     model = run(transformer(device, dtype=BF16), batch(device, dtype=BF16), mode, True)[1]
     assert {row.saturated for row in report(model).rows} == {0.0}
 
@@ -124,7 +125,7 @@ def test_the_host_reads_nothing_back_and_runs_nothing_extra_afterwards(device):
 
     def operators():
         names = []
-        with _torch_internals.WatchOperators(lambda operator, *_: names.append(operator.overloadpacket.__name__)):
+        with torch_internals.WatchOperators(lambda operator, *_: names.append(operator.overloadpacket.__name__)):
             train(model, x, Float8CurrentScaling())
         model.zero_grad()
         return names
@@ -254,7 +255,7 @@ def test_it_does_not_nest_ends_with_an_exception_and_keeps_no_model_alive(device
 
 def test_a_graph_that_is_being_captured_is_not_watched(device, monkeypatch):
     layer = linear(device)
-    monkeypatch.setattr(_device, "is_capturing", lambda device: True)
+    monkeypatch.setattr(hardware, "is_capturing", lambda device: True)
     with pytest.warns(ottava.FallbackWarning, match="monitor sees nothing"), monitor(layer):
         train(layer, batch(device), Float8CurrentScaling())
     assert report(layer).rows[0].saturated is None

@@ -3,18 +3,18 @@
 import math
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from modules.running import region
-from report.parts import batch, converted, delayed, feed, linear, rows, train, transformer
 from torch import nn
 
 import ottava
-from ottava import _device
-from ottava._records import Chip
+from harness import DOCS
+from harness.modules import region
+from harness.reports import batch, converted, delayed, feed, linear, rows, train, transformer
 from ottava._report import monitor, report
+from ottava._runtime import hardware
+from ottava._runtime.hardware import Chip
 from ottava._scaling.region import Settings
 from ottava._scaling.state import Latest
 from ottava.recipe import Float8BlockScaling, Float8CurrentScaling, Format
@@ -77,7 +77,7 @@ def test_a_fallback_gives_its_reason(capability, ran, precision, reason):
     pytest.importorskip("triton")
     layer = linear("cpu")
     layer._scaling.latest = Latest(Settings(Float8BlockScaling()), ran, torch.device("cuda", 0), 8)
-    with _device.imagining(Chip(capability, 100)):
+    with hardware.simulating(Chip(capability, 100)):
         row = report(layer).rows[0]
     assert row.precision == precision and "Float8BlockScaling was asked for" in row.why and reason in row.why
 
@@ -161,7 +161,7 @@ def test_the_plot_names_the_extra_that_it_needs(monkeypatch):
 
 
 def test_the_example_in_the_manual(device, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "diagnosis.md").read_text(encoding="utf-8")
+    page = (DOCS / "diagnosis.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert "Values were clipped in the input of 0" in capsys.readouterr().out
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from modules.running import build, region
 
 import ottava
+from harness.modules import build, region
 from ottava.recipe import DelayedScaling, Float8CurrentScaling
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from modules.reference import E4M3, E5M2
-from modules.running import RECIPES, assert_equal, build, gap, noise_like, region, scaling_state, step
 
 import ottava
+from harness.exact_modules import E4M3, E5M2
+from harness.modules import RECIPES, assert_equal, build, gap, noise_like, region, scaling_state, step
 from ottava.recipe import DelayedScaling, Float8CurrentScaling, Format
 
 PATTERN = torch.linspace(-1, 0.7, 64).view(4, 16)  # Its amax is 1.
@@ -134,7 +134,7 @@ def test_the_first_step_is_accurate_with_tiny_gradients():
     assert_accurate(feed(identity(), 1e4, 1e-12), (1e4, 1e-12))
 
 
-def test_a_slot_that_has_seen_only_zeros_still_scales_by_the_tensor_in_hand():
+def test_a_slot_that_has_seen_only_zeros_still_scales_by_the_current_amax():
     module = identity()
     for _ in range(2):
         assert not feed(module, 1.0, 0.0)[1].any()

@@ -4,9 +4,9 @@ import weakref
 
 import pytest
 import torch
-from modules.running import GEMM_MODULES, assert_equal, build, region, step
 
-from ottava._ops import twins
+from harness.modules import GEMM_MODULES, assert_equal, build, region, step
+from ottava._ops import reference
 
 FP8 = ("delayed", "current", "block")
 
@@ -80,14 +80,14 @@ def test_what_drops_the_kept_weights(event):
 
 
 def test_a_live_loss_does_not_hold_the_kept_weights(monkeypatch):
-    made, cast = [], twins.cast
+    made, cast = [], reference.cast
 
     def spy(*arguments):
         forms = cast(*arguments)
         made.extend(weakref.ref(matrix.data) for matrix in forms[:2] if matrix is not None)
         return forms
 
-    monkeypatch.setattr(twins, "cast", spy)
+    monkeypatch.setattr(reference, "cast", spy)
     module = build("Linear")
     with region("delayed"):
         loss = module(torch.randn(5, 64, requires_grad=True), is_first_microbatch=True).sum()

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 import torch
-from modules.running import assert_equal, build, step
 
 import ottava
-from ottava._ops import twins
+from harness.modules import assert_equal, build, step
+from ottava._ops import reference
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MMParams
 
 KINDS = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling)
@@ -85,12 +85,12 @@ def test_a_subclass_runs_as_its_base():
     ],
 )
 def test_accumulation_of_fprop_dgrad_and_wgrad(recipe, expected, monkeypatch):
-    by_shape, gemm = {}, twins.gemm
+    by_shape, gemm = {}, reference.gemm
 
     def spy(a, b, dtype, accumulate, *rest):
         by_shape[len(a.data), len(b.data)] = accumulate
         return gemm(a, b, dtype, accumulate, *rest)
 
-    monkeypatch.setattr(twins, "gemm", spy)
+    monkeypatch.setattr(reference, "gemm", spy)
     step(build("Linear"), torch.randn(5, 64), "current", recipe=recipe)
     assert (by_shape[5, 96], by_shape[5, 64], by_shape[96, 64]) == expected

@@ -8,10 +8,10 @@ from functools import partial
 
 import pytest
 import torch
-from modules.running import BF16, assert_equal, build, noise_like, region, scaling_state
 from torch.utils.checkpoint import checkpoint
 
-from ottava._scaling.region import Span
+from harness.modules import BF16, assert_equal, build, noise_like, region, scaling_state
+from ottava._scaling.region import OuterRegion
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 both_places = pytest.mark.parametrize("inside", [False, True], ids=["region outside", "region inside"])
@@ -204,7 +204,7 @@ def test_two_precisions_for_one_module_in_a_region_raise(reentrant):
 
 def test_the_record_of_calls_is_bounded_and_a_forgotten_one_raises():
     def spans():
-        return sum(type(thing) is Span for thing in gc.get_objects())
+        return sum(type(thing) is OuterRegion for thing in gc.get_objects())
 
     module, x = build("Linear", 16, 16), torch.randn(5, 16, requires_grad=True)
     gc.collect()

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from modules.running import RECIPES, assert_equal, build, region, scaling_state, step
 
 import ottava
+from harness.modules import RECIPES, assert_equal, build, region, scaling_state, step
 from ottava.recipe import DelayedScaling, Float8BlockScaling
 
 

@@ -6,9 +6,9 @@ import warnings
 
 import pytest
 import torch
-from modules.running import BF16, LLAMA, RECIPES, arguments, assert_equal, build, gap, region, step
 
 import ottava
+from harness.modules import BF16, LLAMA, RECIPES, arguments, assert_equal, build, gap, region, step
 from ottava.recipe import Float8BlockScaling
 
 KINDS = {"Linear": {}, "LayerNormMLP": {"activation": "swiglu"}, "TransformerLayer": LLAMA}
@@ -33,7 +33,7 @@ def linear(device="cpu", **options):
 def test_results_equal_those_of_rounding_on_each_call(kernel_device, kind, mode):
     stored, plain = pair(kind, kernel_device, recipe=RECIPES[mode][0])
     x = torch.randn(2, 24, 64, device=kernel_device).to(BF16)
-    for _ in range(3 if kind == "Linear" else 1):  # The third runs from a tape.
+    for _ in range(3 if kind == "Linear" else 1):  # The third runs from a recording.
         assert_equal(step(stored, x, mode), step(plain, x, mode))
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from modules.running import BF16, assert_equal, build, gap, noise_like, region, scaling_state, step
+
+from harness.modules import BF16, assert_equal, build, gap, noise_like, region, scaling_state, step
 
 CASES = [
     ("Linear", 64, {}),

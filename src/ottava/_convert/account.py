@@ -1,4 +1,4 @@
-"""What `convert` did, and why."""
+"""The account that `convert` returns: what it did, and why."""
 
 import re
 from collections import Counter
@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 @dataclass(repr=False)
 class Account:
-    """`converted` and `left` map a module's name to what became of it, or to why it was left as it was.
+    """What `convert` did to a model. It prints as a table.
 
-    `share` is the part of the model's matrix work that runs in FP8, from 0 to 1.
+    `converted` maps a module's name to what became of it, and `left` to why it was left as it was. `share` is the part
+    of the model's matrix work that runs in FP8, from 0 to 1.
     """
 
     precision: str
@@ -31,7 +32,7 @@ class Account:
 
 
 def table(entries: dict[str, str]) -> list[str]:
-    """One row for all the modules that differ only in the number of their layer."""
+    """Returns the lines of a table, with one row for all the modules that differ only in their layer's number."""
     starred = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1) for name in entries}
     counts = Counter((starred[name], text) for name, text in entries.items())
     rows: dict[tuple[str, str], None] = {}

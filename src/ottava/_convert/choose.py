@@ -1,4 +1,4 @@
-"""Which of a model's modules to convert."""
+"""Chooses which of a model's modules to convert."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import SupportsFloat
 from torch import nn
 
 from ottava._convert import recognize
-from ottava._records import ALIGNMENT
+from ottava._core.sizes import ALIGNMENT
 
 _HEAD_NAMES = "head", "classifier", "score"
 _ADAPTER = "lora_*"
@@ -27,17 +27,19 @@ def as_list(name: str, patterns: Patterns) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A pattern covers whole parts of a name, anywhere in it. So it also covers all that is inside a module."""
+    """Returns whether the pattern covers whole parts of the name, anywhere in it. So a module includes its children."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A layer's parent and its own name. An adapter's wrapper stands for its `base_layer`."""
+    """Returns the name of a layer's parent and its own. An adapter's wrapper stands for its `base_layer`."""
     parent, _, own = name.removesuffix(".base_layer").rpartition(".")
     return parent, own
 
 
 class Choice:
+    """The modules of one model that the arguments of `convert` select."""
+
     def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns, min_features: int) -> None:
         if not isinstance(min_features, SupportsFloat):
             raise TypeError(f"min_features must be a number, not {min_features!r}")
@@ -49,12 +51,13 @@ class Choice:
         self._heads = _heads(model)
 
     def unmatched(self) -> list[str]:
+        """Returns the patterns that match no module."""
         names = [name for names in self._names.values() for name in names]
         patterns = (self._include or []) + self._exclude
         return [pattern for pattern in patterns if not any(matches(name, pattern) for name in names)]
 
     def objection(self, module: nn.Module) -> str | None:
-        """Why a linear layer, norm or MLP is to be left as it is. None means that it is to be converted."""
+        """Returns why a linear layer, norm or MLP is to be left as it is, or None if it is to be converted."""
         names = self._names[module]
         for pattern in self._exclude:
             if any(matches(name, pattern) for name in names):
@@ -77,7 +80,7 @@ class Choice:
 
 
 def _heads(model: nn.Module) -> set[nn.Module]:
-    """Those that a model names as its head, those tied to an embedding, and a last layer that is in no block."""
+    """Returns the output heads: those that a model names, those tied to an embedding, and a last layer in no block."""
     heads: set[nn.Module] = set()
     for owner in model.modules():
         if callable(getter := getattr(type(owner), "get_output_embeddings", None)) and (head := getter(owner)):

@@ -10,26 +10,32 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, fx, nn
 
-from ottava import _autograd, _device, _torch_internals
-from ottava._autograd import feedforward, projection
-from ottava._autograd.padding import suits_fp8
-from ottava._autograd.running import Call
-from ottava._fp8_weight import Fp8Weight
-from ottava._nn import checks, operators
-from ottava._nn.compiled import Compilable, one_operator
+from ottava._blocks import linear, mlp
+from ottava._blocks.function import BlockCall
+from ottava._blocks.gemm import Affine
+from ottava._blocks.norm import normalize
+from ottava._blocks.padding import suits_fp8
+from ottava._compile import operators
+from ottava._compile.trace import Compilable, one_operator
+from ottava._core import torch_internals
+from ottava._core.fallback import warn_once
+from ottava._core.specs import Activation, Norm
+from ottava._nn import checks, fusion
+from ottava._nn.fusion import Child, Feature, LayerParts, in_use
 from ottava._nn.scaled import Scaled
 from ottava._ops import admission
-from ottava._records import Activation, Norm
 from ottava._scaling.plan import Plan, SharedInput
 from ottava._scaling.region import Settings, autocast, current_region
 from ottava._scaling.state import ModuleScaling
+from ottava._weights.weight import is_stored
 from ottava.recipe import DelayedScaling
 
+MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Converted(Compilable):
-    """The class keeps its name, because other libraries go by it."""
+    """The base of all converted modules. A converted class keeps its name, because other libraries go by it."""
 
     _mixin: type["Converted"]
     _original: type[nn.Module]
@@ -38,7 +44,7 @@ class Converted(Compilable):
         return f"Ottava{type(self).__name__}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self._mixin, self._original), self.__getstate__()
+        return _blank, (self._mixin, self._original), {k: v for k, v in self.__getstate__().items() if k != "_fusion"}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(prefix + "_extra_state", None)  # From a model that was trained with Transformer Engine's layers.
@@ -73,17 +79,19 @@ def _blank(mixin: type, original: type) -> Converted:
 
 
 def original_class(module: nn.Module) -> Any:
+    """Returns the class that a module had before it was converted."""
     return module._original if isinstance(module, Converted) else type(module)
 
 
 def become(module: Any, mixin: type, **attributes: Any) -> None:
+    """Gives a module `mixin` as a base class, and these attributes."""
     module.__class__ = _subclass(mixin, original_class(module))
     module.__dict__.update(attributes)
     module._handle = operators.handle_for(module)
 
 
 def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
-    """The attributes of a module that runs with these `settings` when it is outside every region."""
+    """Returns the attributes of a module that runs with these `settings` when it is outside every region."""
     if isinstance(settings.recipe, DelayedScaling):  # The end of a region is what updates its scales.
         memory: Any = "lean" if settings.lean else "default"
         local = copy.copy(settings.recipe)
@@ -95,7 +103,7 @@ def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
 
 def _beyond_kernels(x: object) -> str:
     """Returns what keeps Ottava's kernels from running on this input, or an empty string if nothing does."""
-    if _torch_internals.is_traced() or isinstance(x, fx.Proxy):
+    if torch_internals.is_traced() or isinstance(x, fx.Proxy):
         return "torch.func, forward-mode AD, tracing and export cannot see inside Ottava's kernels"
     if not isinstance(x, Tensor):
         return ""
@@ -108,7 +116,7 @@ def _beyond_kernels(x: object) -> str:
     return ""
 
 
-@_torch_internals.not_traced
+@torch_internals.not_traced
 def _report_fallback(fp8_by_default: bool, reason: str) -> None:
     """Warns that a call leaves FP8, if it was to run in FP8. An export, which outlives the warning, is refused."""
     region = current_region()
@@ -119,7 +127,7 @@ def _report_fallback(fp8_by_default: bool, reason: str) -> None:
             "A converted model cannot be exported in FP8, because the graph would need Ottava to run. To export it in "
             "high precision, call torch.export.export inside ottava.autocast(enabled=False)"
         )
-    _device.warn_once(f"A converted layer runs its own forward, and not in FP8, because {reason}.")
+    warn_once(f"A converted layer runs its own forward, and not in FP8, because {reason}.")
 
 
 def _or_own_forward(forward: _F) -> _F:
@@ -145,7 +153,7 @@ class _WithGemms(Converted, Scaled):
     def _region(self) -> AbstractContextManager[None]:
         if self._own_region is None or current_region() is not None or self._scaling.recomputes_a_region():
             return super()._region()
-        if operators.is_running() and _torch_internals.running_node_number() is not None:
+        if operators.is_running() and torch_internals.running_node_number() is not None:
             raise RuntimeError(
                 "A compiled model that was converted with DelayedScaling cannot find its scales when it is recomputed. "
                 "Call it inside ottava.autocast(recipe=...), or convert it with the default recipe"
@@ -159,12 +167,12 @@ class _WithGemms(Converted, Scaled):
 
     def _leave_fp8(self, reason: str) -> None:
         """Warns that this call runs in high precision, if it would otherwise have run in FP8."""
-        if self._stores_fp8 and _torch_internals.graph_is_recorded():
+        if self._stores_fp8 and torch_internals.graph_is_recorded():
             raise NotImplementedError(
                 "A model with weights that are stored in FP8 cannot be traced or exported, because the graph would "
                 "need Ottava to run. Load its state dict into a model that was not converted, and use that one"
             )
-        _report_fallback(self._own_region is not None or self._scaling._default.recipe is not None, reason)
+        _report_fallback(self._own_region is not None or self._scaling.default.recipe is not None, reason)
 
     def _forget_scales(self) -> None:
         self._scaling.forget()
@@ -173,6 +181,8 @@ class _WithGemms(Converted, Scaled):
 
 
 class ConvertedLinear(_WithGemms):
+    """An `nn.Linear` or a Hugging Face `Conv1D` that runs as the linear block."""
+
     weight: Tensor
     bias: Tensor | None
     _transposed: bool  # Whether the weight is `[in, out]`.
@@ -181,28 +191,32 @@ class ConvertedLinear(_WithGemms):
     @_or_own_forward
     @one_operator
     def forward(self, input: Tensor) -> Tensor:
-        (x, weight, bias), shared = self._checked(input), self._shared
+        shared = self._shared
         with self._region():
-            plan = self._plan(x, weight)
-            if shared is None or not shared.is_open or plan.gemms[0].input is None:
-                return _project(plan, x, weight, bias)
+            plan, inputs = self._block_inputs(input)
+            if shared is None or not shared.is_open or not plan.is_quantized:
+                return linear.linear(plan, inputs, twice=True)
             shared.begin(input)
-            y = _project(plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), x, weight, bias)
+            y = linear.linear(plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), inputs, twice=True)
             shared.end()
             if shared.reused:
                 self._scaling.leave_unused("input")
             return y
 
-    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
+    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
         if self._transposed or not suits_fp8(*self.weight.shape):
             return None
-        x, weight, bias = self._checked(arguments["input"])
-        return projection.call(self._plan(x, weight), x, None, [weight], bias)
+        return linear.call(*self._block_inputs(arguments["input"]))
 
-    def _checked(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _block_inputs(self, x: Tensor) -> tuple[Plan, linear.Inputs]:
+        """Returns the plan of a call and the inputs of its block, once those are known to fit each other."""
         weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
         checks.shaped("bias", bias, len(weight))
-        return checks.block_input(self, x, weight.shape[1], weight, bias), weight, bias
+        x = checks.block_input(self, x, weight.shape[1], weight, bias)
+        plan = self._plan(x, weight)
+        return plan, linear.Inputs(
+            x, None, Affine(self._weight(plan.gemms[0], [weight]), () if bias is None else (bias,))
+        )
 
     def _reads_only_parameters(self) -> bool:
         return "weight" in self._parameters and "bias" in self._parameters
@@ -211,12 +225,8 @@ class ConvertedLinear(_WithGemms):
         return [(*x.shape[:-1], self.weight.shape[1 if self._transposed else 0])]
 
 
-def _project(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _autograd.project(plan, x, None, [weight], bias, twice=True)
-
-
 class ConvertedMLP(_WithGemms):
-    """`down_proj(act_fn(gate_proj(x)) * up_proj(x))`"""
+    """A module that computes `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and runs as the MLP block."""
 
     gate_proj: Any
     up_proj: Any
@@ -228,48 +238,52 @@ class ConvertedMLP(_WithGemms):
     @_or_own_forward
     @one_operator
     def forward(self, x: Tensor) -> Tensor:
-        if not self._is_fusable():
-            _device.warn_once(
-                "A converted MLP calls its layers one by one, which is slower than fused, because one of them has "
-                "an adapter or a hook, or has been changed."
+        if (decision := fusion.note(self, fusion.choose(self._parts()))).path == fusion.Path.MODULES:
+            warn_once(
+                f"A converted MLP calls its layers one by one, which is slower than fused, because {decision.reason}."
             )
             return self._original.forward(self, x)
         with self._region():
-            return self._fused(functools.partial(_autograd.mlp, twice=True), x)
+            return mlp.mlp(*self._block_inputs(x), twice=True)
 
-    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
-        if self._is_fusable() and self.gate_proj.bias is None and suits_fp8(*self.down_proj.weight.shape):
-            return self._fused(feedforward.call, arguments["x"])
-        return None
+    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
+        if fusion.note(self, fusion.choose(self._parts())).path == fusion.Path.MODULES:
+            return None
+        return mlp.call(*self._block_inputs(arguments["x"])) if suits_fp8(*self.down_proj.weight.shape) else None
 
-    def _fused(self, block: Callable[..., Any], x: Tensor) -> Any:
+    def _block_inputs(self, x: Tensor) -> tuple[Plan, mlp.Inputs]:
+        """Returns the plan of a call and the inputs of its block, once those are known to fit each other."""
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         ffn, hidden = gate.weight.shape
-        bias = None if gate.bias is None else torch.cat((gate.bias, up.bias))
+        bias1, bias2 = () if gate.bias is None else (gate.bias, up.bias), () if down.bias is None else (down.bias,)
         checks.shaped("up_proj.weight", up.weight, ffn, hidden)
-        checks.shaped("gate_proj.bias and up_proj.bias together", bias, 2 * ffn)
+        checks.stacked("gate_proj.bias and up_proj.bias together", bias1, 2 * ffn)
         checks.shaped("down_proj.weight", down.weight, hidden, ffn)
-        checks.shaped("down_proj.bias", down.bias, hidden)
-        x = checks.block_input(self, x, hidden, gate.weight, up.weight, bias, down.weight, down.bias)
-        fc1, fc2 = (gate.weight, bias), (down.weight, down.bias)
-        return block(self._plan(x, gate.weight), x, None, fc1, self._activation, fc2, rest=[up.weight])
-
-    def _is_fusable(self) -> bool:
-        gate, up, act = self.gate_proj, self.up_proj, self.act_fn
-        return (
-            all(
-                isinstance(layer, ConvertedLinear)
-                and checks.can_bypass(layer, type(layer))
-                and type(layer.weight) is not Fp8Weight
-                for layer in (gate, up, self.down_proj)
-            )
-            and type(act) is self._act_kind
-            and not (isinstance(act, nn.Module) and _torch_internals.has_hooks(act))
-            and (gate.weight.dtype, gate.bias is None) == (up.weight.dtype, up.bias is None)
+        checks.stacked("down_proj.bias", bias2, hidden)
+        x = checks.block_input(self, x, hidden, gate.weight, up.weight, *bias1, down.weight, *bias2)
+        plan = self._plan(x, gate.weight)
+        fc1 = Affine(self._weight(plan.gemms[0], [gate.weight, up.weight]), bias1)
+        return plan, mlp.Inputs(
+            x, None, fc1, self._activation, Affine(self._weight(plan.gemms[1], [down.weight]), bias2)
         )
+
+    def _parts(self) -> LayerParts:
+        """Returns what limits the fusion of this MLP."""
+        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
+        children = [Child(name, layer, ConvertedLinear) for name, layer in zip(MLP_LAYERS, layers, strict=True)]
+        children.append(Child("act_fn", self.act_fn, self._act_kind))
+        if not all(isinstance(layer, ConvertedLinear) for layer in layers):
+            return LayerParts(children)
+        features = {
+            Feature.UNLIKE_PARTS: (gate.weight.dtype, gate.bias is None) != (up.weight.dtype, up.bias is None),
+            Feature.STORED_PARTS: is_stored(gate.weight) or is_stored(up.weight) or is_stored(down.weight),
+        }
+        return LayerParts(children, in_use(features))
 
 
 class ConvertedNorm(Converted):
+    """A LayerNorm or an RMSNorm that runs as the norm block."""
+
     weight: Tensor
     _eps_name: str
     _centered: bool
@@ -283,4 +297,4 @@ class ConvertedNorm(Converted):
         checks.shaped("bias", bias, len(weight))
         checks.fits(self, x, len(weight), weight, bias)
         eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
-        return _autograd.normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma), twice=True)
+        return normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma), twice=True)

@@ -1,4 +1,4 @@
-"""Let neighbouring layers, such as the query, key and value projections, quantize their common input once.
+"""Lets neighbouring layers, such as the query, key and value projections, quantize their common input once.
 
 A write through `.data` or by a custom kernel leaves no trace on a tensor. So the layers share a cast only within one
 call of their parent, and only if the parent's code does nothing between their calls but reshape and normalize.
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ottava import _torch_internals
 from ottava._convert.modules import original_class
+from ottava._core import torch_internals
 from ottava._scaling.plan import SharedInput
 
 # The attributes and globals that the code between the calls may name: to reshape, to normalize, to read a size, and to
@@ -58,7 +58,7 @@ class _Scope:
     def enter(self, parent: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or "forward" in vars(parent):
             return
-        if not _torch_internals.has_hooks(*_torch_internals.descendants(parent)):
+        if not torch_internals.has_hooks(*torch_internals.descendants(parent)):
             self.shared.open()
 
     def leave(self, parent: nn.Module, args: Any, result: Any) -> None:

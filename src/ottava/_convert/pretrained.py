@@ -13,15 +13,18 @@ from torch import nn
 
 from ottava._convert import readers, recognize
 from ottava._convert.account import table
-from ottava._fp8_weight import Fp8Weight, scales_shape
-from ottava._nn.stored import SCALES, saved_weight, stored_weights
-from ottava._saved_names import is_pretrained_model, published_layout, with_own_keys
+from ottava._io.pretrained_keys import is_pretrained_model, published_layout, with_own_keys
+from ottava._weights.fp8_weight import Fp8Weight
+from ottava._weights.stored import SAVED_IN_BLOCKS, SCALES, saved_weight, stored_weights
 
 State = dict[str, Any]
 
 
 def mend_saving(root: nn.Module) -> None:
-    """A model that has `root` as a part is out of reach, so what looks like a part gets a warning."""
+    """Makes `save_pretrained` of each Hugging Face model in `root` write FP8 weights in a form that loads.
+
+    A model that has `root` as a part is out of reach, so what looks like a part gets a warning.
+    """
     modules: list[Any] = list(root.modules())
     models = [module for module in modules if is_pretrained_model(module)]
     for model in models:
@@ -104,7 +107,7 @@ def _put_back(model: nn.Module, state: State, weights: dict[str, Fp8Weight], pub
     widened: dict[int, Any] = {}
     for key, weight in weights.items():
         if key not in reasons:
-            state[key + SCALES] = weight.inverse_scales.expand(scales_shape(weight.shape, 2)).contiguous()
+            state[key + SCALES] = weight.inverse_scales.expand(SAVED_IN_BLOCKS.scale_shape(*weight.shape)).contiguous()
             continue
         if (address := weight.codes.data_ptr()) not in widened:  # Tied weights stay tied.
             widened[address] = weight.dequantize().contiguous().cpu()
@@ -152,13 +155,16 @@ def _reasons_to_widen(
 
 
 def _can_be_told_apart(model: nn.Module, state: State) -> bool:
-    """Whether a reader can see which layout it has. A weight that is permuted under its own key would hide that."""
+    """Returns whether a reader can see which layout it has.
+
+    A weight that is permuted under its own key would hide that.
+    """
     layout = published_layout(model, state).items()
     return not any(source != key and key in state and state[key].shape == shape for key, (source, shape) in layout)
 
 
 def _was_dequantized(model: nn.Module) -> bool:
-    """Some releases of transformers remember that they widened FP8 files, and would round the weights as they save."""
+    """Returns whether transformers remembers that it widened FP8 files. Some releases would then round as they save."""
     rules = getattr(model, "_weight_conversions", None) or ()
     return any(type(step).__name__ == "Fp8Dequantize" for rule in rules for step in getattr(rule, "operations", ()))
 

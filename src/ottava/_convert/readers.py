@@ -12,8 +12,9 @@ from typing import Any
 from torch import nn
 
 from ottava._convert.modules import original_class
-from ottava._fp8_weight import Fp8Weight
-from ottava._records import BLOCK, ceil_div
+from ottava._core.formats import BLOCK
+from ottava._core.sizes import ceil_div
+from ottava._weights.fp8_weight import Fp8Weight
 
 # vLLM runs the neighbours of each set as one GEMM.
 _JOINED = (
@@ -36,7 +37,7 @@ def objection(model: Any, name: str, layer: nn.Module, weight: Fp8Weight) -> str
         return "transformers keeps this layer in high precision"
     rows, columns = weight.shape
     # Without an FP8 GPU, transformers takes the blocks to divide the weight evenly.
-    ragged_rows = rows % BLOCK and rows > BLOCK and (weight.cast.block or rows % ceil_div(rows, BLOCK))
+    ragged_rows = rows % BLOCK and rows > BLOCK and (weight.format.block or rows % ceil_div(rows, BLOCK))
     if columns % BLOCK or ragged_rows:
         return f"a side is not a multiple of {BLOCK}"
     return None

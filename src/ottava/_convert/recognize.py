@@ -1,4 +1,4 @@
-"""Tell what a module computes.
+"""Tells what a module computes.
 
 Each model in a library such as Hugging Face's has norm and MLP classes of its own, which look alike and sometimes
 differ. So a name only suggests a candidate. Its code is then run on small stand-in weights, and must give our result.
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from ottava._convert.modules import original_class
+from ottava._convert.modules import MLP_LAYERS, original_class
+from ottava._core.operands import OutputSpec
+from ottava._core.specs import Activation, Norm
 from ottava._nn.mlp import ACTIVATIONS
-from ottava._ops import twins
-from ottava._ops.twins import activations
-from ottava._records import Activation, Norm, Want
+from ottava._ops import reference
+from ottava._ops.reference import activations
 
-MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
 _GATES = [ACTIVATIONS[name] for name in ("swiglu", "geglu", "qgeglu", "reglu", "sreglu")]
 _EPS_NAMES = ("eps", "variance_epsilon")
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """Hugging Face's linear layer with a weight `[in, out]`."""
+    """Returns whether this is Hugging Face's linear layer with a weight `[in, out]`."""
     kind = original_class(module)
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
@@ -35,7 +35,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_partitioned(parameter: Tensor) -> bool:
-    """Whether DeepSpeed's ZeRO-3 holds this parameter, which is then empty outside its own module's call."""
+    """Returns whether DeepSpeed's ZeRO-3 holds this parameter, which is then empty outside its own module's call."""
     return hasattr(parameter, "ds_shape")
 
 
@@ -45,7 +45,7 @@ def shape_of(parameter: Tensor) -> tuple[int, ...]:
 
 
 def features(layer: Any) -> tuple[int, int]:
-    """Those that go in, and those that come out."""
+    """Returns a linear layer's input features and output features."""
     height, width = shape_of(layer.weight)
     return (height, width) if is_conv1d(layer) else (width, height)
 
@@ -59,7 +59,7 @@ def is_mlp(module: nn.Module) -> bool:
 
 
 def obstacle(module: nn.Module) -> str | None:
-    """Why this linear layer, norm or MLP cannot be taken over, if it cannot."""
+    """Returns why this linear layer, norm or MLP cannot be taken over, or None if it can."""
     if "forward" in module.__dict__:
         return "its forward has been replaced"
     if parametrize.is_parametrized(module):
@@ -87,6 +87,7 @@ class NormKind(NamedTuple):
 
 
 def norm_kind(module: nn.Module) -> NormKind | None:
+    """Returns which norm a module computes, or None if it is none of ours."""
     weight: Any = module.weight
     shape = shape_of(weight)
     eps_name = next((name for name in _EPS_NAMES if hasattr(module, name)), None)
@@ -102,19 +103,20 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     result = _run(module, x, _parameters=parameters)
     for kind in (NormKind(eps_name, centered, shifted) for centered in (False, True) for shifted in (False, True)):
         gain: Any = parameters["weight"]
-        rows: Any = twins.normalize(x, Norm(gain, parameters.get("bias"), eps, *kind[1:]), Want())[0].rows
+        rows: Any = reference.normalize(x, Norm(gain, parameters.get("bias"), eps, *kind[1:]), OutputSpec())[0].rowwise
         if _agree(result, rows.data):
             return kind
     return None
 
 
 def has_mlp_layout(module: nn.Module) -> bool:
-    """Whether its weights have the shapes that the fused block takes."""
+    """Returns whether its weights have the shapes that the fused block takes."""
     gate, up, down = layers = [module.get_submodule(name) for name in MLP_LAYERS]
     return not any(map(is_conv1d, layers)) and features(gate) == features(up) == features(down)[::-1]
 
 
 def mlp_activation(module: nn.Module) -> Activation | None:
+    """Returns the activation of a gated MLP, or None if the module computes something else."""
     act = module.act_fn
     if module._parameters or module._buffers or (isinstance(act, nn.Module) and list(act.parameters())):
         return None
@@ -132,9 +134,10 @@ def _drawer() -> Callable[..., Tensor]:
 
 
 def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
-    """The original forward of a stand-in, in training mode, on the rows of `x`.
+    """Returns what the original forward of a stand-in gives, in training mode, for the rows of `x`.
 
-    None if it takes other arguments, cannot run so, or treats inputs of some rank in another way, as images often are.
+    The result is None if it takes other arguments, cannot run so, or treats inputs of some rank in another way, as
+    images often are.
     """
     kind = original_class(module)
     if len(inspect.signature(kind.forward).parameters) != 2:
@@ -157,5 +160,5 @@ def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
 
 
 def _agree(result: Tensor | None, expected: Tensor) -> bool:
-    """Row by row, and closely enough to tell GELU from its tanh form."""
+    """Returns whether each row agrees, closely enough to tell GELU from its tanh form."""
     return result is not None and bool(((result - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1)).all())

@@ -1,4 +1,4 @@
-"""Go through a model and convert its modules."""
+"""Goes through a model and converts its modules."""
 
 import copy
 import warnings
@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ottava import _torch_internals
 from ottava._convert import recognize
 from ottava._convert.account import Account
 from ottava._convert.choose import Choice, Patterns, split_name
 from ottava._convert.modules import (
+    MLP_LAYERS,
     Converted,
     ConvertedLinear,
     ConvertedMLP,
@@ -24,12 +24,13 @@ from ottava._convert.neighbours import can_share, share_input
 from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
 from ottava._convert.work import fp8_share, other_work
-from ottava._fp8_weight import Fp8Weight, replace_contents
-from ottava._nn.base import Module
-from ottava._records import Cast
+from ottava._core import torch_internals
+from ottava._core.formats import Cast
+from ottava._nn.module import Composite, Module
+from ottava._scaling.model_init import stored_cast
 from ottava._scaling.plan import SharedInput
 from ottava._scaling.region import Settings, checked_recipe, is_lean
-from ottava._scaling.storage import stored_cast
+from ottava._weights.fp8_weight import Fp8Weight, replace_contents
 from ottava.recipe import Float8CurrentScaling, Recipe
 
 # Neighbours with these names are likely to be called on one tensor. Each call checks whether they are.
@@ -52,7 +53,7 @@ def convert(
     min_features: int = 512,
     fp8_weights: bool = False,
 ) -> Account:
-    """Make a model's linear layers run in FP8 and fuse its norms and gated MLPs, in place. Print the result to see how.
+    """Makes a model's linear layers run in FP8 and fuses its norms and MLPs, in place. Print the result to see how.
 
     `recipe`, `enabled`, `memory` and `emulate` are those of `autocast`, and hold wherever no `autocast` is entered.
     The default recipe is `Float8CurrentScaling`, which has no state. `include` and `exclude` are shell patterns for
@@ -70,7 +71,7 @@ def convert(
 
     layers, mlps, norms = {}, {}, {}
     for name, module in model.named_modules():
-        if isinstance(module, Module):
+        if isinstance(module, Module) and not isinstance(module, Composite):
             account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
         elif not (recognize.is_linear(module) or recognize.is_norm(module) or recognize.is_mlp(module)):
             if reason := other_work(module):
@@ -126,7 +127,7 @@ def _check_storable(layers: dict[str, Any]) -> None:
 
 def _is_sharded(layer: Any) -> bool:
     is_dtensor = hasattr(layer.weight, "device_mesh")
-    return is_dtensor or recognize.is_partitioned(layer.weight) or _torch_internals.is_fully_sharded(layer)
+    return is_dtensor or recognize.is_partitioned(layer.weight) or torch_internals.is_fully_sharded(layer)
 
 
 def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
@@ -174,13 +175,13 @@ def _convert_layers(
 
 
 def _input_of(name: str, layer: nn.Module) -> tuple[str, int, int] | None:
-    """Equal for layers that may share an input. An adapter's wrapper passes its own on to its `base_layer`."""
+    """Returns a key that is equal for layers which may share an input."""
     parent, own = split_name(name)
     return next(((parent, i, features(layer)[0]) for i, names in enumerate(_SAME_INPUT) if own in names), None)
 
 
 def _layers_of(mlp: str) -> list[str]:
-    return [f"{mlp}.{child}".lstrip(".") for child in recognize.MLP_LAYERS]
+    return [f"{mlp}.{child}".lstrip(".") for child in MLP_LAYERS]
 
 
 def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -> None:
@@ -197,7 +198,7 @@ def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -
         account.left[name] = "not fused: it does not compute a gated MLP that Ottava has"
     else:
         become(module, ConvertedMLP, _activation=activation, _act_kind=type(module.act_fn), **scaling(2, settings))
-        for child in recognize.MLP_LAYERS:
+        for child in MLP_LAYERS:
             getattr(module, child)._fused_scaling = module._scaling
         account.converted[name] = "fused gated MLP in FP8"
         account.converted.update(dict.fromkeys(children, "FP8, as part of its MLP"))

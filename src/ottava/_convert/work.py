@@ -1,4 +1,4 @@
-"""Count a model's matrix work: the multiply-adds by its weights for one token."""
+"""Counts a model's matrix work: the multiply-adds by its weights for one token."""
 
 import math
 import re

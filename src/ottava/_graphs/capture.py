@@ -1,4 +1,4 @@
-"""Warm a callable up and capture it, leaving no trace in its state."""
+"""Warms a callable up and captures it, leaving no trace in its state."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava import _device, _torch_internals
-from ottava._nn.base import GemmModule
+from ottava._core import torch_internals
+from ottava._nn.gemm_module import GemmModule
 from ottava._nn.scaled import Scaled
-from ottava._scaling.scales import Due, Scales
+from ottava._runtime import hardware
+from ottava._scaling.scales import PendingUpdate, Scales
 from ottava._scaling.state import ModuleScaling
 from ottava.recipe import DelayedScaling
 
@@ -32,7 +33,7 @@ def scales_in(function: Callable[..., Any]) -> list[Scales]:
 
 
 def accumulating_weights(modules: list[nn.Module]) -> list[Any]:
-    """Those whose gradient goes into their `main_grad`."""
+    """Returns the weights whose gradient goes into their `main_grad`."""
     owners = (m for m in modules if isinstance(m, GemmModule) and m.fuse_wgrad_accumulation)
     weights = (p for owner in owners for p in owner.parameters(recurse=False) if p.ndim == 2 and p.requires_grad)
     return [weight for weight in weights if isinstance(getattr(weight, "main_grad", None), Tensor)]
@@ -44,13 +45,12 @@ def _copy(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
-    """Put back the scales, the buffers, each `main_grad` and the random generator, in place."""
+    """Puts back the scales, the buffers, each `main_grad` and the random generator, in place."""
     buffers = [(b, b.clone()) for f in functions if isinstance(f, nn.Module) for b in f.buffers()]
     weights = [weight for function in functions for weight in accumulating_weights(modules_of(function))]
     buffers += [(weight.main_grad, _copy(weight.main_grad)) for weight in weights]
     marks = [(w, w.grad_added_to_main_grad) for w in weights if hasattr(w, "grad_added_to_main_grad")]
-    before = {s: (_copy(s.scale), _copy(s.amax_history)) for f in functions for s in scales_in(f)}
-    flags = {scales: (scales.stale, scales.calibrated, scales.fixed) for scales in before}
+    snapshots = {scales: scales.snapshot() for function in functions for scales in scales_in(function)}
     try:
         with torch.random.fork_rng([torch.cuda.current_device()]):
             yield
@@ -61,17 +61,12 @@ def restoring(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
         for weight, mark in marks:
             weight.grad_added_to_main_grad = mark
         for scales in (scales for function in functions for scales in scales_in(function)):
-            kept = Scales(len(scales.scale), scales.length, torch.device("cpu"))
-            if scales in before:  # The recipe may have changed the history's length, and the graph holds the new one.
-                kept.load(*before[scales])
-                kept.fit(scales.length, kept.device)
-            scales.load(kept.scale, kept.amax_history)
-            scales.stale, scales.calibrated, scales.fixed = flags.get(scales, (False, False, False))
+            snapshots.get(scales, scales.reset)()
 
 
 @contextmanager
 def _keeping_no_weights(scalings: Sequence[ModuleScaling]) -> Iterator[None]:
-    """A graph must not read the FP8 weights that `is_first_microbatch` kept, nor leave its own there."""
+    """Keeps a graph from reading the FP8 weights that `is_first_microbatch` kept, and from leaving its own there."""
     for scaling in scalings:
         scaling.clear_caches()
     try:
@@ -101,7 +96,7 @@ class Capture:
         self.function, self.forward, self._region = function, forward, region
         # Autograd gets no gradient for a weight that accumulates.
         self._allow_unused = allow_unused or bool(accumulating_weights(modules_of(function)))
-        leaves, self.input_structure = _torch_internals.flatten((tuple(args), dict(sorted(kwargs.items()))))
+        leaves, self.input_structure = torch_internals.flatten((tuple(args), dict(sorted(kwargs.items()))))
         _require_on_gpu(leaves)
         self.leaves = [
             x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in leaves
@@ -111,54 +106,56 @@ class Capture:
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
 
     def warm_up(self) -> None:
-        """Random gradients give every scale a history, so that the capture takes the one-pass kernels."""
+        """Runs the callable with random gradients, so that every scale has a history and capture takes one-pass
+        kernels.
+        """
         self._run_forward()
         self._run_backward([torch.randn_like(y) if y.requires_grad else None for y in self.outputs], False)
 
     def capture_forward(self, pool: Any, stream: torch.cuda.Stream) -> None:
         self.delayed_slots = list(self._warm_slots())
-        with _device.capture(self.forward_graph, stream, pool):
+        with hardware.capture(self.forward_graph, stream, pool):
             self._run_forward()
         called = dict(self.calls)
         # Training ends a calibration, so those that have outlasted the warm-up run under `no_grad`.
-        self.calibrated = {scaling for scaling in called if any(scales.fixed for scales in scaling.both_scales())}
+        self.calibrated = {scaling for scaling in called if any(scales.is_fixed for scales in scaling.both_scales())}
         modules = (module for module in modules_of(self.function) if isinstance(module, Scaled))
         self.accumulating = accumulating_weights([module for module in modules if module._scaling in called])
 
     def capture_backward(self, pool: Any, stream: torch.cuda.Stream, retain: bool) -> None:
         self.output_grads = [torch.empty_like(y) if y.requires_grad else None for y in self.outputs]
         if any(y.requires_grad for y in self.outputs):
-            with _device.capture(self.backward_graph, stream, pool):
+            with hardware.capture(self.backward_graph, stream, pool):
                 self.grads = self._run_backward(self.output_grads, retain)
 
     def release(self) -> None:
-        """Free the graphs, and the tensors that they read and write."""
+        """Frees the graphs, and the tensors that they read and write."""
         self.forward_graph.reset()
         self.backward_graph.reset()
         self.outputs: list[Any] = []
         self.leaves, self.inputs, self.output_grads, self.grads = [], [], [], []
 
-    def _warm_slots(self) -> Iterator[tuple[Scales, set[int], Due]]:
-        """The delayed scales that the graph takes on trust."""
+    def _warm_slots(self) -> Iterator[tuple[Scales, set[int], PendingUpdate]]:
+        """Returns the delayed scales that the graph assumes to have a history."""
         for scaling, call in self.calls:
             if isinstance(call.recipe, DelayedScaling):
                 for scales, fp8_max in zip(scaling.both_scales(), call.recipe.fp8_format.value, strict=True):
-                    warm, due = set(range(len(scales.scale))) - scales.cold, Due(call.recipe, fp8_max, emulate=False)
-                    if warm and not scales.stale and scales.suit(due):
-                        yield scales, warm, due
+                    warm, update = scales.warm_slots, PendingUpdate(call.recipe, fp8_max, emulate=False)
+                    if warm and not scales.is_stale and scales.suit(update):
+                        yield scales, warm, update
 
     def _run_forward(self) -> None:
-        args, kwargs = _torch_internals.unflatten(self.leaves, self.input_structure)
+        args, kwargs = torch_internals.unflatten(self.leaves, self.input_structure)
         earlier = {scaling: scaling.latest for scaling in scalings_of(self.function)}
         with _keeping_no_weights(list(earlier)), self._region():
             result = self.forward(*args, **kwargs)
         self.calls = [(s, s.latest) for s, latest in earlier.items() if s.latest is not None and s.latest is not latest]
-        leaves, self.output_structure = _torch_internals.flatten(result)
+        leaves, self.output_structure = torch_internals.flatten(result)
         self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
 
     def _run_backward(self, output_grads: Sequence[Tensor | None], retain: bool) -> list[Tensor | None]:
-        """The gradients of the inputs and then of the parameters. The outputs lose their history."""
+        """Returns the gradients of the inputs and then of the parameters. The outputs lose their history."""
         outputs, self.outputs = [y for y in self.outputs if y.requires_grad], [y.detach() for y in self.outputs]
         sources = [*self.inputs, *self.parameters]
         if not outputs:

@@ -43,7 +43,7 @@ def make_graphed_callables(
     *,
     memory: Literal["default", "lean"] = "default",
 ) -> Any:
-    """Make a module, or each of a tuple of modules, replay CUDA graphs in place of its forward and backward.
+    """Makes a module, or each of a tuple of modules, replay CUDA graphs in place of its forward and backward.
 
     Call the result inside an `autocast` with the same recipe. Its outputs are overwritten by its next call. It
     quantizes its weights on every replay, whatever `is_first_microbatch` says. The `fp8_` arguments are older names.

@@ -1,4 +1,4 @@
-"""Replay a capture when the call is like the one that was captured, and otherwise run it as usual."""
+"""Replays a capture when the call is like the one that was captured, and otherwise runs it as usual."""
 
 import inspect
 from collections.abc import Callable
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava import _device, _torch_internals
 from ottava._convert.modules import Converted
+from ottava._core import torch_internals
+from ottava._core.fallback import warn_once
 from ottava._graphs.capture import Capture, modules_of, parameters_of
-from ottava._main_grad import mark_added
 from ottava._scaling.region import current_region
+from ottava._weights.main_grad import mark_added
 from ottava.recipe import Recipe
 
 
@@ -25,7 +26,7 @@ def _accumulation(weight: Any) -> tuple[int | None, bool]:
 
 
 def _takes_microbatch(forward: Callable[..., Any], caching: bool) -> bool:
-    """Whether `is_first_microbatch` is passed on. Under weight caching, `**kwargs` does not ask for it."""
+    """Returns whether `is_first_microbatch` is passed on. Under weight caching, `**kwargs` does not ask for it."""
     try:
         parameters = inspect.signature(forward).parameters
     except ValueError:  # Some built-in functions have no signature.
@@ -35,13 +36,17 @@ def _takes_microbatch(forward: Callable[..., Any], caching: bool) -> bool:
 
 
 def _zero_main_grads(capture: Capture) -> None:
-    """Begin a first microbatch's backward where the layers have not been told of it, and so will add."""
+    """Begins a first microbatch's backward where the layers have not been told of it, and so will add."""
     for weight in capture.accumulating:
         weight.main_grad.zero_()
 
 
 class Replay:
-    """The captures in one memory pool share `pending`: for each, a token of the forward whose tensors it holds."""
+    """A callable that replays a capture where it can.
+
+    The captures in one memory pool share `pending`, which has for each a token of the forward pass whose tensors it
+    holds.
+    """
 
     def __init__(
         self,
@@ -68,14 +73,14 @@ class Replay:
             return self._eagerly(args, kwargs)
         capture = self.capture
         named = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
-        leaves, structure = _torch_internals.flatten((args, named))
+        leaves, structure = torch_internals.flatten((args, named))
         modes = self._current_modes()
         if not torch.is_grad_enabled() or modes[:1] != self._modes[:1] or torch.cuda.is_current_stream_capturing():
             return self._eagerly(args, kwargs)
         if difference := self._difference(leaves, structure, modes):
-            _device.warn_once(f"A graphed callable runs without its graph, because {difference}.")
+            warn_once(f"A graphed callable runs without its graph, because {difference}.")
             return self._eagerly(args, kwargs)
-        if not all(scales.are_warm(slots) and scales.suit(due) for scales, slots, due in capture.delayed_slots):
+        if not all(scales.are_warm(slots) and scales.suit(update) for scales, slots, update in capture.delayed_slots):
             return self._eagerly(args, kwargs)  # This step gives the scales the history that the graph relies on.
 
         for scaling, call in capture.calls:
@@ -84,25 +89,25 @@ class Replay:
         results = list(_Replay.apply(self, bool(kwargs.get("is_first_microbatch")), *inputs, *capture.parameters))
         for index, constant in capture.constants.items():
             results.insert(index, constant)
-        return _torch_internals.unflatten(results, capture.output_structure)
+        return torch_internals.unflatten(results, capture.output_structure)
 
     def reset(self) -> None:
-        """Free the graphs and their tensors. Later calls run without them."""
+        """Frees the graphs and their tensors. Later calls run without them."""
         if not self.was_reset:
             self.was_reset = True
             self.capture.release()
 
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call the function itself, with the effect that `is_first_microbatch` has on a replay."""
+        """Calls the function itself, with the effect that `is_first_microbatch` has on a replay."""
         first = not self._passes_microbatch and kwargs.pop("is_first_microbatch", None)
         result = self.capture.forward(*args, **kwargs)
         if first and self.capture.accumulating:
-            outputs = [y for y in _torch_internals.flatten(result)[0] if isinstance(y, Tensor) and y.grad_fn]
+            outputs = [y for y in torch_internals.flatten(result)[0] if isinstance(y, Tensor) and y.grad_fn]
             torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: _zero_main_grads(self.capture), mode="any")
         return result
 
     def overwrite(self, token: object) -> None:
-        """A graph may reuse the memory of those that were captured after it."""
+        """Notes that this graph may have reused the memory of those that were captured after it."""
         self.pending[self.index :] = [token] + [None] * (len(self.pending) - self.index - 1)
 
     def _current_modes(self) -> list[bool]:
@@ -116,7 +121,7 @@ class Replay:
 
     def _difference(self, leaves: list[Any], structure: Any, modes: list[bool]) -> str:
         region = current_region()
-        if _torch_internals.running_node_number() is not None or _torch_internals.saved_tensors_are_hooked():
+        if torch_internals.running_node_number() is not None or torch_internals.saved_tensors_are_hooked():
             return "it is under a checkpoint or a hook on saved tensors"
         if region is not None and (region.settings.calibrating or region.settings.emulate):
             return "its region calibrates or emulates"
@@ -165,5 +170,5 @@ class _Replay(torch.autograd.Function):
         capture.backward_graph.replay()
         replay.overwrite(ctx.token if replay.retain else None)
         present = [grad for grad in capture.grads if grad is not None]
-        results = iter(_torch_internals.copies(present) if replay.clone and present else (g.detach() for g in present))
+        results = iter(torch_internals.copies(present) if replay.clone and present else (g.detach() for g in present))
         return None, None, *(None if grad is None else next(results) for grad in capture.grads)

@@ -1,13 +1,13 @@
-"""Gather queries, keys and values from any layout into one packed matrix, rotating them on the way."""
+"""Gathers queries, keys and values from any layout into one packed matrix, rotating them on the way."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ottava._kernels.launch import Kernel
-from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
-from ottava._kernels.window import laid_out_like, shifted, window_at
+from ottava._kernels.common.output import QuantOutput, load_scale, store_amax, write_output, zero_amax
+from ottava._kernels.common.tile import laid_out_like, shifted, tile_at
+from ottava._runtime.launch import Kernel
 
 _TURN_HIGH = tl.constexpr(6.2831854820251465)  # 2 pi in two parts.
 _TURN_LOW = tl.constexpr(-1.7484555314695172e-07)
@@ -15,7 +15,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # Floats of this size have no fraction.
 
 
 class Strided(NamedTuple):
-    """A tensor `[outer, inner, group, member, channel]` with contiguous channels. Keys and values have one member."""
+    """A tensor `[outer, inner, group, member, pipeline]` with contiguous channels. Keys and values have one member."""
 
     data: Any
     outer: int
@@ -25,6 +25,8 @@ class Strided(NamedTuple):
 
 
 class Rotation(NamedTuple):
+    """A `Rotary` as the kernels take it."""
+
     query: Any  # Angles `[positions, channels]`.
     key: Any
     channels: int
@@ -35,14 +37,17 @@ class Rotation(NamedTuple):
 
 @triton.jit
 def _within_a_turn(angle: tl.tensor) -> tl.tensor:
-    """The hardware's sine is good to 2^-21 between -pi and pi, and the library's exact one is ten times the work."""
+    """Returns the angle reduced to between -pi and pi.
+
+    There the hardware's sine is good to 2^-21, and the library's exact one is ten times the work.
+    """
     turns = tl.fma(angle, -1 / _TURN_HIGH, _ROUNDER) - _ROUNDER
     return tl.fma(turns, _TURN_LOW, tl.fma(turns, _TURN_HIGH, angle))
 
 
 @triton.jit
 def _partners(starts: tl.tensor, channels: tl.tensor, inside: tl.tensor, rotation: Rotation) -> tl.tensor:
-    """Load, for each channel, the value of the channel that it rotates with.
+    """Loads, for each channel, the value of the channel that it rotates with.
 
     A remainder would be narrowed to pairs of 16-bit integers, and ptxas can lose a constant that is added to those.
     """
@@ -60,6 +65,7 @@ def _partners(starts: tl.tensor, channels: tl.tensor, inside: tl.tensor, rotatio
 def rotated(
     tile: tl.tensor, starts: tl.tensor, angles: tl.tensor, channels: tl.tensor, rows: tl.tensor, rotation: Rotation
 ) -> tl.tensor:
+    """Returns a tile after the rotary embedding or its adjoint. `starts` points to its rows in memory."""
     inside = rows & (channels < rotation.channels)
     angle = _within_a_turn(tl.load(angles + channels, inside, other=0.0))
     cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, is_pure=True, pack=1)
@@ -76,42 +82,42 @@ def pack_heads_kernel(
     key: Strided,
     value: Strided,
     rotation: Rotation,
-    sink: Sink,
+    out: QuantOutput,
     tokens: tl.tensor,
     inner_size: tl.tensor,
     groups: tl.tensor,
-    members: tl.tensor,
+    group_size: tl.tensor,
     DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Each program takes some channels of one head."""
+    """Writes queries, keys and values as one matrix. Each program takes some channels of one head."""
     CHUNKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
-    slots = groups * (members + 2)
+    slots = groups * (group_size + 2)
     chunk, slot = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS % slots
     row = tl.program_id(0) // (CHUNKS * slots) * ROWS
-    group, member = slot // (members + 2), slot % (members + 2)
+    group, member = slot // (group_size + 2), slot % (group_size + 2)
     if not INTERLEAVED:
-        slot = tl.where(member < members, group * members + member, member * groups + group)
+        slot = tl.where(member < group_size, group * group_size + member, member * groups + group)
 
-    at = window_at(row, chunk * COLUMNS, tokens, DIM, ROWS, COLUMNS, WARPS)
-    rows, channels = at.rows[:, None], at.columns[None, :]
+    coords = tile_at(row, chunk * COLUMNS, tokens, DIM, ROWS, COLUMNS, WARPS)
+    rows, channels = coords.rows[:, None], coords.columns[None, :]
     outer, inner = rows // inner_size, rows % inner_size
     source = query
-    if member == members:
+    if member == group_size:
         source = key
-    if member > members:
+    if member > group_size:
         source = value
     head = source.data + group * source.group + member * source.member
     starts = head + outer * source.outer + inner * source.inner
     tile = tl.load(starts + channels, (rows < tokens) & (channels < DIM), other=0.0).to(tl.float32)
 
     if rotation is not None:
-        if member <= members:
-            angles = rotation.query if member < members else rotation.key
+        if member <= group_size:
+            angles = rotation.query if member < group_size else rotation.key
             angles += (inner if rotation.by_inner else outer).to(tl.int64) * rotation.channels
             tile = rotated(tile, starts, angles, channels, rows < tokens, rotation)
-    at = shifted(at, slot * DIM, slots * DIM)
-    close_sink(sink, emit(sink, at, tile, open_sink(sink), no_peaks(at)))
+    coords = shifted(coords, slot * DIM, slots * DIM)
+    store_amax(out, write_output(out, coords, tile, load_scale(out), zero_amax(coords)))

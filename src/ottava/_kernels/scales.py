@@ -1,15 +1,19 @@
-"""Update the delayed scales of any number of modules in one launch."""
+"""Updates the delayed scales of any number of modules in one launch."""
 
 import triton.language as tl
 
-from ottava._kernels.launch import Kernel
-from ottava._kernels.sink import scale_for
-from ottava._records import Update
+from ottava._core.specs import ScaleUpdate
+from ottava._kernels.common.output import scale_for
+from ottava._runtime.launch import Kernel
 
 
 @Kernel
-def update_scales_kernel(table: tl.tensor, before: tl.tensor, update: Update, CHUNK: tl.constexpr) -> None:
-    """One program for each row of `table`: the addresses of a slot's scale and history, the stride, the length."""
+def update_scales_kernel(table: tl.tensor, before: tl.tensor, update: ScaleUpdate, CHUNK: tl.constexpr) -> None:
+    """Rolls each slot's amax history and computes its next scale.
+
+    A program takes one row of `table`: the addresses of a slot's scale and history, and the history's stride and
+    length.
+    """
     entry = table + 4 * tl.program_id(0)
     scale = tl.load(entry).to(tl.pointer_type(tl.float32))
     history = tl.load(entry + 1).to(tl.pointer_type(tl.float32))

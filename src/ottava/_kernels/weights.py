@@ -2,12 +2,12 @@
 
 import triton.language as tl
 
-from ottava import _records
-from ottava._kernels.launch import Kernel
-from ottava._kernels.sink import Sink, close_sink, emit, no_peaks, open_sink
-from ottava._kernels.window import get, own_window, put
+from ottava._core.formats import BLOCK
+from ottava._kernels.common.output import QuantOutput, load_scale, store_amax, write_output, zero_amax
+from ottava._kernels.common.tile import load_tile, program_tile, store_tile
+from ottava._runtime.launch import Kernel
 
-_BLOCK = tl.constexpr(_records.BLOCK)
+_BLOCK = tl.constexpr(BLOCK)
 
 
 @Kernel
@@ -17,33 +17,38 @@ def widen_kernel(
     result: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    SQUARES: tl.constexpr,
+    BLOCK_SCALED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """From FP8 to high precision. A tile lies within one square."""
-    at = own_window(height, width, ROWS, COLUMNS, WARPS)
-    if SQUARES:
-        scales += at.row // _BLOCK * tl.cdiv(width, _BLOCK) + at.column // _BLOCK
-    put(result, at, get(data, at).to(tl.float32) * tl.load(scales))
+    """Dequantizes a stored weight. A tile lies within one 128x128 block."""
+    coords = program_tile(height, width, ROWS, COLUMNS, WARPS)
+    if BLOCK_SCALED:
+        scales += coords.row // _BLOCK * tl.cdiv(width, _BLOCK) + coords.column // _BLOCK
+    store_tile(result, coords, load_tile(data, coords).to(tl.float32) * tl.load(scales))
 
 
 @Kernel
 def stack_kernel(
     parts: tl.tuple,
     starts: tl.tuple,
-    sink: Sink,
+    out: QuantOutput,
     height: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Cast several matrices as if they were one, in which each has its `starts` row. A tile lies within one."""
-    at = own_window(height, width, ROWS, COLUMNS, WARPS)
+    """Casts several matrices as if they were one, in which each begins at its row of `starts`.
+
+    A tile lies within one matrix.
+    """
+    coords = program_tile(height, width, ROWS, COLUMNS, WARPS)
     source = parts[0]
     for index in tl.static_range(1, len(parts)):
-        if at.row >= starts[index]:
+        if coords.row >= starts[index]:
             source = parts[index] - starts[index].to(tl.int64) * width
-    close_sink(sink, emit(sink, at, get(source, at).to(tl.float32), open_sink(sink), no_peaks(at)))
+    store_amax(
+        out, write_output(out, coords, load_tile(source, coords).to(tl.float32), load_scale(out), zero_amax(coords))
+    )

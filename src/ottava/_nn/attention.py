@@ -6,21 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava._autograd.attention import attend, attend_cached
+from ottava._blocks.attention import Attention, attend, attend_cached
+from ottava._compile.trace import one_operator
+from ottava._core.specs import Rotary
+from ottava._core.tensors import autocast_dtype
 from ottava._nn import checks, masks
-from ottava._nn.base import Device, Module
-from ottava._nn.compiled import one_operator
-from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.inference import InferenceParams, checked_cache
+from ottava._nn.layouts import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, Window
+from ottava._nn.module import Device, Module
 from ottava._ops.admission import aligned
 from ottava._ops.attention import attend_densely, select, select_dense
 from ottava._ops.pattern import Pattern
-from ottava._records import Rotary
 
 
 class DotProductAttention(Module):
-    """`softmax(q @ k.T * softmax_scale) @ v` over `[sequence, batch, heads, dim]`, or batch first with "bshd".
+    """Attention: `softmax(q @ k.T * softmax_scale) @ v` over `[sequence, batch, heads, dim]`, or batch first with
+    "bshd".
 
     With "thd" the sequences are packed into `[tokens, heads, dim]`. The result has its heads merged. A mask is True
     where it hides. Attention always runs in high precision.
@@ -132,7 +134,7 @@ class DotProductAttention(Module):
         )
         qkv_format = checked_format("qkv_format", qkv_format or self.qkv_format)
         inputs = _unpacked(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
-        sizes, device, mixed = self._sizes(*inputs, qkv_format), inputs[0].device, checks.autocast_dtype(inputs[0])
+        sizes, device, mixed = self._sizes(*inputs, qkv_format), inputs[0].device, autocast_dtype(inputs[0])
         for name, x in zip(("query_layer", "key_layer", "value_layer"), inputs, strict=True):
             check_tensor(name, x, device, *(masks.FLOATS if mixed or name == "query_layer" else [inputs[0].dtype]))
         dtype = mixed or inputs[0].dtype
@@ -178,9 +180,9 @@ class DotProductAttention(Module):
         cache: InferenceParams | None,
         rotary: Rotary | None = None,
     ) -> Tensor:
-        """From `[batch, heads, tokens, dim]` to the hidden states' layout.
+        """Returns attention over `[batch, heads, tokens, dim]`, in the layout of the hidden states.
 
-        With a `cache`, the queries' heads may be `[groups, members]`, and `rotary` is applied on the way into it.
+        With a `cache`, the queries' heads may be `[groups, group_size]`, and `rotary` is applied on the way into it.
         """
         dropout, scale, backend = self.attention_dropout if self.training else 0.0, float(self.softmax_scale), None
         if (pattern is CAUSAL or pattern is UNMASKED) and self.softmax_type == "vanilla":
@@ -193,7 +195,7 @@ class DotProductAttention(Module):
                 return tokens_first(attend_densely(query, key, value, causal, dropout, scale), qkv_format).flatten(-2)
         pattern = pattern._replace(offsets=self._offsets(query.device), scale=scale, batch_first=qkv_format != "sbhd")
         if cache is None:
-            context = attend(backend or select(query, key, value), query, key, value, pattern, dropout)
+            context = attend(query, key, value, Attention(backend or select(query, key, value), pattern, dropout))
         else:
             query = query if query.ndim == 5 else query.unflatten(1, (self.num_gqa_groups, -1))
             stored = cache._of_layer(self._layer, len(query), qkv_format == "thd")
@@ -207,6 +209,7 @@ class DotProductAttention(Module):
     def _admit(
         self, cache: InferenceParams, sizes: Sizes, qkv_format: str, dtype: torch.dtype, device: torch.device
     ) -> None:
+        """Raises unless the cache can take this call's tokens for this layer."""
         cache._admit(sizes.batch, sizes.queries, qkv_format == "thd", (self.num_gqa_groups, *self._dims), dtype, device)
         cache._claim(self._layer, self)
 
@@ -219,6 +222,7 @@ class DotProductAttention(Module):
         return self.softmax_offset.float().contiguous()
 
     def _sizes(self, query: Tensor, key: Tensor, value: Tensor, qkv_format: str) -> Sizes:
+        """Returns the sizes of the scores, once the inputs are known to fit each other."""
         heads, groups, (dim, value_dim) = self.num_attention_heads, self.num_gqa_groups, self._dims
         tails, leading = ((heads, dim), (groups, dim), (groups, value_dim)), 1 if qkv_format == "thd" else 2
         if all(x.shape[leading:] == tail for x, tail in zip((query, key, value), tails, strict=True)):
@@ -232,6 +236,7 @@ class DotProductAttention(Module):
 
 
 def _unpacked(query: Any, key: Any, value: Any, qkv: Any, kv: Any, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the queries, keys and values, in whichever of the three ways they were given."""
     given = [x is not None for x in (query, key, value, qkv, kv)]
     if given == [True, True, True, False, False]:
         return query, key, value

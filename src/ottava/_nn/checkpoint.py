@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import checkpoint as stock
 
-from ottava import _device
+from ottava._core.fallback import warn_once
 from ottava._scaling.region import Settings, current_region
 
 
@@ -21,7 +21,7 @@ _recomputing = _Recomputing()
 
 
 def settings_in_force() -> Settings:
-    """Those of the innermost region, or of the one that a `checkpoint` which is now recomputing was called in."""
+    """Returns the settings of the innermost region, or of the one in which a recomputing `checkpoint` was called."""
     region = current_region()
     return _recomputing.settings if region is None else region.settings
 
@@ -38,7 +38,7 @@ def checkpoint(
     debug: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """`function(*args, **kwargs)`, keeping its inputs alone and running it again in backward.
+    """Returns `function(*args, **kwargs)`, keeping its inputs alone and running it again in backward.
 
     Either value of `use_reentrant` runs PyTorch's non-reentrant checkpoint. The reentrant one loses gradients when no
     positional input needs one, and hides from a region inside `function` whether the model is training.
@@ -47,7 +47,7 @@ def checkpoint(
         with context_fn()[0]:
             return function(*args, **kwargs)
     if distribute_saved_activations:
-        _device.warn_once("distribute_saved_activations has no effect: each rank keeps the whole input of a checkpoint")
+        warn_once("distribute_saved_activations has no effect: each rank keeps the whole input of a checkpoint")
     recompute = stock.checkpoint
     if get_rng_state_tracker is not None and torch.compiler.is_compiling():  # A graph cannot replay a tracker.
         recompute = torch.compiler.disable(recompute)
@@ -67,7 +67,7 @@ def checkpoint(
 
 
 class _Replayed:
-    """Later calls see what the first saw and PyTorch does not replay: the region's settings and an RNG tracker."""
+    """A function whose later calls see the region's settings and the RNG tracker as its first did."""
 
     def __init__(self, function: Callable[..., Any], get_tracker: Callable[[], Any] | None) -> None:
         self._function, self._settings, self._has_run = function, settings_in_force(), False
@@ -96,7 +96,7 @@ class _Replayed:
 
 
 def _copied(states: dict[str, Any]) -> dict[str, Any]:
-    """A tracker that is safe in CUDA graphs holds live generators, where others hold tensors that never change."""
+    """Returns a copy of a tracker's states, which are live generators if it is safe in CUDA graphs."""
     return {
         name: state.clone_state() if isinstance(state, torch.Generator) else state for name, state in states.items()
     }

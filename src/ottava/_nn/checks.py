@@ -7,8 +7,8 @@ from typing import SupportsFloat, SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from ottava import _torch_internals
-from ottava._fp8_weight import Fp8Weight
+from ottava._core.tensors import autocast_dtype
+from ottava._weights.fp8_weight import Fp8Weight
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _MOST = 2**30  # The kernels count rows and columns in 32 bits. Their product may be larger.
@@ -16,30 +16,34 @@ _WITH_DATA = (nn.Parameter, Tensor, Fp8Weight)
 
 
 def unsupported(**options: object) -> None:
-    """Raise for the first of these options that is in use: anything but None, False or zero."""
+    """Raises for the first of these options that is in use, which is any value but None, False or zero."""
     for name, value in options.items():
         if value is not None and not (isinstance(value, int | float) and value == 0):
             raise NotImplementedError(f"Ottava does not support {name} yet")
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    """Raises ValueError unless the argument called `name` is one of the `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def rate(name: str, value: float) -> float:
+    """Returns the argument called `name`, which must be a probability."""
     if not (isinstance(value, SupportsFloat) and 0 <= value <= 1):
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
 
 
 def not_negative(name: str, value: float) -> float:
+    """Returns the argument called `name`, which must be finite and at least zero."""
     if not (isinstance(value, SupportsFloat) and 0 <= value < math.inf):
         raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}")
     return value
 
 
 def new_parameter(name: str, shape: Sequence[int], dtype: torch.dtype | None, initialize: object) -> None:
+    """Raises unless a parameter can be made from these arguments."""
     if not all(isinstance(size, SupportsIndex) for size in shape):
         raise TypeError(f"Sizes must be integers, but {name} would have shape {list(shape)}")
     if min(shape, default=0) < 0:
@@ -50,27 +54,15 @@ def new_parameter(name: str, shape: Sequence[int], dtype: torch.dtype | None, in
         raise TypeError(f"init_method must be a function that fills a tensor, not {initialize!r}")
 
 
-def dense(name: str, x: object) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-    if x.is_nested or x.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, not a nested or a sparse one. Pad it, or pack it as 'thd'")
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = "cuda" if x.is_cuda else x.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
-
-
 def block_input(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None) -> Tensor:
-    """`x` in the compute dtype, once it is known to fit the parameters."""
+    """Returns `x` in the dtype of computing, once it is known to fit the parameters."""
     mixed = autocast_dtype(x)
     fits(owner, x, width, *parameters, any_dtype=mixed is not None)
     return x if mixed is None or mixed == x.dtype else x.to(mixed)
 
 
 def fits(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None, any_dtype: bool = False) -> None:
-    """A kernel cannot check this for itself."""
+    """Raises unless `x` has this width, and the device and the dtype of the parameters. A kernel cannot check that."""
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"The input's last dimension must be {width}, but its shape is {list(x.shape)}")
     if x.numel() > _MOST and max(width, x.numel() // width) > _MOST:
@@ -99,19 +91,15 @@ def _named(owner: nn.Module, parameter: Tensor) -> str:
 
 
 def shaped(name: str, parameter: Tensor | None, *shape: int) -> None:
+    """Raises ValueError unless the parameter has this shape, or is None."""
     if parameter is not None and parameter.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(parameter.shape)}")
 
 
 def stacked(name: str, parts: Sequence[Tensor], *shape: int) -> None:
-    """Together, one below another, the parts have this shape."""
+    """Raises ValueError unless the parts, one below another, have this shape."""
     if len(parts) == 1:
         return shaped(name, parts[0], *shape)
     shapes = [list(part.shape) for part in parts]
     if parts and (any(not s or s[1:] != list(shape[1:]) for s in shapes) or sum(s[0] for s in shapes) != shape[0]):
         raise ValueError(f"{name} must have shape {list(shape)}, but its parts are {shapes}")
-
-
-def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether a parent may fuse this child's work with its own, which skips the child's `__call__`."""
-    return type(module) is kind and "forward" not in module.__dict__ and not _torch_internals.has_hooks(module)

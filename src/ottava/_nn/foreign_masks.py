@@ -1,4 +1,4 @@
-"""Read Hugging Face's masks, in which True or 1 attends, as masks in which True hides.
+"""Reads Hugging Face's masks, in which True or 1 attends, as masks in which True hides.
 
 Transformer Engine (TE) ignores a mask under a causal mask type, so scripts pass these as they come. Padding at the end
 of a row is left visible here: no real token can see it, and its own results are then TE's. Nothing here reads a value
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava import _device
-from ottava._nn import checks
+from ottava._core.fallback import warn_once
+from ottava._core.tensors import require_dense
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)  # Not uint8, which was once PyTorch's boolean.
 
@@ -21,8 +21,8 @@ def is_from_tokenizer(mask: Any) -> bool:
 
 
 def tokenizer_padding(mask: Tensor, batch: int, tokens: int) -> Tensor:
-    """Return the padding to hide, as booleans `[batch, tokens]`, for a mask that is 0 at padding."""
-    checks.dense("attention_mask", mask)
+    """Returns the padding to hide, as booleans `[batch, tokens]`, for a mask that is 0 at padding."""
+    require_dense("attention_mask", mask)
     if mask.shape != (batch, tokens):
         raise ValueError(
             f"An integer attention_mask is a tokenizer's, in which 1 attends. It must be [{batch}, {tokens}], not "
@@ -33,7 +33,7 @@ def tokenizer_padding(mask: Tensor, batch: int, tokens: int) -> Tensor:
 
 
 def hidden_by(mask: Tensor) -> Tensor:
-    """Return what a 4-D boolean mask hides in causal self-attention, whether True hides in it or attends.
+    """Returns what a 4-D boolean mask hides in causal self-attention, whether True hides in it or attends.
 
     True attends if the mask is causal that way round: it marks no later key, and each key that it marks is marked for
     its own query too. If True hid, that would blind tokens to themselves and let them see all their future. Two masks
@@ -49,16 +49,16 @@ def hidden_by(mask: Tensor) -> Tensor:
 
 
 def check_two_dimensional(batch: int, queries: int) -> None:
-    """Refuse, or warn of, a boolean mask `[batch, keys]` under a mask type that reads it as `[queries, keys]`."""
+    """Refuses, or warn of, a boolean mask `[batch, keys]` under a mask type that reads it as `[queries, keys]`."""
     advice = (
         "A 2-D boolean attention_mask is read as [queries, keys], and True hides. Pass `~mask[:, None, None]` for "
         "Hugging Face's [batch, keys], in which True attends. Any mask of 4 dimensions is unambiguous"
     )
     if batch not in (1, queries):
         raise ValueError(advice)
-    _device.warn_once(advice + ".")
+    warn_once(advice + ".")
 
 
 def _up_to_last(real: Tensor) -> Tensor:
-    """Return True for each token up to the last real one of its row."""
+    """Returns True for each token up to the last real one of its row."""
     return real.flip(-1).cumsum(-1).flip(-1) > 0

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava import _device
+from ottava._core.formats import E4M3
 from ottava._nn import checks
-from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first
+from ottava._nn.layouts import batch_and_tokens, check_tensor, checked_format, heads_first
 from ottava._nn.masks import FLOATS
 from ottava._ops.attention import select
 from ottava._ops.pattern import Cache, Pattern, Side
-from ottava._records import E4M3
+from ottava._runtime import hardware
 
 
 class InferenceParams:
@@ -58,11 +58,11 @@ class InferenceParams:
         self.sequences: OrderedDict[Hashable, int] = OrderedDict()  # Their lengths once this step is done.
         self._new: list[int] = []
         self._users: dict[int, int] = {}  # The module that has used each layer's cache in this step.
-        self._move_lengths(torch.zeros((3, max_batch_size + 1), dtype=torch.int32), _device.default_device())
+        self._move_lengths(torch.zeros((3, max_batch_size + 1), dtype=torch.int32), hardware.default_device())
 
     @property
     def cache_manager(self) -> "InferenceParams":
-        """Transformer Engine keeps the tensors in `cache_manager.cache`."""
+        """The holder of `cache`, under the name that Transformer Engine gives it."""
         return self
 
     @property
@@ -70,11 +70,11 @@ class InferenceParams:
         return len(self.sequences)
 
     def reset(self) -> None:
-        """Forget every sequence. The memory stays where it is."""
+        """Forgets every sequence. The memory stays where it is."""
         self.pre_step({})
 
     def allocate_memory(self, layer_number: int) -> None:
-        """A layer does this itself on its first call."""
+        """Allocates a layer's cache. A layer does this itself on its first call."""
         if layer_number not in self.cache:
             batch, tokens, heads = self.max_batch_size, self.max_sequence_length, self.num_heads_kv
             zeros, dims = self._lengths.new_zeros, (self.head_dim_k, self.head_dim_v)
@@ -85,8 +85,8 @@ class InferenceParams:
             self.cache[layer_number] = tuple(tensors)
 
     def pre_step(self, step_dict: Mapping[Hashable, int]) -> None:
-        """Say how many new tokens each sequence has, in the order of the batch. One that is left out has ended."""
-        if _device.is_capturing(self._lengths.device):
+        """Says how many new tokens each sequence has, in the order of the batch. One that is left out has ended."""
+        if hardware.is_capturing(self._lengths.device):
             raise RuntimeError("Call pre_step outside the CUDA graph, before each replay")
         if not isinstance(step_dict, Mapping):
             raise TypeError(f"step_dict must map each sequence to its number of new tokens, not {step_dict!r:.80}")
@@ -109,11 +109,11 @@ class InferenceParams:
         self._lengths.copy_(torch.tensor(table, dtype=torch.int32, device="cpu"), non_blocking=True)
 
     def get_seqlens_pre_step(self) -> Tensor:
-        """The length of each sequence before this step, as int32 `[max_batch_size]`. It is updated in place."""
+        """Returns each sequence's length before this step, as int32 `[max_batch_size]` that is updated in place."""
         return self._past
 
     def step(self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str) -> tuple[Any, ...]:
-        """Add keys and values to a layer's cache, for attention of your own. The modules do this themselves.
+        """Adds keys and values to a layer's cache, for attention of your own. The modules do this themselves.
 
         Returns the keys, the values, `cu_seqlens_q`, `cu_seqlens_kv`, `max_sequence_length` and their format.
         """
@@ -142,7 +142,7 @@ class InferenceParams:
             )
 
     def _reorder(self, names: Mapping[Hashable, int]) -> None:
-        """Move each sequence that goes on to its new row of the batch."""
+        """Moves each sequence that goes on to its new row of the batch."""
         rows = {name: row for row, name in enumerate(self.sequences)}
         moves = [(rows[name], row) for row, name in enumerate(names) if rows.get(name, row) != row]
         if moves:
@@ -154,7 +154,7 @@ class InferenceParams:
     def _admit(
         self, batch: int, tokens: int, packed: bool, head: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> None:
-        """Check an input against the cache and the step. `head` has the number of heads and their two sizes."""
+        """Checks an input against the cache and the step. `head` has the number of heads and their two sizes."""
         if not self.sequences:
             raise RuntimeError("Call inference_params.pre_step before each forward")
         if head != (own := (self.num_heads_kv, self.head_dim_k, self.head_dim_v)):
@@ -177,8 +177,8 @@ class InferenceParams:
             raise ValueError(f"Two layers have layer_number {layer_number}, so they would share one KV cache")
 
     def _positions(self) -> int:
-        """How many rotary angles this step needs. A graph will be replayed for later steps too."""
-        return self.max_sequence_length if _device.is_capturing(self._lengths.device) else max(self.sequences.values())
+        """Returns how many rotary angles this step needs. A graph will be replayed for later steps too."""
+        return self.max_sequence_length if hardware.is_capturing(self._lengths.device) else max(self.sequences.values())
 
     def _sides(self, batch: int, packed: bool) -> tuple[Side, Side]:
         if packed:

@@ -6,31 +6,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava import _autograd
+from ottava._blocks import linear
+from ottava._blocks.comm import NO_COMM, Comm
+from ottava._blocks.gemm import Affine
+from ottava._compile.trace import one_operator
+from ottava._core.specs import Norm
 from ottava._nn import checks
-from ottava._nn.base import Device, GemmModule, Initializer, results
-from ottava._nn.compiled import one_operator
-from ottava._records import Norm
+from ottava._nn.gemm_module import GemmModule, plus_bias, results
+from ottava._nn.module import Device, Initializer
+from ottava._scaling.model_init import current_storage
 from ottava._scaling.plan import Plan
-from ottava._scaling.storage import current_storage
 
 Split = Sequence[str] | Mapping[str, int] | None
 
 
-class Operands(NamedTuple):
-    """The leading arguments of `_autograd.project` and `_autograd.project_heads`."""
+class LinearTensors(NamedTuple):
+    """The input and the parameters of a call, which have been checked against each other."""
 
-    plan: Plan
     x: Tensor
     norm: Norm | None
-    parts: list[Tensor]
-    bias: Tensor | None
+    weight: list[Tensor]
+    bias: list[Tensor]
 
 
-class Projection(GemmModule):
-    """One GEMM, whose weight may be split by rows into several parameters."""
+class LinearBase(GemmModule):
+    """What `Linear` and `LayerNormLinear` share: one GEMM, whose weight may be split by rows among parameters."""
 
     parallel_mode: str | None = None
+    save_original_input = False
 
     def _add_projection(
         self,
@@ -43,7 +46,10 @@ class Projection(GemmModule):
         dtype: torch.dtype | None,
         device: Device,
     ) -> None:
-        """The sizes are those of the whole weight. The attributes are those of this rank's shard."""
+        """Makes the weight and the bias.
+
+        The sizes are those of the whole weight, and the attributes those of this rank's shard.
+        """
         parts = _parts(split, out_features)
         if self.parallel_mode == "row":
             in_features = self._parallel.share("in_features", in_features)
@@ -72,16 +78,21 @@ class Projection(GemmModule):
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
-        """`is_first_microbatch=True` keeps the FP8 weight, and False uses the one that was kept."""
+        """Returns the result, followed by the bias and the norm's output if those are asked for.
+
+        `is_first_microbatch=True` keeps the FP8 weight, and False uses the one that was kept.
+        """
         checks.unsupported(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        plan, x, norm, weight, bias = self._operands(inp, is_first_microbatch)
-        added, normalized = None if self.return_bias else bias, None
-        if self._sums_over_ranks:
-            y = self._parallel.leave(_autograd.project(plan, x, None, weight, None), added)
-            return results(y, self.return_bias, bias)
-        if self.return_layernorm_output or self._parallel.size > 1:
-            (x, normalized), norm = self._entered(x, norm), None
-        return results(_autograd.project(plan, x, norm, weight, added), self.return_bias, bias, normalized)
+        plan, inputs = self._block_inputs(inp, is_first_microbatch)
+        bias, normalized = inputs.affine.bias, None
+        if self.return_bias or self._sums_over_ranks:
+            inputs = inputs._replace(affine=Affine(inputs.affine.weight))
+        if self.return_layernorm_output:
+            normalized, comm = self._returned_norm(inputs.x, inputs.norm, inputs.comm)
+            inputs = inputs._replace(x=normalized, norm=None, comm=comm)
+        y = linear.linear(plan, inputs)
+        y = plus_bias(y, bias) if self._sums_over_ranks and not self.return_bias else y
+        return results(y, self.return_bias, bias, normalized)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -93,8 +104,11 @@ class Projection(GemmModule):
     def _norm(self) -> Norm | None:
         return None
 
-    def _checked(self, x: Tensor, stand_in: bool = False) -> tuple[Tensor, Norm | None, list[Tensor], list[Tensor]]:
-        """A `stand_in` is like the input that is to come, but for its width."""
+    def _checked(self, x: Tensor, stand_in: bool = False) -> LinearTensors:
+        """Returns the input and the parameters, checked.
+
+        A `stand_in` is like the input that is to come, but for its width.
+        """
         parts, norm = [getattr(self, name) for name in self.weight_names], self._norm()
         biases = [getattr(self, name) for name in self.bias_names] if self.use_bias else []
         checks.stacked("weight", parts, self.out_features, self.in_features)
@@ -104,16 +118,16 @@ class Projection(GemmModule):
         )
         if self._parallel.size > 1:
             self._parallel.check(x, self._sums_over_ranks)
-        return x, norm, parts, biases
+        return LinearTensors(x, norm, parts, biases)
 
-    def _operands(self, x: Tensor, is_first_microbatch: bool | None) -> Operands:
-        given, (x, norm, parts, biases) = x, self._checked(x)
-        plan = self._plan(x, parts[0], is_first_microbatch)
-        if plan.input_is_kept and x is not given:  # Nothing else keeps the copy that `torch.autocast` asked for.
-            plan = plan._replace(input_is_kept=False)
-        if self.fuse_wgrad_accumulation:
-            plan = self._into_main_grads(plan, is_first_microbatch, (parts, 1))
-        return Operands(plan, x, norm, parts, _autograd.joined(biases) if biases else None)
+    def _block_inputs(self, given: Tensor, is_first_microbatch: bool | None) -> tuple[Plan, linear.Inputs]:
+        """Returns the plan of a call, and the inputs of its block."""
+        (x, norm, weight, bias), parallel = self._checked(given), self._parallel
+        plan = self._plan(x, weight[0], is_first_microbatch)
+        affine = self._affine(plan.gemms[0], weight, bias, is_first_microbatch)
+        comm = NO_COMM if parallel.size == 1 else Comm(row=parallel) if self._sums_over_ranks else Comm(column=parallel)
+        # Nothing else keeps the copy that `torch.autocast` asked for.
+        return plan, linear.Inputs(x, norm, affine, comm, x_is_kept=self.save_original_input and x is given)
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         resized = self._parallel.scattered if self._sums_over_ranks else self._parallel.gathered
@@ -122,7 +136,7 @@ class Projection(GemmModule):
 
 
 def _parts(split: Split, rows: int) -> dict[str, int]:
-    """The rows of each part of a weight, by the prefix of its name."""
+    """Returns the rows of each part of a weight, by the prefix of its name."""
     if split is None:
         return {"": rows}
     if isinstance(split, str) or not split:
@@ -134,10 +148,8 @@ def _parts(split: Split, rows: int) -> dict[str, int]:
     return parts
 
 
-class Linear(Projection):
-    """`x @ weight.T + bias`, in FP8 inside `autocast`."""
-
-    save_original_input = False
+class Linear(LinearBase):
+    """A linear layer, `x @ weight.T + bias`, which runs in FP8 inside `autocast`."""
 
     def __init__(
         self,
@@ -177,13 +189,9 @@ class Linear(Projection):
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
         )
 
-    def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
-        plan = super()._plan(x, weight, is_first_microbatch)
-        return plan._replace(input_is_kept=True) if plan.lean and self.save_original_input else plan
 
-
-class LayerNormLinear(Projection):
-    """A LayerNorm or RMSNorm, then a `Linear`."""
+class LayerNormLinear(LinearBase):
+    """A LayerNorm or an RMSNorm, fused with the `Linear` that follows it."""
 
     def __init__(
         self,

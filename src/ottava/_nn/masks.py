@@ -1,4 +1,4 @@
-"""Check the arguments that say what attention sees, and turn them into a `Pattern`."""
+"""Checks the arguments that say what attention sees, and turns them into a `Pattern`."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ottava._nn import checks, foreign_masks
-from ottava._nn.formats import check_tensor
+from ottava._nn.layouts import check_tensor
 from ottava._ops.pattern import Pattern, Side
 
 Window = tuple[int, int] | None
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # PyTorch's backends serve these two. They are recognised by identity.
-CAUSAL, UNMASKED = Pattern(after=0), Pattern()
+CAUSAL, UNMASKED = Pattern(window_right=0), Pattern()
 
 _MASK_TYPES = (
     "no_mask",
@@ -28,8 +28,8 @@ _MASK_TYPES = (
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
-class Options(NamedTuple):
-    """Arguments of `DotProductAttention.forward`, with the constructor's values filled in."""
+class AttentionOptions(NamedTuple):
+    """The arguments of `DotProductAttention.forward` that shape attention, with the constructor's values filled in."""
 
     attn_mask_type: str
     window_size: Window
@@ -48,8 +48,9 @@ class Options(NamedTuple):
 
 def options_of(
     module: Any, mask_type: str | None, window: Window, bottom_right: bool | None, softcap: float | None, *others: Any
-) -> Options:
-    return Options(
+) -> AttentionOptions:
+    """Returns the options of a call, with the module's own for those that are None."""
+    return AttentionOptions(
         mask_type or module.attn_mask_type,
         module.window_size if window is None else window,
         module.bottom_right_diagonal if bottom_right is None else bottom_right,
@@ -59,6 +60,8 @@ def options_of(
 
 
 class Sizes(NamedTuple):
+    """The shape of the scores."""
+
     batch: int
     heads: int
     queries: int
@@ -72,7 +75,7 @@ def checked_mask_type(mask_type: str) -> str:
 
 
 def checked_window(window: Window, mask_type: str) -> Window:
-    """None for a window that is unbounded, or is the mask type's own."""
+    """Returns the sliding window, or None if it is unbounded or is the mask type's own."""
     if window is None:
         return None
     if not isinstance(window, tuple | list) or len(window) != 2 or any(type(n) is not int or n < -1 for n in window):
@@ -85,8 +88,13 @@ def checked_softcap(softcap: float) -> float:
     return float(checks.not_negative("softcap", softcap))
 
 
-def checked_pattern(options: Options, sizes: Sizes, packed: bool, cross: bool, device: torch.device) -> Pattern:
-    """`inference_params`, if there is one, must already be known to fit the input."""
+def checked_pattern(
+    options: AttentionOptions, sizes: Sizes, packed: bool, cross: bool, device: torch.device
+) -> Pattern:
+    """Returns the pattern of a call.
+
+    Its `inference_params`, if there is one, must already be known to fit the input.
+    """
     mask_type, window, bottom_right, softcap, bias_type, *tensors = options
     is_plain = not (packed or softcap) and bias_type == "no_bias" and all(x is None for x in tensors)
     if is_plain and window is None and mask_type in ("causal", "no_mask"):
@@ -122,9 +130,9 @@ def checked_pattern(options: Options, sizes: Sizes, packed: bool, cross: bool, d
 
 
 def _sides(
-    options: Options, mask_type: str, sizes: Sizes, packed: bool, cross: bool, device: torch.device
+    options: AttentionOptions, mask_type: str, sizes: Sizes, packed: bool, cross: bool, device: torch.device
 ) -> tuple[Side, Side, Tensor | None]:
-    """The queries' and the keys' `Side`, and the part of `attention_mask` that is not padding."""
+    """Returns the queries' and the keys' `Side`, and the part of `attention_mask` that is not padding."""
     batch, is_self = None if packed else sizes.batch, not cross and sizes.queries == sizes.keys
     given = options.cu_seqlens_q, options.cu_seqlens_q_padded
     queries = checked_side("cu_seqlens_q", *given, batch, sizes.queries, device)
@@ -135,12 +143,16 @@ def _sides(
             raise ValueError("In self-attention, cu_seqlens_q_padded and cu_seqlens_kv_padded must be given together")
         given = options.cu_seqlens_kv, options.cu_seqlens_kv_padded
         keys = checked_side("cu_seqlens_kv", *given, batch, sizes.keys, device)
-    if queries.totals is not None and keys.totals is not None and len(queries.totals) != len(keys.totals):
+    if (
+        queries.cu_seqlens is not None
+        and keys.cu_seqlens is not None
+        and len(queries.cu_seqlens) != len(keys.cu_seqlens)
+    ):
         raise ValueError("cu_seqlens_q and cu_seqlens_kv must describe the same number of sequences")
 
     mask = options.attention_mask
     if mask is None:
-        if "padding" in mask_type and queries.totals is None and keys.totals is None:
+        if "padding" in mask_type and queries.cu_seqlens is None and keys.cu_seqlens is None:
             raise ValueError(f"The mask type {mask_type!r} needs an attention_mask, or cu_seqlens_q and cu_seqlens_kv")
         return queries, keys, None
     if isinstance(mask, tuple | list):
@@ -168,7 +180,10 @@ def _sides(
 
 
 def checked_side(name: str, totals: Any, starts: Any, batch: int | None, tokens: int, device: torch.device) -> Side:
-    """`batch` is None for packed sequences. Values are checked on the CPU only: to read a GPU's is to wait for it."""
+    """Returns the `Side` that these `cu_seqlens` describe. `batch` is None for packed sequences.
+
+    Their values are checked on the CPU only, because to read a GPU's is to wait for it.
+    """
     if batch is None and totals is None:
         raise ValueError(f"The format 'thd' needs {name}")
     if batch is not None and starts is not None:
@@ -201,8 +216,8 @@ def _padded(side: Side, mask: Any, batch: int, tokens: int, device: torch.device
     if not 2 <= mask.ndim <= 4 or len(mask) not in (1, batch) or mask.shape[1:] != (*[1] * (mask.ndim - 2), tokens):
         raise ValueError(f"A padding attention_mask must be [{batch}, 1, 1, {tokens}], not {list(mask.shape)}")
     padding = mask.flatten(1).expand(batch, tokens)
-    if side.totals is not None:
-        padding = padding | (torch.arange(tokens, device=device) >= side.totals.diff()[:, None])
+    if side.cu_seqlens is not None:
+        padding = padding | (torch.arange(tokens, device=device) >= side.cu_seqlens.diff()[:, None])
     return Side(padding=padding.contiguous())
 
 
@@ -212,8 +227,10 @@ def _broadcastable(name: str, x: Tensor, sizes: Sizes) -> Tensor:
     return x[(None,) * (4 - x.ndim)]
 
 
-def _bias(options: Options, sizes: Sizes, queries: Side, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
-    """The bias and ALiBi's slopes."""
+def _bias(
+    options: AttentionOptions, sizes: Sizes, queries: Side, device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the bias and ALiBi's slopes."""
     kind, bias, slopes = options.core_attention_bias_type, options.core_attention_bias, options.alibi_slopes
     checks.one_of("core_attention_bias_type", kind, _BIAS_TYPES)
     if (bias is not None) != kind.endswith("scale_bias"):
@@ -223,14 +240,14 @@ def _bias(options: Options, sizes: Sizes, queries: Side, device: torch.device) -
     if slopes is not None and kind != "alibi":
         raise ValueError(f"alibi_slopes needs core_attention_bias_type='alibi', not {kind!r}")
     if bias is not None:
-        if queries.starts is not None:
+        if queries.cu_seqlens_padded is not None:
             raise NotImplementedError("Ottava does not support core_attention_bias in the format 'thd'")
         check_tensor("core_attention_bias", bias, device, *FLOATS[:3])
         return _broadcastable("core_attention_bias", bias, sizes), None
     if slopes is None:
         return None, _default_slopes(sizes.heads, device) if kind == "alibi" else None
     check_tensor("alibi_slopes", slopes, device, *FLOATS)
-    sequences = sizes.batch if queries.starts is None else len(queries.starts) - 1
+    sequences = sizes.batch if queries.cu_seqlens_padded is None else len(queries.cu_seqlens_padded) - 1
     if slopes.shape not in ((sizes.heads,), (1, sizes.heads), (sequences, sizes.heads)):
         raise ValueError(
             f"alibi_slopes must be [{sizes.heads}] or [{sequences}, {sizes.heads}], not {list(slopes.shape)}"
@@ -242,7 +259,9 @@ def _bias(options: Options, sizes: Sizes, queries: Side, device: torch.device) -
 
 @functools.cache
 def _default_slopes(heads: int, device: torch.device) -> Tensor:
-    """Those of the ALiBi paper: a geometric series, then the values between its terms for heads past a power of two."""
+    """Returns the slopes of the ALiBi paper: a geometric series, then the values between its terms for heads past a
+    power of two.
+    """
     whole = 1 << heads.bit_length() - 1
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
     with torch.inference_mode(False):  # Training may need them next.

@@ -1,17 +1,22 @@
 """LayerNormMLP."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from ottava import _autograd
+from ottava._blocks import mlp
+from ottava._blocks.comm import NO_COMM, Comm
+from ottava._blocks.gemm import Affine
+from ottava._compile.trace import one_operator
+from ottava._core.specs import Activation, Norm
 from ottava._nn import checks
-from ottava._nn.base import Device, GemmModule, Initializer, results
-from ottava._nn.compiled import one_operator
-from ottava._records import Activation
+from ottava._nn.fusion import Feature, LayerParts, in_use
+from ottava._nn.gemm_module import GemmModule, plus_bias, results
+from ottava._nn.module import Device, Initializer
+from ottava._scaling.plan import Plan
 
 ACTIVATIONS = {
     "gelu": Activation("gelu"),
@@ -39,8 +44,22 @@ def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation
     return ACTIVATIONS[name]._replace(**changes)
 
 
+class MLPTensors(NamedTuple):
+    """The input and the parameters of a call, which have been checked against each other."""
+
+    x: Tensor
+    norm: Norm
+    fc1: Tensor
+    fc1_bias: list[Tensor]
+    fc2: Tensor
+    fc2_bias: list[Tensor]
+
+
 class LayerNormMLP(GemmModule):
-    """`fc2(activation(fc1(norm(x))))`. A gated activation doubles fc1: its halves `[a | b]` give `f(a) * b`."""
+    """A norm and an MLP, fused: `fc2(activation(fc1(norm(x))))`.
+
+    A gated activation doubles fc1, whose halves `[a | b]` give `f(a) * b`.
+    """
 
     fc1_weight: Tensor
     fc1_bias: Tensor
@@ -109,44 +128,52 @@ class LayerNormMLP(GemmModule):
         return self._forward(inp, is_first_microbatch)
 
     def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
-        plan, x, norm, fc1, activation, (weight, bias) = self._operands(inp, is_first_microbatch)
-        added, normalized, sharded = None if self.return_bias else bias, None, self._parallel.size > 1
-        if self.return_layernorm_output or sharded:
-            (x, normalized), norm = self._entered(x, norm), None
-        y = _autograd.mlp(plan, x, norm, fc1, activation, (weight, None if sharded else added))
-        return results(self._parallel.leave(y, added) if sharded else y, self.return_bias, bias, normalized)
+        plan, inputs = self._block_inputs(self._checked(inp), is_first_microbatch)
+        bias, normalized, is_sharded = inputs.fc2.bias, None, self._parallel.size > 1
+        if self.return_bias or is_sharded:
+            inputs = inputs._replace(fc2=Affine(inputs.fc2.weight))
+        if self.return_layernorm_output:
+            normalized, comm = self._returned_norm(inputs.x, inputs.norm, inputs.comm)
+            inputs = inputs._replace(x=normalized, norm=None, comm=comm)
+        y = mlp.mlp(plan, inputs)
+        return results(
+            plus_bias(y, bias) if is_sharded and not self.return_bias else y, self.return_bias, bias, normalized
+        )
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation!r}, bias={self.use_bias}"
 
-    def _is_fusable(self) -> bool:
-        return not self.return_layernorm_output and self._parallel.size == 1
+    def _parts(self) -> LayerParts:
+        """Returns what limits the fusion of this module with its parent's work."""
+        features = {
+            Feature.RETURNED_NORM: self.return_layernorm_output,
+            Feature.TENSOR_PARALLELISM: self._parallel.size > 1,
+            Feature.MAIN_GRAD: self.fuse_wgrad_accumulation,
+        }
+        return LayerParts(features=in_use(features))
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         bias = (self.hidden_size if self.use_bias else 0) if self.return_bias else None
         return self._shapes_of_results(x, x.shape, bias)
 
-    def _checked(self, x: Tensor) -> tuple[Any, Any, Any, Any]:
+    def _checked(self, x: Tensor) -> MLPTensors:
+        """Returns the input and the parameters, checked."""
         hidden, ffn, norm = self.hidden_size, self.ffn_hidden_size, self._input_norm(self.hidden_size)
-        fc1 = self.fc1_weight, self.fc1_bias if self.use_bias else None
-        fc2 = self.fc2_weight, self.fc2_bias if self.use_bias else None
-        fc1_rows = ffn * (1 + self._activation.gated)
-        checks.shaped("fc1_weight", fc1[0], fc1_rows, hidden)
-        checks.shaped("fc1_bias", fc1[1], fc1_rows)
-        checks.shaped("fc2_weight", fc2[0], hidden, ffn)
-        checks.shaped("fc2_bias", fc2[1], hidden)
-        x = checks.block_input(self, x, hidden, norm.weight, norm.bias, *fc1, *fc2)
+        fc1, fc2, fc1_rows = self.fc1_weight, self.fc2_weight, ffn * (1 + self._activation.gated)
+        fc1_bias, fc2_bias = ([self.fc1_bias], [self.fc2_bias]) if self.use_bias else ([], [])
+        checks.shaped("fc1_weight", fc1, fc1_rows, hidden)
+        checks.stacked("fc1_bias", fc1_bias, fc1_rows)
+        checks.shaped("fc2_weight", fc2, hidden, ffn)
+        checks.stacked("fc2_bias", fc2_bias, hidden)
+        x = checks.block_input(self, x, hidden, norm.weight, norm.bias, fc1, *fc1_bias, fc2, *fc2_bias)
         if self._parallel.size > 1:
             self._parallel.check(x, scattered=False)
-        return x, norm, fc1, fc2
+        return MLPTensors(x, norm, fc1, fc1_bias, fc2, fc2_bias)
 
-    def _operands(
-        self, x: Tensor, is_first_microbatch: bool | None, checked: Any = None
-    ) -> tuple[Any, Any, Any, Any, Any, Any]:
-        """The leading arguments of `_autograd.mlp`. `checked` is what `_checked` gave for a tensor like `x`."""
-        x, norm, fc1, fc2 = self._checked(x) if checked is None else (x, *checked[1:])
-        plan = self._plan(x, fc1[0], is_first_microbatch)
-        if self.fuse_wgrad_accumulation:
-            weights = ([fc1[0]], 1 + self._activation.gated), ([fc2[0]], 1)
-            plan = self._into_main_grads(plan, is_first_microbatch, *weights)
-        return plan, x, norm, fc1, self._activation, fc2
+    def _block_inputs(self, tensors: MLPTensors, is_first_microbatch: bool | None) -> tuple[Plan, mlp.Inputs]:
+        """Returns the plan of a call, and the inputs of its block."""
+        plan, parallel = self._plan(tensors.x, tensors.fc1, is_first_microbatch), self._parallel
+        fc1 = self._affine(plan.gemms[0], [tensors.fc1], tensors.fc1_bias, is_first_microbatch)
+        fc2 = self._affine(plan.gemms[1], [tensors.fc2], tensors.fc2_bias, is_first_microbatch)
+        comm = NO_COMM if parallel.size == 1 else Comm(parallel, parallel)
+        return plan, mlp.Inputs(tensors.x, tensors.norm, fc1, self._activation, fc2, comm)

@@ -1,33 +1,33 @@
 """MultiheadAttention."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ottava import _autograd
-from ottava._autograd.attention import rotate
-from ottava._nn import checks
+from ottava._blocks import linear
+from ottava._blocks.attention import rotate
+from ottava._blocks.norm import normalize
+from ottava._compile.trace import one_operator
+from ottava._core.specs import Heads, Norm, Rotary
+from ottava._core.tensors import autocast_dtype
+from ottava._nn import checks, fusion
 from ottava._nn.attention import DotProductAttention
-from ottava._nn.base import Device, Initializer, Module
-from ottava._nn.compiled import one_operator
-from ottava._nn.edition import Editioned
-from ottava._nn.formats import batch_and_tokens, checked_format, heads_first, tokens_first
+from ottava._nn.fusion import Child, Feature, LayerParts, in_use
 from ottava._nn.inference import InferenceParams, checked_cache
-from ottava._nn.linear import LayerNormLinear, Linear, Projection
-from ottava._nn.masks import Sizes, Window, checked_pattern, options_of
+from ottava._nn.layouts import batch_and_tokens, checked_format, heads_first, tokens_first
+from ottava._nn.linear import LayerNormLinear, Linear, LinearBase
+from ottava._nn.masks import AttentionOptions, Sizes, Window, checked_pattern, options_of
+from ottava._nn.module import Composite, Device, Initializer, Module
 from ottava._nn.norm import LayerNorm, RMSNorm
-from ottava._nn.parallel import Parallel
 from ottava._nn.rotary import Angles, checked_rotary, token_angles
-from ottava._nn.scaled import Composite
+from ottava._ops.layouts import view_heads
 from ottava._ops.pattern import Pattern
-from ottava._ops.twins.heads import view_heads
-from ottava._records import Heads, Norm, Rotary
 
 
 class L2Normalization(Module):
-    """`x / sqrt(sum(x^2) + eps)` over the last dimension, which is an RMSNorm with a fixed gain."""
+    """An L2 norm over the last dimension, `x / sqrt(sum(x^2) + eps)`, which is an RMSNorm with a fixed gain."""
 
     def __init__(self, eps: float) -> None:
         super().__init__()
@@ -37,11 +37,34 @@ class L2Normalization(Module):
     def forward(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         gain = x.new_full((width,), width**-0.5, dtype=torch.float32)
-        return _autograd.normalize(x, Norm(gain, None, self.eps / width, False, False))
+        return normalize(x, Norm(gain, None, self.eps / width, False, False))
 
 
-class MultiheadAttention(Parallel, Editioned, Composite):
-    """[norm], the QKV projection, [rotary embedding], [QK norm], attention, and the output projection."""
+class AttentionCall(NamedTuple):
+    """The arguments of a call of `MultiheadAttention` that matter, apart from its input."""
+
+    options: AttentionOptions
+    encoder_output: Tensor | None
+    rotary_pos_emb: Angles
+    is_first_microbatch: bool | None
+
+    @staticmethod
+    def of(module: "MultiheadAttention", arguments: dict[str, Any]) -> "AttentionCall":
+        """Returns the call that has these arguments of `forward`, by name. Any that is absent has its default."""
+        own, others = AttentionOptions._fields[:4], AttentionOptions._field_defaults
+        options = options_of(module, *map(arguments.get, own), *[arguments.get(*item) for item in others.items()])
+        return AttentionCall(options, *map(arguments.get, AttentionCall._fields[1:]))
+
+    @property
+    def microbatch(self) -> dict[str, bool]:
+        """The keyword for a child, which may have been replaced by one that does not take it."""
+        return {} if self.is_first_microbatch is None else {"is_first_microbatch": self.is_first_microbatch}
+
+
+class MultiheadAttention(Composite):
+    """A layer's attention: [norm], the QKV projection, [rotary embedding], [QK norm], attention, and the output
+    projection.
+    """
 
     def __init__(
         self,
@@ -128,7 +151,7 @@ class MultiheadAttention(Parallel, Editioned, Composite):
         heads, groups = heads * parallel.size, groups * parallel.size
         cross, key_value = attention_type == "cross", {"key": groups * dim, "value": groups * dim}
         rows = {"query": heads * dim} | ({} if cross else key_value)
-        first: Projection
+        first: LinearBase
         if input_layernorm:
             first = LayerNormLinear(
                 *(hidden_size, sum(rows.values()), layernorm_epsilon),
@@ -183,39 +206,52 @@ class MultiheadAttention(Parallel, Editioned, Composite):
         thd_attention_policies: Any = None,
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
-        *,
-        _residual_dropout: float | None = None,
     ) -> Any:
-        """With `_residual_dropout`, which needs `_is_fusable`, the result is `hidden_states + dropout(result)`."""
         checks.unsupported(thd_attention_policies=thd_attention_policies)
-        qkv_format, cross, cache = self.qkv_format, self.attention_type == "cross", inference_params
-        packed, device = qkv_format == "thd", hidden_states.device
-        sizes = self._sizes(hidden_states, encoder_output, cache)
         options = options_of(
             *(self, attn_mask_type, window_size, bottom_right_diagonal, softcap),
             *(core_attention_bias_type, core_attention_bias, alibi_slopes, attention_mask),
-            *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, cache),
+            *(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, inference_params),
         )
+        call = AttentionCall(options, encoder_output, rotary_pos_emb, is_first_microbatch)
+        context, _, normalized = self._context(hidden_states, call, fusion.can_fuse(self._parts()))
+        output = self.proj(context, **call.microbatch)
+        if normalized is None:
+            return output
+        return (*output, normalized) if self.return_bias else (output, normalized)
+
+    def _with_residual(self, hidden_states: Tensor, call: AttentionCall, dropout: float) -> Tensor:
+        """Returns `hidden_states + dropout(self(hidden_states))` by fused blocks, which `fusion` must have allowed."""
+        context, residual, _ = self._context(hidden_states, call, fused=True)
+        plan, inputs = self.proj._block_inputs(context, call.is_first_microbatch)
+        return linear.linear(plan, inputs._replace(dropout=dropout, residual=residual))
+
+    def _context(self, hidden_states: Tensor, call: AttentionCall, fused: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the input of the output projection, the residual, and the norm's output if that is to be returned."""
+        options, encoder_output = call.options, call.encoder_output
+        qkv_format, cross, cache = self.qkv_format, self.attention_type == "cross", options.inference_params
+        packed, device, has_norm = qkv_format == "thd", hidden_states.device, self.q_norm is not None
+        sizes = self._sizes(hidden_states, encoder_output, cache)
         pattern = checked_pattern(options, sizes, packed, cross, device)
-        fused, has_norm = _residual_dropout is not None or self._is_fusable(), self.q_norm is not None
         # The rotation rides on the kernel that fills the cache or that splits the heads, unless a norm is in the way.
         rotates_in_cache = fused and cache is not None and (self.qk_norm_before_rope or not has_norm)
         rotary = None
-        if rotary_pos_emb is not None:
-            rotary = self._rotary(rotary_pos_emb, sizes, cache, device)
+        if call.rotary_pos_emb is not None:
+            rotary = self._rotary(call.rotary_pos_emb, sizes, cache, device)
             rotary = rotary if rotates_in_cache else by_token(rotary, pattern, sizes, cache)
 
         if fused:  # Before the first projection launches anything.
             self.proj._checked(hidden_states.new_empty((0, self.proj.in_features)))
-        caching = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
         if fused and not cross and cache is None:
             now, rotary = (None, rotary) if has_norm and self.qk_norm_before_rope else (rotary, None)
-            first: Projection = getattr(self, self._first)
-            operands = first._operands(hidden_states[None] if packed else hidden_states, is_first_microbatch)
-            query, key, value, residual = _autograd.project_heads(*operands, self._heads, now)
+            first: LinearBase = getattr(self, self._first)
+            plan, inputs = first._block_inputs(
+                hidden_states[None] if packed else hidden_states, call.is_first_microbatch
+            )
+            query, key, value, residual = linear.linear_to_heads(plan, inputs, self._heads, now)
             residual, normalized = residual.squeeze(0) if packed else residual, None
         else:
-            query, key, value, normalized = self._project(hidden_states, encoder_output, caching)
+            query, key, value, normalized = self._project(hidden_states, encoder_output, call.microbatch)
             query, residual = query if rotates_in_cache and not has_norm else query.flatten(1, 2), hidden_states
 
         if has_norm and self.qk_norm_before_rope:
@@ -231,50 +267,54 @@ class MultiheadAttention(Parallel, Editioned, Composite):
         else:
             given = {name: option for name, option in options._asdict().items() if option is not None}
             context = self.core_attention(*(tokens_first(x, qkv_format) for x in (query, key, value)), **given)
-        if _residual_dropout is not None:
-            return _autograd.project(*self.proj._operands(context, is_first_microbatch), _residual_dropout, residual)
-        output = self.proj(context, **caching)
-        if normalized is None:
-            return output
-        return (*output, normalized) if self.return_bias else (output, normalized)
+        return context, residual, normalized
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         shapes = self.proj._result_shapes(x, arguments)[1:]
         return [x.shape, *shapes, *[x.shape] * self.return_layernorm_output]
 
-    def _is_fusable(self) -> bool:
-        """If not, each child is called as a module, as one that has hooks or has been replaced must be."""
-        return (
-            not self.return_layernorm_output
-            and self._parallel.size == 1
-            and self.core_attention.get_rng_state_tracker is None
-            and checks.can_bypass(getattr(self, self._first), LayerNormLinear if self.input_layernorm else Linear)
-            and checks.can_bypass(self.core_attention, DotProductAttention)
-            and checks.can_bypass(self.proj, Linear)
+    def _parts(self) -> LayerParts:
+        """Returns what limits the fusion of this module's work, and of that with its parent's."""
+        first, core, proj = (self._modules[name] for name in (self._first, "core_attention", "proj"))
+        children = (
+            Child(self._first, first, LayerNormLinear if self.input_layernorm else Linear),
+            Child("core_attention", core, DotProductAttention),
+            Child("proj", proj, Linear),
         )
+        features = {
+            Feature.RETURNED_NORM: self.return_layernorm_output,
+            Feature.TENSOR_PARALLELISM: self._parallel.size > 1,
+            Feature.RNG_TRACKER: getattr(core, "get_rng_state_tracker", None),
+            Feature.CROSS_ATTENTION: self.attention_type == "cross",
+            Feature.POST_NORM: not self.input_layernorm,
+            Feature.QK_NORM: self.q_norm is not None,
+            Feature.LEARNED_SCORES: getattr(core, "softmax_type", None) != "vanilla",
+            Feature.MAIN_GRAD: any(getattr(child, "fuse_wgrad_accumulation", False) for child in (first, proj)),
+        }
+        return LayerParts(children, in_use(features))
 
     def _sizes(self, x: Tensor, encoder_output: Tensor | None, cache: InferenceParams | None) -> Sizes:
-        """Those of the scores, once the inputs are known to fit each other."""
-        batch, queries = self._whole("hidden_states", x)
+        """Returns the sizes of the scores, once the inputs are known to fit each other."""
+        batch, queries = self._gathered_sizes("hidden_states", x)
         sizes = Sizes(batch, self.num_attention_heads, queries, queries)
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError("encoder_output must be given for cross-attention, and only for that")
         if encoder_output is not None:
             if cache is not None:
                 raise NotImplementedError("Ottava does not support inference_params in cross-attention")
-            key_batch, keys = self._whole("encoder_output", encoder_output)
+            key_batch, keys = self._gathered_sizes("encoder_output", encoder_output)
             if key_batch != batch or encoder_output.shape[-1] != self.hidden_size:
                 raise ValueError(
                     f"hidden_states is {list(x.shape)}, but encoder_output is {list(encoder_output.shape)}"
                 )
             return sizes._replace(keys=keys)
         if cache is not None:
-            dtype = checks.autocast_dtype(x) or x.dtype
+            dtype = autocast_dtype(x) or x.dtype
             self.core_attention._admit(checked_cache(cache), sizes, self.qkv_format, dtype, x.device)
         return sizes
 
-    def _whole(self, name: str, x: Tensor) -> tuple[int, int]:
-        """The batch and the tokens, once sequence parallelism has gathered them."""
+    def _gathered_sizes(self, name: str, x: Tensor) -> tuple[int, int]:
+        """Returns the batch and the tokens that `x` has once sequence parallelism has gathered it."""
         batch, tokens = batch_and_tokens(name, x, self.qkv_format, 1)
         ranks = self._parallel.size if self._parallel.sequence else 1
         return (batch * ranks, tokens) if self.qkv_format == "bshd" else (batch, tokens * ranks)
@@ -286,14 +326,17 @@ class MultiheadAttention(Parallel, Editioned, Composite):
             queries, keys = (1, 1) if self.qkv_format == "thd" else sizes[2:]
         return checked_rotary(angles, self.rotary_pos_interleaved, queries, keys, self._heads.dim, device)
 
-    def _project(self, x: Tensor, encoder_output: Tensor | None, caching: dict[str, bool]) -> tuple[Any, ...]:
-        """Queries, keys and values as `view_heads` gives them, and the norm's output if that is to be returned."""
+    def _project(self, x: Tensor, encoder_output: Tensor | None, microbatch: dict[str, bool]) -> tuple[Any, ...]:
+        """Calls the projections as modules.
+
+        Returns queries, keys and values as `view_heads` gives them, and the norm's output if that is to be returned.
+        """
         heads, qkv_format = self._heads, self.qkv_format
-        projected = getattr(self, self._first)(x, **caching)
+        projected = getattr(self, self._first)(x, **microbatch)
         projected, normalized = projected if self.return_layernorm_output else (projected, None)
         if encoder_output is None:
             return *view_heads(projected[None] if qkv_format == "thd" else projected, heads), normalized
-        pairs = self.key_value(encoder_output, **caching)
+        pairs = self.key_value(encoder_output, **microbatch)
         if heads.interleaved:
             key, value = pairs.unflatten(-1, (heads.groups, 2, heads.dim)).unbind(-2)
         else:
@@ -318,7 +361,7 @@ def _qk_norm(kind: str | None, dim: int, eps: float, dtype: torch.dtype | None, 
 
 
 def by_token(tables: Rotary, pattern: Pattern, sizes: Sizes, cache: InferenceParams | None) -> Rotary:
-    """From angles for each position to angles for each token."""
+    """Returns the angles of each token, from `tables` that have those of each position."""
     past, key_side = (None, pattern.keys) if cache is None else (cache.get_seqlens_pre_step(), pattern.queries)
     query = key = token_angles("rotary_pos_emb", tables.query, pattern.queries, sizes.batch, sizes.queries, past)
     if tables.key is not tables.query or key_side is not pattern.queries or sizes.keys != sizes.queries:

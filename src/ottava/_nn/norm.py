@@ -6,11 +6,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ottava import _autograd
+from ottava._blocks.norm import normalize
+from ottava._compile.trace import one_operator
+from ottava._core.specs import Norm
+from ottava._core.tensors import autocast_dtype
 from ottava._nn import checks
-from ottava._nn.base import Device, Module, gain_initializer
-from ottava._nn.compiled import one_operator
-from ottava._records import Norm
+from ottava._nn.module import Device, Module, gain_initializer
 
 
 class _Norm(Module):
@@ -54,8 +55,8 @@ class _Norm(Module):
         if weight.ndim != 1:
             input = input.reshape(*shape[: input.ndim - weight.ndim], math.prod(weight.shape))
             weight, bias = weight.flatten(), None if bias is None else bias.flatten()
-        x = checks.block_input(self, input.to(checks.autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
-        y = _autograd.normalize(x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma)))
+        x = checks.block_input(self, input.to(autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
+        y = normalize(x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma)))
         return y if y.shape == shape else y.view(shape)
 
     def _result_dtype(self, x: Tensor, mixed: torch.dtype | None) -> torch.dtype:
@@ -66,12 +67,15 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`. With `zero_centered_gamma` the gain is `1 + weight`."""
+    """A layer norm: `(x - mean) / sqrt(variance + eps) * weight + bias`.
+
+    With `zero_centered_gamma` the gain is `1 + weight`.
+    """
 
     _centered = True
 
 
 class RMSNorm(_Norm):
-    """`x / sqrt(mean(x^2) + eps) * weight`. With `zero_centered_gamma` the gain is `1 + weight`."""
+    """An RMS norm: `x / sqrt(mean(x^2) + eps) * weight`. With `zero_centered_gamma` the gain is `1 + weight`."""
 
     _centered = False

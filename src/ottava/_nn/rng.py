@@ -1,4 +1,4 @@
-"""CudaRNGStatesTracker."""
+"""Named streams of random numbers, for dropout under tensor parallelism."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +36,7 @@ class CudaRNGStatesTracker:
 
     @contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
-        """Draw from this stream, and leave the default one where it is."""
+        """Draws from this stream, and leaves the default one where it is."""
         if name not in self._states:
             raise ValueError(f"There is no stream named {name!r}. Call add(name, seed) first")
         generator = _generator()

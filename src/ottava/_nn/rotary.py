@@ -6,15 +6,16 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ottava import _device
-from ottava._autograd.attention import rotate
+from ottava._blocks.attention import rotate
+from ottava._core.specs import Rotary
+from ottava._core.tensors import require_dense
+from ottava._core.torch_internals import not_compiled
 from ottava._nn import checks
-from ottava._nn.formats import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
+from ottava._nn.layouts import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.masks import FLOATS, checked_side
+from ottava._ops.layouts import angles_at, locate
 from ottava._ops.pattern import Side
-from ottava._ops.twins.attention import angles_at, locate
-from ottava._records import Rotary
-from ottava._scaling.eager import not_compiled
+from ottava._runtime import hardware
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -36,7 +37,7 @@ class RotaryPositionEmbedding(nn.Module):
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.rotary_base, self.interleaved = rotary_base, interleaved
         channels = int(dim * min(rotary_percent, 1.0))
-        exponents = torch.arange(0, channels, 2, dtype=torch.float32, device=_device.default_device()) / channels
+        exponents = torch.arange(0, channels, 2, dtype=torch.float32, device=hardware.default_device()) / channels
         self.register_buffer("inv_freq", 1.0 / rotary_base**exponents)
 
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
@@ -48,7 +49,7 @@ class RotaryPositionEmbedding(nn.Module):
         return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None, :]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast leaves the frequencies in FP32. In BF16, late positions would be off by whole radians."""
+        """Moves the frequencies, and keeps them in FP32. In BF16, late positions would be off by whole radians."""
         exact = self.inv_freq
         super()._apply(fn, recurse)
         if self.inv_freq.dtype != exact.dtype:
@@ -68,7 +69,7 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> Tensor:
-    """Rotate the leading channels of each head of `t`, in FP32. Sequence `i` starts at `start_positions[i]`, or 0."""
+    """Rotates the leading channels of each head of `t`, in FP32. Sequence `i` starts at `start_positions[i]`, or 0."""
     checks.unsupported(cp_size=cp_size != 1, cp_rank=cp_rank)
     batch, tokens = batch_and_tokens("t", t, checked_format("tensor_format", tensor_format), 2)
     check_tensor("t", t, t.device, *FLOATS[:3])
@@ -76,7 +77,7 @@ def apply_rotary_pos_emb(
     side = checked_side("cu_seqlens", cu_seqlens, None, None, tokens, t.device) if packed else Side()
     if start_positions is not None:
         check_tensor("start_positions", start_positions, t.device, torch.int32, torch.int64)
-        sequences = batch if side.totals is None else len(side.totals) - 1
+        sequences = batch if side.cu_seqlens is None else len(side.cu_seqlens) - 1
         if start_positions.ndim != 1 or len(start_positions) < sequences:
             raise ValueError(f"start_positions must be [{sequences} or more], not {list(start_positions.shape)}")
     angles = _table("freqs", freqs, 1 if packed else tokens, t.shape[-1], t.device)
@@ -96,7 +97,7 @@ def apply_fused_qkv_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Split the last dimension of `qkv` into a group's queries, key and value, and rotate the first two."""
+    """Splits the last dimension of `qkv` into a group's queries, key and value, and rotates the first two."""
     sizes = list(qkv_split_arg_list)
     if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != qkv.shape[-1] or sizes[0] % sizes[1]:
         raise ValueError(f"qkv_split_arg_list must share {qkv.shape[-1]} channels among whole heads, not {sizes}")
@@ -113,7 +114,7 @@ Angles = Tensor | tuple[Tensor, Tensor] | None
 def checked_rotary(
     angles: Tensor | tuple[Tensor, Tensor], interleaved: bool, queries: int, keys: int, dim: int, device: torch.device
 ) -> Rotary:
-    """`rotary_pos_emb` as whole tables, which have at least so many positions for `queries` and for `keys`."""
+    """Returns `rotary_pos_emb` as whole tables, which have at least so many positions for `queries` and for `keys`."""
     if isinstance(angles, Tensor):
         table = _table("rotary_pos_emb", angles, max(queries, keys), dim, device)
         return Rotary(table, table, bool(interleaved))
@@ -126,8 +127,8 @@ def checked_rotary(
 
 
 def token_angles(name: str, table: Tensor, side: Side, batch: int, tokens: int, past: Tensor | None) -> Tensor:
-    """A row of `table` for each token: `[tokens, channels]`, or with a batch dimension if the rows differ."""
-    if side.starts is None and past is None:
+    """Returns each token's row of `table`: `[tokens, channels]`, or with a batch dimension if the rows differ."""
+    if side.cu_seqlens_padded is None and past is None:
         return table if len(table) == tokens else table[:tokens]
     angles = angles_at(table, locate(side, batch, tokens, table.device), past)
     if angles.is_cpu and angles.isnan().any():
@@ -136,7 +137,7 @@ def token_angles(name: str, table: Tensor, side: Side, batch: int, tokens: int, 
 
 
 def _table(name: str, given: Tensor, positions: int, dim: int, device: torch.device) -> Tensor:
-    checks.dense(name, given)
+    require_dense(name, given)
     shape = list(given.shape)
     if len(shape) != 4 or shape[0] < positions or shape[1:3] != [1, 1] or shape[3] % 2 or not 0 < shape[3] <= dim:
         raise ValueError(f"{name} must be [{positions} or more, 1, 1, an even number up to {dim}], not {shape}")

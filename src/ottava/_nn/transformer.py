@@ -8,26 +8,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava import _autograd
-from ottava._autograd.running import Call
-from ottava._nn import checks, whole
-from ottava._nn.base import Device, Initializer
-from ottava._nn.compiled import one_operator
+from ottava._blocks import mlp as mlp_block
+from ottava._blocks.function import BlockCall
+from ottava._compile.trace import one_operator
+from ottava._core.tensors import autocast_dtype
+from ottava._nn import checks, fused_layer, fusion
+from ottava._nn.fusion import Child, Feature, LayerParts, in_use
 from ottava._nn.masks import Window
 from ottava._nn.mlp import LayerNormMLP
-from ottava._nn.multihead import MultiheadAttention
+from ottava._nn.module import Composite, Device, Initializer
+from ottava._nn.multihead import AttentionCall, MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
-from ottava._nn.parallel import Parallel
 from ottava._nn.rotary import Angles
-from ottava._nn.scaled import Composite
+from ottava._ops.layouts import locate
 from ottava._ops.pattern import Side
-from ottava._ops.twins.attention import locate
+
+_BRANCHES: dict[str, type[MultiheadAttention | LayerNormMLP]] = {
+    "self_attention": MultiheadAttention,
+    "inter_attention": MultiheadAttention,
+    "layernorm_mlp": LayerNormMLP,
+}
 
 
-class TransformerLayer(Parallel, Composite):
-    """`x += dropout(attention(norm(x)))`, then `x += dropout(mlp(norm(x)))`. Both dropouts default to 0.1.
+class TransformerLayer(Composite):
+    """A transformer layer: `x += dropout(attention(norm(x)))`, then `x += dropout(mlp(norm(x)))`.
 
-    A "decoder" has cross-attention to `encoder_output` between the two.
+    Both dropouts default to 0.1. A "decoder" has cross-attention to `encoder_output` between the two branches.
     """
 
     _casts_input = True
@@ -199,7 +205,7 @@ class TransformerLayer(Parallel, Composite):
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
     ) -> Tensor:
-        if (dtype := checks.autocast_dtype(hidden_states)) is not None:
+        if (dtype := autocast_dtype(hidden_states)) is not None:
             hidden_states = hidden_states.to(dtype)
         if (call := self._one_block(locals())) is not None:
             return call.apply()
@@ -219,7 +225,6 @@ class TransformerLayer(Parallel, Composite):
             "alibi_slopes": alibi_slopes,
             "cu_seqlens_q": cu_seqlens_q,
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
-            "thd_attention_policies": thd_attention_policies,
             "softcap": softcap,
         }
         options = shared | {
@@ -230,13 +235,13 @@ class TransformerLayer(Parallel, Composite):
             "inference_params": inference_params,
         }
         mlp = self.layernorm_mlp
-        # Before attention launches anything. A hook may bring the weights.
-        checked = mlp._checked(x) if checks.can_bypass(mlp, LayerNormMLP) else None
+        # The MLP is checked before attention launches anything, unless a hook may yet bring its weights.
+        checked = mlp._checked(x) if fusion.can_fuse(LayerParts([Child("", mlp, LayerNormMLP)])) else None
         if self.parallel_attention_mlp:
             both = self.self_attention(x, **options) + mlp(x, is_first_microbatch=is_first_microbatch)
             return _join(x, both, rate, drop_path)
 
-        x = _attend(self.self_attention, x, options, rate, drop_path)
+        x = self._attend("self_attention", x, options, rate, drop_path)
         if is_decoder:
             options = shared | {
                 "attention_mask": enc_dec_attn_mask,
@@ -247,27 +252,54 @@ class TransformerLayer(Parallel, Composite):
                 "cu_seqlens_kv": cu_seqlens_kv,
                 "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
             }
-            x = _attend(self.inter_attention, x, options, rate, None)
-        if drop_path is None and checked is not None and mlp._is_fusable():
-            alike = (x.shape, x.dtype, x.device) == (checked[0].shape, checked[0].dtype, checked[0].device)
-            x = _autograd.mlp(*mlp._operands(x, is_first_microbatch, checked if alike else None), rate, residual=True)
+            x = self._attend("inter_attention", x, options, rate, None)
+        if drop_path is None and checked is not None and fusion.can_fuse(mlp._parts()):
+            is_alike = (x.shape, x.dtype, x.device) == (checked.x.shape, checked.x.dtype, checked.x.device)
+            plan, inputs = mlp._block_inputs(
+                checked._replace(x=x) if is_alike else mlp._checked(x), is_first_microbatch
+            )
+            x = mlp_block.mlp(plan, inputs._replace(dropout=rate, residual=True))
         else:
             x = _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate, drop_path)
         return self.layernorm(x) if self.output_layernorm else x
 
-    def _one_block(self, arguments: dict[str, Any]) -> Call | None:
-        if self.layer_type == "decoder":
-            return None
-        if arguments.get("cu_seqlens_kv") is not None and arguments.get("cu_seqlens_q") is None:
+    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
+        checks.unsupported(thd_attention_policies=arguments.get("thd_attention_policies"))
+        if (
+            self.layer_type != "decoder"
+            and arguments.get("cu_seqlens_kv") is not None
+            and arguments.get("cu_seqlens_q") is None
+        ):
             raise ValueError("Self-attention takes its lengths from cu_seqlens_q. Pass that with cu_seqlens_kv")
-        if self.parallel_attention_mlp or self.output_layernorm:
-            return None
-        if self.training and self.drop_path_rate > 0:
-            return None
-        return whole.prepare(self, arguments, self.hidden_dropout if self.training else 0.0)
+        return fused_layer.prepare(self, arguments, self.hidden_dropout if self.training else 0.0)
+
+    def _parts(self) -> LayerParts:
+        """Returns what limits the fusion of the whole layer, whatever its arguments are."""
+        features = {
+            Feature.PARALLEL_BRANCHES: self.parallel_attention_mlp,
+            Feature.DROP_PATH: self.training and self.drop_path_rate > 0,
+            Feature.CROSS_ATTENTION: self.layer_type == "decoder",
+            Feature.POST_NORM: self.output_layernorm,
+        }
+        parts = LayerParts(features=in_use(features))
+        for name, kind in _BRANCHES.items():
+            parts = parts.plus(self._parts_of(name, kind)) if name in self._modules else parts
+        return parts
+
+    def _parts_of(self, name: str, kind: type[MultiheadAttention | LayerNormMLP]) -> LayerParts:
+        child = self._modules[name]
+        parts = LayerParts([Child(name, child, kind)])
+        return parts.plus(child._parts()) if isinstance(child, kind) else parts
+
+    def _attend(self, name: str, x: Tensor, options: dict[str, Any], rate: float, drop_path: "DropPath") -> Tensor:
+        """Returns `x` plus the branch of the attention with this name."""
+        attention = getattr(self, name)
+        if drop_path is None and fusion.can_fuse(self._parts_of(name, MultiheadAttention)):
+            return attention._with_residual(x, AttentionCall.of(attention, options), rate)
+        return _join(x, attention(x, **options), rate, drop_path)
 
     def _drop_path(self, totals: Tensor | None, starts: Tensor | None, branch: Tensor) -> Tensor:
-        """Dropout of whole sequences."""
+        """Returns a branch after dropout of whole sequences."""
         if totals is not None and self.attn_input_format == "thd":
             tokens = locate(Side(totals, totals if starts is None else starts), 1, len(branch), branch.device)
             return branch * F.dropout(branch.new_ones(len(totals) - 1, 1), self.drop_path_rate)[tokens.sequence[0]]
@@ -278,14 +310,8 @@ class TransformerLayer(Parallel, Composite):
 DropPath = Callable[[Tensor], Tensor] | None
 
 
-def _attend(attention: Any, x: Tensor, options: dict[str, Any], rate: float, drop_path: DropPath) -> Tensor:
-    if drop_path is None and checks.can_bypass(attention, MultiheadAttention) and attention._is_fusable():
-        return attention.forward(x, **options, _residual_dropout=rate)
-    return _join(x, attention(x, **options), rate, drop_path)
-
-
 def _join(x: Tensor, branch: Any, rate: float, drop_path: DropPath) -> Tensor:
-    """Add a branch that was called as a module.
+    """Returns the residual plus a branch that was called as a module.
 
     As in Transformer Engine it returns its bias apart, and then its norm's output if that is to be the residual.
     """

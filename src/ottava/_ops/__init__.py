@@ -1,35 +1,29 @@
-"""The primitives, twice: `fused` on the GPU and `twins` in plain PyTorch. This is the one place that picks.
-
-Tensors given to an operation are contiguous matrices `[tokens, width]`, unless it says otherwise.
-"""
+"""The primitive operations, and the choice between their two implementations. `interface.py` describes them."""
 
 import functools
-from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ottava import _device
-from ottava._ops import twins
+from ottava._ops import reference
+from ottava._ops.interface import Ops
+from ottava._runtime import hardware
 
-Ops = Any  # Either of the two modules.
-
-if TYPE_CHECKING:
-    from types import ModuleType
+__all__ = ["Ops", "reference", "select"]
 
 
 @functools.cache
-def _fused(no_gluon: str) -> "ModuleType":
-    """Import the kernels. If Gluon does not work on one GPU, the process does without it on all."""
-    from ottava._kernels import launch
-    from ottava._ops import fused
+def _kernels(no_gluon: str) -> Ops:
+    """Imports the kernels, and with them Triton. If Gluon does not work on one GPU, the process does without it."""
+    from ottava._ops import cuda
+    from ottava._runtime import launch
 
     if no_gluon:
         launch.GLUON = False
-    return fused
+    return cuda
 
 
 def select(x: Tensor, plain: bool = False) -> Ops:
-    """The operations for a block whose input is `x`. With nothing to compute, there is nothing to launch."""
-    if plain or (path := _device.path(x.device)).no_kernels or x.numel() == 0:
-        return twins
-    return _fused(path.no_gluon)
+    """Returns the operations for a block whose input is `x`: the reference if `plain` is set or no kernel can run."""
+    if plain or (path := hardware.path(x.device)).no_kernels or x.numel() == 0:
+        return reference
+    return _kernels(path.no_gluon)

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava import _torch_internals
+from ottava._core import torch_internals
 
 _VECTOR_BYTES = 16  # cuDNN, cuBLAS and TMA load this much at a time, and assume addresses that are multiples of it.
 
 
-def admit(tensors: Iterable[Tensor | None]) -> list[Any]:
+def admit(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Returns the tensors as ones whose memory holds their values, and raises for any that cannot be made so."""
-    return [x if x is None or _is_plain(x) else _materialized(x) for x in tensors]
+    return [x if _is_plain(x) else _materialized(x) for x in tensors]
 
 
 def can_admit(x: Tensor) -> bool:
     """Returns whether `admit` takes tensors of this class."""
-    return not _torch_internals.is_wrapper(x) or _is_pending(x)
+    return not torch_internals.is_wrapper(x) or _is_pending(x)
 
 
 def _is_pending(x: Tensor) -> bool:
-    """Whether `x` is the result of a functional collective, which has memory once it has been waited for."""
+    """Returns whether `x` is the result of a functional collective, which has memory once it has been waited for."""
     return hasattr(x, "trigger_wait")
 
 
@@ -40,19 +40,20 @@ def _has_memory(x: Tensor) -> bool:
 
 
 def _materialized(x: Any) -> Tensor:
+    requires_grad = x.requires_grad  # A block reads this to know which gradients to make.
     if _is_pending(x):
         x = x.trigger_wait()
-    if _torch_internals.is_lazy(x):
+    if torch_internals.is_lazy(x):
         x = x.clone()
-    if _torch_internals.is_wrapper(x):
+    if torch_internals.is_wrapper(x):
         raise TypeError(f"Ottava's kernels need a tensor with data of its own, not a {type(x).__name__}")
     if not _has_memory(x):
         raise RuntimeError(f"A tensor of shape {list(x.shape)} has no memory: its storage has been freed")
-    return x
+    return x if x.requires_grad == requires_grad else x.detach().requires_grad_(requires_grad)
 
 
 def is_aligned(x: Tensor) -> bool:
-    """Whether the last dimension is contiguous, and each run along it starts at a multiple of 16 bytes."""
+    """Returns whether the last dimension is contiguous, and each run along it starts at a multiple of 16 bytes."""
     *strides, last = x.stride()
     return last == 1 and not any(step * x.itemsize % _VECTOR_BYTES for step in (x.storage_offset(), *strides))
 

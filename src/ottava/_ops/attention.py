@@ -1,4 +1,4 @@
-"""Attention over `[batch, heads, sequence, dim]`: which of PyTorch's backends or ours runs it."""
+"""Chooses the backend that runs attention over `[batch, heads, sequence, dim]`: one of PyTorch's, or ours."""
 
 import functools
 import math
@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, cudnn_sdp_enabled, flash_sdp_enabled
 
-from ottava import _device, _ops, _torch_internals
+from ottava._core import torch_internals
+from ottava._core.fallback import warn_once
 from ottava._ops import admission, dense
-from ottava._ops.twins import attention as twin
+from ottava._ops.interface import AttentionOps, FullAttentionOps
+from ottava._ops.reference import attention as reference_attention
+from ottava._runtime import hardware
 
 # cuDNN builds a plan for each new shape, which takes a tenth of a second or more. A job whose lengths keep changing
 # gets it for its first shapes only.
@@ -24,49 +27,56 @@ _FEW_KEYS, _LITTLE_WORK = 256, 2e10
 _WIDEST_HEAD = 256
 
 
-def select(*tensors: Tensor, channels: int = 0) -> _ops.Ops:
-    """`fused.attention` or its twin, for these queries, keys or values, or for others like them with `channels`."""
+def select(*tensors: Tensor, channels: int = 0) -> FullAttentionOps:
+    """Returns our kernels or else the reference, for these queries, keys or values, or for others like them with
+    `channels`.
+    """
     if any(_lacks_kernels(x) or x.dtype == torch.float64 for x in tensors):
-        return twin
-    if any(x.itemsize == 1 for x in tensors) and (reason := _device.path(tensors[0].device).no_fp8):
-        _device.warn_once(f"Attention to an FP8 cache runs in plain PyTorch, which is slow, because {reason}.")
-        return twin
+        return reference_attention
+    if any(x.itemsize == 1 for x in tensors) and (reason := hardware.path(tensors[0].device).no_fp8):
+        warn_once(f"Attention to an FP8 cache runs in plain PyTorch, which is slow, because {reason}.")
+        return reference_attention
     if (channels or max(x.shape[-1] for x in tensors)) > _WIDEST_HEAD:
-        _device.warn_once(
+        warn_once(
             f"With heads of more than {_WIDEST_HEAD} channels, attention that is not dense runs in plain PyTorch, "
             "which is slower and holds all its scores in memory."
         )
-        return twin
-    return _fused()
+        return reference_attention
+    return _kernels()
 
 
 def _lacks_kernels(x: Tensor) -> bool:
-    path = _device.path(x.device)
+    path = hardware.path(x.device)
     return bool(path.no_kernels or path.no_attention) or x.numel() == 0
 
 
 @functools.cache
-def _fused() -> _ops.Ops:
-    from ottava._ops.fused import attention
+def _kernels() -> FullAttentionOps:
+    from ottava._ops.cuda import attention
 
     return attention
 
 
 class Allowed(NamedTuple):
-    """What PyTorch's settings allow now. Apart from its arguments, `select_dense` depends on these alone."""
+    """The backends that PyTorch's settings allow now.
+
+    Apart from its arguments, `select_dense` depends on these alone.
+    """
 
     flash: bool  # Ours counts as flash attention.
     cudnn: bool
 
     @staticmethod
     def now() -> "Allowed":
-        if _torch_internals.transforms_are_active():
+        if torch_internals.transforms_are_active():
             return Allowed(False, False)
         return Allowed(flash_sdp_enabled(), cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled())
 
 
-def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bool, dropout: float) -> _ops.Ops | None:
-    """What runs dense attention, for queries and keys of these shapes that are otherwise like `x`.
+def select_dense(
+    x: Tensor, query: Sequence[int], key: Sequence[int], causal: bool, dropout: float
+) -> AttentionOps | None:
+    """Returns the backend for dense attention, for queries and keys of these shapes that are otherwise like `x`.
 
     None means `attend_densely`, which needs an autograd node of its own. A causal mask starts at the first key.
     """
@@ -75,23 +85,24 @@ def select_dense(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bo
         return None
     if _lacks_kernels(x):
         return dense if x.is_cpu and not dropout else None
-    if x.itemsize > 2 or _device.chip(x.get_device()).capability < 90:
+    if x.itemsize > 2 or hardware.chip(x.get_device()).capability < 90:
         return None
     if key[2] <= _FEW_KEYS or is_little(query, key) or not (allowed.cudnn and x.is_cuda):
-        return _fused()
+        return _kernels()
     if _cudnn_accepts(x, query, key, causal, dropout):
-        return dense if _has_room_for_cudnn(query, key) else _fused()
+        return dense if _has_room_for_cudnn(query, key) else _kernels()
     if dropout and _cudnn_accepts(x, query, key, causal, 0.0):
-        _device.warn_once(
+        warn_once(
             f"Attention with a dropout of {dropout} runs on Ottava's kernels, which are slower than cuDNN. With this "
             "PyTorch and GPU, cuDNN takes only multiples of 1/16, such as 0.0625 and 0.125."
         )
-    return _fused()
+    return _kernels()
 
 
 def _cudnn_accepts(x: Tensor, query: Sequence[int], key: Sequence[int], causal: bool, dropout: float) -> bool:
+    """Returns whether cuDNN runs this call, and with the rate of dropout that it asks for."""
     # Some of cuDNN's kernels round the rate to sixteenths. Hopper's do not, as a GPU test shows.
-    if (16 * dropout) % 1 and _device.chip(x.get_device()).capability != 90:
+    if (16 * dropout) % 1 and hardware.chip(x.get_device()).capability != 90:
         return False
     row = x.new_empty(query[3]).requires_grad_()
     queries, keys = row.expand(query), row.expand(key)
@@ -99,27 +110,29 @@ def _cudnn_accepts(x: Tensor, query: Sequence[int], key: Sequence[int], causal: 
 
 
 def is_little(query: Sequence[int], key: Sequence[int]) -> bool:
+    """Returns whether attention of these shapes takes the GPU less time than cuDNN takes the host."""
     return math.prod(query) * key[2] < _LITTLE_WORK
 
 
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, scale: float) -> Tensor:
-    """Keys and values may have fewer heads than queries."""
+    """Returns attention by PyTorch's SDPA, with autograd. Keys and values may have fewer heads than queries."""
     grouped = query.shape[1] != key.shape[1]
     if query.numel() == 0 or key.numel() == 0:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         return query @ key.mT @ value  # Empty or zero, and attached to autograd.
     dropout = dropout or dense.NO_DROPOUT
     y = F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=grouped)
-    if y.is_cuda and y.requires_grad and not _torch_internals.is_traced():  # It may be cuDNN's. See `dense.backward`.
+    if y.is_cuda and y.requires_grad and not torch_internals.is_traced():  # It may be cuDNN's. See `dense.backward`.
         strides = y.stride()
         y.register_hook(lambda grad: None if grad is None else admission.with_strides(grad, strides))
     return y
 
 
 def _has_room_for_cudnn(query: Sequence[int], key: Sequence[int]) -> bool:
+    """Returns whether cuDNN has a plan for these shapes, or may build one more."""
     if (query, key) not in _cudnn_shapes:
         if len(_cudnn_shapes) == _MOST_CUDNN_SHAPES:
-            _device.warn_once(
+            warn_once(
                 f"Attention has met more than {_MOST_CUDNN_SHAPES} large shapes. New ones use Ottava's kernels, which "
                 "need no set-up for a shape but are slower than cuDNN. Padding to a few lengths avoids it."
             )

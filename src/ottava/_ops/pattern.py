@@ -1,7 +1,7 @@
 """Plain data that describes one call of attention over tensors `[batch, heads, tokens, dim]`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,8 +12,8 @@ class Side(NamedTuple):
     With `padding`, a sequence runs from its row's first real token to its last, and may have holes.
     """
 
-    totals: Tensor | None = None  # int32 `[sequences + 1]`: the running sum of the lengths.
-    starts: Tensor | None = None  # The same shape. The batch has one row, and each sequence starts here in it.
+    cu_seqlens: Tensor | None = None  # int32 `[sequences + 1]`: the running sum of the lengths.
+    cu_seqlens_padded: Tensor | None = None  # If they are packed into one row: where each starts in it.
     padding: Tensor | None = None  # bool `[batch, tokens]`, in place of the other two.
 
 
@@ -26,32 +26,17 @@ class Pattern(NamedTuple):
 
     queries: Side = Side()
     keys: Side = Side()
-    hidden: Tensor | None = None  # bool, 4-D. It broadcasts to `[batch, heads, queries, keys]`.
-    bias: Tensor | None = None  # The same, in floats.
+    mask: Tensor | None = None  # bool, True where hidden. It broadcasts to `[batch, heads, queries, keys]`.
+    bias: Tensor | None = None  # Floats that broadcast in the same way.
     slopes: Tensor | None = None  # ALiBi's, in FP32: `[sequences or 1, heads]`.
     offsets: Tensor | None = None  # FP32 `[heads]`: the score of an extra key whose value is zero.
-    before: int | None = None  # How many keys before its diagonal a query sees. None is all of them.
-    after: int | None = None
+    window_left: int | None = None  # How many keys before its diagonal a query sees. None is all of them.
+    window_right: int | None = None
     bottom_right: bool = False
     pre_scale: bool = False  # Whether the bias is added to the product, and not to the scaled and capped score.
     softcap: float = 0.0
     scale: float = 1.0
     batch_first: bool = True  # How results lie in memory: `[batch, tokens, heads, dim]`, or tokens first.
-
-    @property
-    def tensors(self) -> tuple[Any, ...]:
-        return *self.queries, *self.keys, *self[2:6]
-
-    @property
-    def numbers(self) -> tuple[Any, ...]:
-        return self[6:]
-
-    @staticmethod
-    def of(tensors: Sequence[Any], numbers: Sequence[Any]) -> "Pattern":
-        return Pattern._make((Side(*tensors[:3]), Side(*tensors[3:6]), *tensors[6:], *numbers))
-
-
-PATTERN_TENSORS = len(Pattern().tensors)
 
 
 CacheScales = tuple[Tensor, Tensor] | None
@@ -68,7 +53,18 @@ class Cache(NamedTuple):
     scales: CacheScales = None
 
 
+class AttentionResult(NamedTuple):
+    """The result of attention, and what its backward needs besides the inputs."""
+
+    output: Tensor
+    lse: Tensor  # FP32 `[batch, heads, tokens]`: the log-sum-exp of each query's scores. cuDNN adds a last dimension.
+    lse_base: float = math.e  # The base of that logarithm.
+    rng_state: tuple[Tensor, ...] = ()  # The seed and the offset from which cuDNN makes its dropout mask again.
+
+
 class Gradients(NamedTuple):
+    """The gradients of attention's inputs, and of its pattern's `bias` and `offsets`."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -77,7 +73,7 @@ class Gradients(NamedTuple):
 
 
 def token_major(like: Tensor, dim: int, batch_first: bool) -> Tensor:
-    """A new tensor with `dim` channels whose heads can be merged without a copy."""
+    """Returns a new tensor like `like` with `dim` channels, whose heads can be merged without a copy."""
     batch, heads, tokens, _ = like.shape
     width = heads * dim
     strides = (tokens * width, dim, width, 1) if batch_first else (width, dim, batch * width, 1)
@@ -85,5 +81,5 @@ def token_major(like: Tensor, dim: int, batch_first: bool) -> Tensor:
 
 
 def token_order(batch_first: bool) -> tuple[int, int, int, int]:
-    """The permutation of `[batch, heads, tokens, dim]` that puts each token's heads side by side."""
+    """Returns the permutation of `[batch, heads, tokens, dim]` that puts each token's heads side by side."""
     return (0, 2, 1, 3) if batch_first else (2, 0, 1, 3)

@@ -1,4 +1,4 @@
-"""Say what ran in each layer, what FP8 did to its tensors, and what to change. See docs/diagnosis.md."""
+"""Says what ran in each layer, what FP8 did to its tensors, and what to change. See docs/diagnosis.md."""
 
 from ottava._report.live import report
 from ottava._report.result import Report

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ottava._records import E4M3
+from ottava._core.formats import E4M3
 from ottava._report.records import Evidence, Sighting, describe, printable
 from ottava._report.tally import CLIPPED
 from ottava.recipe import DelayedScaling
@@ -20,7 +20,7 @@ _BULK = 5  # Binades below its amax in which most of a tensor lies.
 
 
 def in_likely_order(evidence: Sequence[Evidence]) -> list[Evidence]:
-    """The forward pass in the order of the modules, and then the backward pass."""
+    """Returns the evidence for the forward pass in the order of the modules, and then that for the backward pass."""
     grads = [item for item in evidence if item.row.tensor == "grad"]
     return [item for item in evidence if item.row.tensor != "grad"] + grads[::-1]
 
@@ -59,7 +59,7 @@ def _origin(sighting: Sighting) -> str:
 
 
 def on_ranges(evidence: Sequence[Evidence]) -> Iterator[str]:
-    """`evidence` is in the order of execution. A tensor is mentioned for its first fault only."""
+    """Advises on tensors whose range does not suit their scale, each for its first fault in the order of execution."""
     rules: tuple[tuple[Callable[[Evidence], float], Callable[[Evidence], str]], ...] = (
         (_clipping, _on_clipping),
         (_jump, _on_jump),
@@ -126,11 +126,11 @@ def _history_for(gap: int) -> str:
 def _cover(binades: float, margin: float) -> str:
     if (needed := math.ceil(margin + binades)) <= _LARGEST_MARGIN:
         return f"DelayedScaling(margin={needed}) would have covered it."
-    return "That is too much for a margin: use Float8CurrentScaling, whose scale follows the tensor in hand."
+    return "That is too much for a margin: use Float8CurrentScaling, whose scale follows each tensor as it comes."
 
 
 def _largest_jump(history: Sequence[float]) -> tuple[float, int]:
-    """The largest ratio of an amax to all that came before it, and how many entries follow it."""
+    """Returns the largest ratio of an amax to all that came before it, and how many entries follow it."""
     records = itertools.accumulate(history, max)
     pairs = enumerate(zip(records, history[1:], strict=False), 2)
     return max(((amax / record, len(history) - count) for count, (record, amax) in pairs if record), default=(1.0, 0))
@@ -173,7 +173,7 @@ def _on_flushing(item: Evidence) -> str:
 
 
 def _slack(item: Evidence) -> float:
-    """The headroom, if it pushes the bulk of a tensor below the format's normal numbers."""
+    """Returns the headroom, if it pushes the bulk of a tensor below the format's normal numbers."""
     if not item.delayed or item.dtype is None or item.row.headroom is None:
         return 0.0
     info = torch.finfo(item.dtype)

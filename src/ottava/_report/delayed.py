@@ -1,4 +1,4 @@
-"""Read each operand's scale and amax history out of a module's delayed scales."""
+"""Reads each operand's scale and amax history out of a module's delayed scales."""
 
 import math
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ottava._extra_state import SavedScales
-from ottava._records import E4M3
+from ottava._core.formats import E4M3
+from ottava._scaling.extra_state import SavedScales
 from ottava._scaling.plan import Role
 
 
@@ -18,7 +18,7 @@ class Slot(NamedTuple):
 
 
 def slots_of(saved: SavedScales | None, gemms: int) -> dict[tuple[int, Role], Slot]:
-    """By GEMM and role. Those that have never been used are left out."""
+    """Returns the slots that have been used, by GEMM and role."""
     if saved is None:
         return {}
     slots = {}
@@ -38,7 +38,10 @@ def slots_of(saved: SavedScales | None, gemms: int) -> dict[tuple[int, Role], Sl
 
 
 def gradient_format(slots: Iterable[Slot]) -> torch.dtype:
-    """No recipe is saved. But most scales take their largest or newest amax to the format's top, or below."""
+    """Returns the format that saved gradient scales were made for, since no recipe is saved.
+
+    Most scales take their largest or newest amax to the top of their format, or below.
+    """
     top, known = torch.finfo(E4M3).max, [(slot.scale, slot.history) for slot in slots if slot.scale and slot.history]
     if not known:
         return torch.float8_e5m2

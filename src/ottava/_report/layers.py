@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ottava._convert.modules import ConvertedLinear, ConvertedMLP
 from ottava._convert.recognize import features
-from ottava._nn.linear import Projection
+from ottava._nn.fusion import can_fuse
+from ottava._nn.linear import LinearBase
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.scaled import Scaled
 
@@ -25,7 +26,7 @@ def scaled_modules(model: nn.Module) -> dict[str, Scaled]:
 
 
 def running_modules(model: nn.Module) -> dict[str, Scaled]:
-    """A converted MLP stands for its three layers, unless it calls them one by one."""
+    """Returns the modules that run GEMMs. A converted MLP stands for its layers, unless it calls them one by one."""
     modules = scaled_modules(model)
     idle: set[Scaled] = set()
     for module in modules.values():
@@ -33,7 +34,7 @@ def running_modules(model: nn.Module) -> dict[str, Scaled]:
             layers = [layer for layer in module.children() if isinstance(layer, Scaled)]
             ran_apart = any(layer._scaling.latest is not None for layer in layers)
             ran_fused = module._scaling.latest is not None
-            fused = module._is_fusable() if ran_apart == ran_fused else ran_fused
+            fused = can_fuse(module._parts()) if ran_apart == ran_fused else ran_fused
             idle.update(layers if fused else [module])
     return {name: module for name, module in modules.items() if module not in idle}
 
@@ -49,7 +50,7 @@ def gemms_of(module: Scaled) -> tuple[Gemm, ...]:
         hidden, ffn = module.hidden_size, module.ffn_hidden_size
         first = Gemm("fc1", hidden, ffn * (1 + module._activation.gated), _parameters(module, "fc1_weight"))
         return first, Gemm("fc2", ffn, hidden, _parameters(module, "fc2_weight"))
-    assert isinstance(module, Projection)
+    assert isinstance(module, LinearBase)
     return (Gemm("", module.in_features, module.out_features, _parameters(module, *module.weight_names)),)
 
 
@@ -60,5 +61,5 @@ def _converted(layer: Any) -> Gemm:
 
 
 def _parameters(module: nn.Module, *names: str) -> tuple[Tensor, ...]:
-    """Not by attribute: reading a parametrized weight computes it, and may change the module's buffers."""
+    """Returns a layer's parameters without reading attributes, which would compute a parametrized weight."""
     return tuple(parameter for name in names if (parameter := module._parameters.get(name)) is not None)

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from ottava import _device
 from ottava._convert.modules import Converted
-from ottava._fp8_weight import Fp8Weight
+from ottava._core.formats import E4M3
+from ottava._nn.fusion import latest_decision
 from ottava._nn.scaled import Scaled
-from ottava._records import E4M3
 from ottava._report import advice, precision, speed
 from ottava._report.delayed import Slot, gradient_format, slots_of
 from ottava._report.layers import Gemm, gemms_of, running_modules, scaled_modules
@@ -22,6 +21,7 @@ from ottava._report.records import (
     ROLES,
     UNKNOWN,
     Evidence,
+    LayerPath,
     NonFinite,
     Row,
     Sighting,
@@ -32,8 +32,10 @@ from ottava._report.result import Report
 from ottava._report.stored import stored_row
 from ottava._report.tally import Tally
 from ottava._report.watching import seen_of
+from ottava._runtime import hardware
 from ottava._scaling.plan import Role
-from ottava._scaling.quantizers import gemm_plan
+from ottava._scaling.quantizers import casts_of
+from ottava._weights.fp8_weight import Fp8Weight
 
 _NO_LAYERS = (
     "This model has no layer that can run in FP8. Build it from Ottava's modules, or call ottava.convert on it."
@@ -42,7 +44,7 @@ _NO_LAYERS = (
 
 @torch.no_grad()
 def report(model: nn.Module) -> Report:
-    """For each layer and tensor: the precision that ran and why, its scale, amax history and headroom, then advice.
+    """Returns, for each layer and tensor, the precision that ran and why, its scale and amax history, and advice.
 
     It adds what the latest `monitor` counted. Print the result, or use its `to_dict` and `plot`. It waits for the GPU.
     """
@@ -64,7 +66,15 @@ def report(model: nn.Module) -> Report:
         *speed.advise(works),
         *([] if modules else [_NO_LAYERS]),
     ]
-    return Report(tuple(item.row for item in evidence), sighting.first if sighting else None, tuple(lines))
+    rows, first = tuple(item.row for item in evidence), sighting.first if sighting else None
+    return Report(rows, first, tuple(lines), tuple(_paths(model)))
+
+
+def _paths(model: nn.Module) -> Iterator[LayerPath]:
+    for name, module in model.named_modules():
+        if (decision := latest_decision(module)) is not None:
+            path = decision.path.name.lower().replace("_", " ")
+            yield LayerPath(layer=layer_name(name, ""), path=path, why=decision.reason)
 
 
 def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None]]:
@@ -72,10 +82,10 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
     latest = state.latest
     recipe = latest.recipe if latest else None
     # Validation in high precision leaves the delayed scales in force. Training in it, or another recipe, does not.
-    in_force = recipe.delayed() if recipe else not any(scales.stale for scales in state.both_scales())
+    in_force = recipe.delayed() if recipe else not any(scales.is_stale for scales in state.both_scales())
     slots = slots_of(state.save() if in_force else None, len(gemms))
     grad_format = gradient_format(slot for (_, role), slot in slots.items() if role == "grad")
-    has_blocks = latest is None or precision.is_emulated(latest) or not _device.path(latest.device).no_block_scaling
+    has_blocks = latest is None or precision.is_emulated(latest) or not hardware.path(latest.device).no_block_scaling
     is_frozen = not any(parameter.requires_grad for parameter in module.parameters())
     for index, gemm in enumerate(gemms):
         layer, why = layer_name(name, gemm.name), precision.why(latest, gemm)
@@ -87,11 +97,11 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
             if role == "grad" and is_frozen and (seen.tallies or slots) and tally is slot is None:
                 yield Evidence(Row(layer=layer, tensor=role, precision=UNKNOWN, why=precision.UNREACHED)), None
                 continue
-            cast = getattr(gemm_plan(recipe), role) if recipe else None
-            dtype = cast.dtype if cast else grad_format if role == "grad" else E4M3
+            cast = getattr(casts_of(recipe), role) if recipe else None
+            dtype = cast.format.dtype if cast else grad_format if role == "grad" else E4M3
             rounding = tally.rounding() if tally else None
             history = _history(slot, tally, seen.latest is latest) or _weight_now(gemm, role)
-            scale = slot.scale if slot else rounding.scale if rounding and cast and not cast.block else None
+            scale = slot.scale if slot else rounding.scale if rounding and cast and not cast.format.block else None
             room = headroom(history[-1], scale, dtype) if history else None
             row = Row(
                 layer=layer,

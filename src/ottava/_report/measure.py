@@ -1,4 +1,4 @@
-"""Measure one tensor on its own device, without waiting for the result."""
+"""Measures one tensor on its own device, without waiting for the result."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava._fp8_weight import Fp8Weight
-from ottava._records import Forms
+from ottava._core.operands import Outputs
+from ottava._weights.fp8_weight import Fp8Weight
 
 _PIECE = (
     2**24
@@ -25,16 +25,16 @@ class Measured(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-def measure(exact: Tensor, forms: Forms | None = None) -> Measured:
-    """`exact` is a matrix that is not empty, and `forms` are what it was rounded to."""
+def measure(exact: Tensor, outputs: Outputs | None = None) -> Measured:
+    """Returns how a matrix `exact`, which is not empty, fared when it was rounded to `outputs`."""
     rows = max(1, _PIECE // exact.shape[1])
-    if forms is None:
+    if outputs is None:
         amaxes, finites = zip(*(_extent(_magnitudes(piece)) for piece in exact.split(rows)), strict=True)
         return Measured(torch.stack(amaxes).amax(), torch.stack(finites).all())
 
-    matrix = forms.rows or forms.columns
+    matrix = outputs.rowwise or outputs.columnwise
     assert matrix is not None and matrix.scales is not None
-    codes = matrix.data.view(torch.uint8) if forms.rows else matrix.data.view(torch.uint8)[:, : len(exact)].t()
+    codes = matrix.data.view(torch.uint8) if outputs.rowwise else matrix.data.view(torch.uint8)[:, : len(exact)].t()
     scale = None if matrix.block else matrix.scales[1]
     # `exact` may have been rounded once more than what the scale was taken from, and the scale is rounded too.
     limit = torch.finfo(matrix.data.dtype).max * (1 + max(torch.finfo(exact.dtype).eps, 2**-20))
@@ -52,7 +52,10 @@ def measure(exact: Tensor, forms: Forms | None = None) -> Measured:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Reading a tensor that is sharded would need every rank to take part."""
+    """Returns whether this rank can read a tensor alone.
+
+    For one that is sharded, every rank would have to take part.
+    """
     plain = type(tensor) in (Tensor, nn.Parameter, Fp8Weight) and tensor.layout == torch.strided
     return plain and tensor.is_floating_point() and not tensor.is_meta and tensor.numel() > 0
 
@@ -63,13 +66,13 @@ def measure_parameter(parameter: Tensor) -> Measured:
 
 
 def amax_of(parts: Iterable[Tensor]) -> tuple[float, ...]:
-    """The history of one entry that a weight has now, or an empty one if it cannot be read. This waits for it."""
+    """Returns a weight's amax as a history of one entry, or of none if it cannot be read. This waits for the GPU."""
     amaxes = [float(measure_parameter(part).amax) for part in parts if is_readable(part)]
     return (max(amaxes),) if amaxes else ()
 
 
 def not_finite(parameters: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """The names of those that hold infinity or NaN. This waits for them."""
+    """Returns the names of the tensors that hold infinity or NaN. This waits for the GPU."""
     return [name for name, tensor in parameters if is_readable(tensor) and not measure_parameter(tensor).finite]
 
 
@@ -78,6 +81,6 @@ def _magnitudes(piece: Tensor) -> Tensor:
 
 
 def _extent(magnitudes: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest finite magnitude, and whether all were finite. Those that were not become zero."""
+    """Returns the largest finite magnitude, and whether all were finite. Those that were not become zero."""
     finite = magnitudes.amax().isfinite()
     return magnitudes.nan_to_num_(0.0, 0.0).amax(), finite

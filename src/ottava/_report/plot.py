@@ -47,6 +47,6 @@ def _draw_panel(axes: "Axes", rows: Sequence[Row]) -> None:
 
 
 def _label(name: str) -> str:
-    """In ASCII, which every font has. The space keeps matplotlib from hiding a name that starts with an underscore."""
+    """Returns a label in ASCII, which every font has. Its space keeps matplotlib from hiding a name like `_x`."""
     name = name if name.isascii() and name.isprintable() else ascii(name)
     return " " + (name if len(name) <= _LABEL else "..." + name[3 - _LABEL :])

@@ -1,16 +1,16 @@
 """The precision of a module's latest call, and why it was that."""
 
-from ottava import _device
-from ottava._fp8_weight import Fp8Weight
-from ottava._records import ALIGNMENT, FEW_ROWS
+from ottava._core.sizes import ALIGNMENT, SMALL_M
 from ottava._report.layers import Gemm
+from ottava._runtime import hardware
 from ottava._scaling.state import Latest
+from ottava._weights.fp8_weight import Fp8Weight
 
 UNREACHED = "it is frozen, and no gradient has been seen to pass through it"
 
 
 def is_emulated(latest: Latest) -> bool:
-    return latest.asked.emulate or not _device.path(latest.device).kernels
+    return latest.asked.emulate or not hardware.path(latest.device).kernels
 
 
 def is_padded(gemm: Gemm) -> bool:
@@ -20,7 +20,7 @@ def is_padded(gemm: Gemm) -> bool:
 def why(latest: Latest | None, gemm: Gemm) -> str:
     if latest is None:
         return "it has not run"
-    asked, path = latest.asked, _device.path(latest.device)
+    asked, path = latest.asked, hardware.path(latest.device)
     if asked.calibrating is not None:
         return "it ran under autocast(enabled=False, calibrating=True), which collects amaxes"
     if asked.recipe is None:
@@ -29,7 +29,7 @@ def why(latest: Latest | None, gemm: Gemm) -> str:
     if latest.recipe is None:
         if path.no_fp8 and not asked.emulate and latest.device.type != "cpu":
             return f"{wanted} was asked for, but {path.no_fp8}"
-        return f"with FP8 weights, no gradients and at most {FEW_ROWS} tokens, rounding the input would save no time"
+        return f"with FP8 weights, no gradients and at most {SMALL_M} tokens, rounding the input would save no time"
     ran = type(latest.recipe).__name__
     notes = [ran if ran == wanted else f"{ran}: {wanted} was asked for, but {path.no_block_scaling}"]
     if is_emulated(latest):
@@ -47,6 +47,6 @@ def why_stored(latest: Latest | None, weight: Fp8Weight) -> str:
         return "stored in FP8"
     if latest.recipe is None:
         return "stored in FP8, and widened for a GEMM in high precision"
-    if latest.recipe.float8_block_scaling() != bool(weight.cast.block):
+    if latest.recipe.float8_block_scaling() != bool(weight.format.block):
         return "stored in FP8 for another kind of scaling than the recipe's, and so rounded again on each call"
     return "stored in FP8"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ottava._host.text import one_line
+from ottava._core.host.text import one_line
 from ottava._scaling.plan import Role
 from ottava.recipe import Recipe
 
@@ -37,6 +37,15 @@ class NonFinite:
     layer: str
     tensor: str
     phase: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPath:
+    """How far a layer's latest call was fused: "one node", "blocks" or "modules". `why` says what limited that."""
+
+    layer: str
+    path: str
+    why: str
 
 
 class Sighting(NamedTuple):
@@ -74,7 +83,7 @@ class Evidence(NamedTuple):
 
 
 def headroom(amax: float, scale: float | None, dtype: torch.dtype) -> float | None:
-    """How many times `amax` can double before it saturates."""
+    """Returns how many times `amax` can double before it saturates."""
     return math.log2(torch.finfo(dtype).max / (amax * scale)) if scale and amax else None
 
 

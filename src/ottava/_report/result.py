@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ottava._report.plot import draw
-from ottava._report.records import FORMATS, UNKNOWN, NonFinite, Row
+from ottava._report.records import FORMATS, UNKNOWN, LayerPath, NonFinite, Row
 from ottava._report.table import as_table
 
 if TYPE_CHECKING:
@@ -19,9 +19,10 @@ class Report:
     rows: tuple[Row, ...]
     first_nonfinite: NonFinite | None
     advice: tuple[str, ...]
+    paths: tuple[LayerPath, ...] = ()
 
     def to_dict(self) -> dict[str, float]:
-        """Finite floats under keys such as `fp8/layers.0.proj/input/amax`, for TensorBoard or Weights & Biases."""
+        """Returns finite floats under keys such as `fp8/layers.0.proj/input/amax`, for TensorBoard or the like."""
         flat = {"fp8/nonfinite": float(self.first_nonfinite is not None), "fp8/advice": float(len(self.advice))}
         for row in self.rows:
             figures = {
@@ -36,11 +37,11 @@ class Report:
         return flat
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw amax over time, and save the figure if a `path` is given. This needs matplotlib."""
+        """Draws amax over time, and saves the figure if a `path` is given. This needs matplotlib."""
         figure = draw(self.rows)
         if path is not None:
             figure.savefig(path, dpi=120)
         return figure
 
     def __repr__(self) -> str:
-        return as_table(self.rows, self.advice)
+        return as_table(self.rows, self.advice, self.paths)

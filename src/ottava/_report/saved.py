@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava import _extra_state
-from ottava._extra_state import SavedScales
-from ottava._fp8_weight import Fp8Weight
-from ottava._nn.stored import SCALES, saved_weight
-from ottava._records import E4M3
+from ottava._core.formats import E4M3
 from ottava._report import advice
 from ottava._report.delayed import Slot, gradient_format, slots_of
 from ottava._report.measure import amax_of, not_finite
 from ottava._report.records import FORMATS, ROLES, UNKNOWN, Evidence, Row, headroom, layer_name
 from ottava._report.result import Report
 from ottava._report.stored import stored_row
+from ottava._scaling import extra_state
+from ottava._scaling.extra_state import SavedScales
+from ottava._weights.fp8_weight import Fp8Weight
+from ottava._weights.stored import SCALES, saved_weight
 
 _EXTRA_STATE = "_extra_state"
 _PARAMETER = re.compile(r"(weight|bias)\d*$")
@@ -64,7 +64,7 @@ def report_saved(state: Mapping[str, Any], ordered: bool = True, ran: str = "") 
 
 
 def _flattened(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Training scripts save a model's state dict inside a dict of their own."""
+    """Returns the entries of nested dicts, since training scripts save a state dict inside a dict of their own."""
     flat, visited, pending = {}, set(), [("", state)]
     while pending:
         prefix, nested = pending.pop(0)
@@ -82,19 +82,19 @@ def _flattened(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _model_order(key: str) -> list[tuple[bool, int, str]]:
-    """Layer 2 ahead of layer 10, and attention ahead of the MLP."""
+    """Returns a sort key that puts layer 2 ahead of layer 10, and attention ahead of the MLP."""
     return [("att" not in part, len(part) if part.isdecimal() else 0, part) for part in key.split(".")]
 
 
 def _decoded(state: Mapping[str, Any], key: str) -> SavedScales | None:
     try:
-        return _extra_state.decode(state[key])
+        return extra_state.decode(state[key])
     except ValueError as error:
         raise ValueError(f"{error} Its key is {key}.") from error
 
 
 def _gemms(weights: Mapping[str, Tensor], scales: SavedScales | None) -> dict[str, list[Tensor]]:
-    """The weights of each GEMM, by its name within the module."""
+    """Returns the weights of each GEMM, by its name within the module."""
     count = 0 if scales is None else max(1, len(scales.scale_fwd) // 3)
     if "fc1_weight" in weights or (count == 2 and not weights):
         return {gemm: [w for name, w in weights.items() if name.startswith(gemm)] for gemm in ("fc1", "fc2")}

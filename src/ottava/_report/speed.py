@@ -1,10 +1,10 @@
-"""Say when FP8 is likely to be slower than BF16."""
+"""Says when FP8 is likely to be slower than BF16."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from ottava._records import ALIGNMENT
+from ottava._core.sizes import ALIGNMENT
 from ottava._report.advice import leave_out
 from ottava._report.layers import Gemm
 from ottava._report.precision import is_emulated, is_padded

@@ -1,16 +1,18 @@
 """A report as text."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 
-from ottava._report.records import Row, printable
+from ottava._report.records import LayerPath, Row, printable
 
 _WIDTH = 120
+_PATHS = {"one node": "fused into one autograd node", "blocks": "fused blocks", "modules": "not fully fused"}
 _NAMES = 3  # Columns of text, which come first.
 _WIDEST = 72  # A longer name pushes its own row aside, and no other.
 
 
-def as_table(rows: Sequence[Row], advice: Sequence[str]) -> str:
+def as_table(rows: Sequence[Row], advice: Sequence[str], paths: Sequence[LayerPath] = ()) -> str:
     reasons = {why: number for number, why in enumerate(dict.fromkeys(row.why for row in rows), 1)}
     lines = [["layer", "tensor", "precision", "scale", "amax", "peak", "history", "headroom", "saturated", "flushed"]]
     for row in rows:
@@ -34,7 +36,16 @@ def as_table(rows: Sequence[Row], advice: Sequence[str]) -> str:
     ]
     notes = [f"[{number}] {why}" for why, number in reasons.items()]
     closing = ["Advice:", *map(_bullet, advice)] if advice else ["No advice: these numbers show nothing wrong."]
-    return "\n".join([*table, "", *notes, "", *closing] if rows else closing)
+    return "\n".join([*table, "", *notes, "", *_fusion(paths), *closing] if rows else closing)
+
+
+def _fusion(paths: Sequence[LayerPath]) -> list[str]:
+    """Returns a line for each way in which layers ran."""
+    layers = defaultdict(list)
+    for entry in paths:
+        layers[_PATHS[entry.path] + (entry.why and f", because {entry.why}")].append(printable(entry.layer))
+    lines = [f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {how}." for how, names in layers.items()]
+    return ["Fusion:", *map(_bullet, lines), ""] if lines else []
 
 
 def _bullet(text: str) -> str:

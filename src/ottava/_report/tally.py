@@ -72,7 +72,7 @@ class Tally:
         self._finite_calls += self._moment == _NEVER
 
     def first_not_finite(self) -> tuple[int, int, int] | None:
-        """The time, the place of the tally before, and the number of the call."""
+        """Returns when infinity or NaN first came: the time, the place of the tally before, and the call's number."""
         moment, finite_calls = self._integers[:2].tolist()
         return None if moment == _NEVER else (*divmod(moment, _PLACES), finite_calls + 1)
 

@@ -9,15 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ottava import _device, _torch_internals
-from ottava._fp8_weight import Fp8Weight
+from ottava._core import torch_internals
+from ottava._core.fallback import warn_once
+from ottava._core.operands import Outputs
 from ottava._nn.scaled import Scaled
-from ottava._records import Forms
 from ottava._report.layers import Gemm, gemms_of, scaled_modules
 from ottava._report.measure import is_readable, measure, measure_parameter
 from ottava._report.tally import Tally, Trail
+from ottava._runtime import hardware
 from ottava._scaling.plan import Plan, Role, Watch
 from ottava._scaling.state import Latest, ModuleScaling
+from ottava._weights.fp8_weight import Fp8Weight
 from ottava.recipe import Recipe
 
 
@@ -45,7 +47,7 @@ def seen_of(module: Scaled) -> Seen:
 
 @contextmanager
 def monitor(model: nn.Module) -> Iterator[None]:
-    """Count the values that saturate or are flushed to zero, and watch for infinity and NaN, for `report` to show.
+    """Counts the values that saturate or are flushed to zero, and watches for infinity and NaN, for `report`.
 
     Wrap both passes. Results do not change, and the host does not wait for the GPU. Each entry counts afresh.
     """
@@ -73,11 +75,11 @@ def _observe(module: Scaled, seen: Seen, plan: Plan, recompute: bool) -> Plan:
     latest = seen.latest = module._scaling.latest
     if latest is None or latest.device.type == "meta":
         return plan
-    if _device.is_capturing(latest.device):  # The graph would write to the tallies after they had been freed.
-        _device.warn_once("monitor sees nothing of what a CUDA graph runs. Monitor a few steps without the graph.")
+    if hardware.is_capturing(latest.device):  # The graph would write to the tallies after they had been freed.
+        warn_once("monitor sees nothing of what a CUDA graph runs. Monitor a few steps without the graph.")
         return plan
     # A module that ran outside every region has no record to tell its recompute by.
-    call = _Call(seen, latest.recipe, recompute or _torch_internals.running_node_number() is not None)
+    call = _Call(seen, latest.recipe, recompute or torch_internals.running_node_number() is not None)
     _check_parameters(module, call)
     gemms = [
         planned._replace(watch=partial(_watch, call, index, gemm._replace(weights=()), planned.watch))
@@ -88,7 +90,7 @@ def _observe(module: Scaled, seen: Seen, plan: Plan, recompute: bool) -> Plan:
 
 @torch.no_grad()
 def _check_parameters(module: Scaled, call: _Call) -> None:
-    """Those that no watch is shown. NaN in a bias would otherwise be laid at the door of the next layer."""
+    """Watches the parameters that are no GEMM operands. NaN in a bias would otherwise be blamed on the next layer."""
     if call.recompute:
         return
     for name, parameter in module.named_parameters():
@@ -98,17 +100,23 @@ def _check_parameters(module: Scaled, call: _Call) -> None:
 
 @torch.no_grad()
 def _watch(
-    call: _Call, index: int, gemm: Gemm, earlier: Watch | None, role: Role, forms: Forms, again: Callable[[], Forms]
+    call: _Call,
+    index: int,
+    gemm: Gemm,
+    earlier: Watch | None,
+    role: Role,
+    outputs: Outputs,
+    again: Callable[[], Outputs],
 ) -> None:
     if earlier is not None:
-        earlier(role, forms, again)
-    matrix = forms.rows or forms.columns
+        earlier(role, outputs, again)
+    matrix = outputs.rowwise or outputs.columnwise
     if matrix is None or matrix.data.numel() == 0 or (call.recompute and role != "grad"):
         return
     rounded = matrix.scales is not None
-    exact = (again() if rounded else forms).rows
+    exact = (again() if rounded else outputs).rowwise
     assert exact is not None
-    found = measure(exact.data, forms if rounded else None)
+    found = measure(exact.data, outputs if rounded else None)
     # Zeros that pad a width do not count as values.
     height, width = exact.data.shape
     height = min(height, gemm.outputs) if role == "weight" else height

@@ -1,4 +1,4 @@
-"""What a block needs to know about precision, with no recipe named."""
+"""The plan of one call: all that a block needs to know about precision, with no recipe named."""
 
 import threading
 from collections.abc import Callable
@@ -7,26 +7,26 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava import _torch_internals
-from ottava._main_grad import MainGrad
-from ottava._records import Accumulate, Cast, Forms, Want
+from ottava._core import torch_internals
+from ottava._core.formats import Cast
+from ottava._core.operands import Accumulate, Outputs, OutputSpec
 
 Role = Literal["input", "weight", "grad"]
-# Is shown each operand as it is made, with a function that makes it again in high precision.
-Watch = Callable[[Role, Forms, Callable[[], Forms]], None]
+# A watch is shown each operand as it is made, with a function that makes it again in high precision.
+Watch = Callable[[Role, Outputs, Callable[[], Outputs]], None]
 
 
 class CastCache:
     """A quantized tensor that is kept between calls."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[object, ...], Forms] = {}
+        self._kept: dict[tuple[object, ...], Outputs] = {}
 
-    def lookup(self, cast: Cast) -> Forms | None:
+    def lookup(self, cast: Cast) -> Outputs | None:
         return self._kept.get(_key(cast))
 
-    def store(self, cast: Cast, forms: Forms) -> None:
-        self._kept = {_key(cast): forms}
+    def store(self, cast: Cast, outputs: Outputs) -> None:
+        self._kept = {_key(cast): outputs}
 
     def clear(self) -> None:
         self._kept = {}
@@ -48,23 +48,23 @@ class SharedInput(threading.local):
     def close(self) -> None:
         self.is_open = self.reused = False
         self._source: tuple[Tensor, object] | None = None
-        self._kept: dict[tuple[object, ...], Forms] = {}
+        self._kept: dict[tuple[object, ...], Outputs] = {}
 
     def begin(self, x: Tensor) -> None:
         """Starts a layer's call on `x`. What was kept is dropped unless it is of these values, on this stream."""
-        version = _torch_internals.version(x)
-        state = version, x.is_cuda and _torch_internals.raw_stream(x.get_device())
+        version = torch_internals.version(x)
+        state = version, x.is_cuda and torch_internals.raw_stream(x.get_device())
         if self._source is None or self._source[0] is not x or self._source[1] != state or version is None:
             self._source, self._kept = (x, state), {}
         self.reused = False
 
-    def lookup(self, want: Want) -> Forms | None:
-        forms = self._kept.get(_wanted(want))
-        self.reused = forms is not None
-        return forms
+    def lookup(self, spec: OutputSpec) -> Outputs | None:
+        outputs = self._kept.get(_spec_key(spec))
+        self.reused = outputs is not None
+        return outputs
 
-    def store(self, want: Want, forms: Forms) -> None:
-        self._kept = {_wanted(want): forms}
+    def store(self, spec: OutputSpec, outputs: Outputs) -> None:
+        self._kept = {_spec_key(spec): outputs}
 
     def end(self) -> None:
         """Ends a layer's call. After the last layer's, the input is freed."""
@@ -76,49 +76,80 @@ class SharedInput(threading.local):
         return SharedInput, (self.members,)
 
 
-def _wanted(want: Want) -> tuple[object, ...]:
-    """A checkpoint's recompute must keep the same tensors as its forward, whichever layer made them."""
-    return want.cast and _key(want.cast), want.columns
+def _spec_key(spec: OutputSpec) -> tuple[object, ...]:
+    """Returns what tells cached outputs apart. A recompute must save the same tensors, whichever layer made them."""
+    return spec.cast and _key(spec.cast), spec.columnwise
 
 
 def _key(cast: Cast) -> tuple[object, ...]:
-    """A tensor made in inference mode cannot be saved for backward."""
-    return cast.dtype, cast.limit, cast.epsilon, cast.power_of_two, cast.block, torch.is_inference_mode_enabled()
+    """Returns what tells cached casts apart. A tensor that was made in inference mode cannot be saved for backward."""
+    return cast.with_state(), torch.is_inference_mode_enabled()
 
 
 class Accumulation(NamedTuple):
+    """How each of a linear map's three GEMMs sums its products."""
+
     fprop: Accumulate = "fast"
     dgrad: Accumulate = "bounded"
     wgrad: Accumulate = "promoted"
 
 
-class GemmPlan(NamedTuple):
-    """The casts of one linear map. None means high precision."""
+class GemmCasts(NamedTuple):
+    """What a recipe says about one linear map. It has no state, and None means high precision."""
 
     input: Cast | None = None
     weight: Cast | None = None
     grad: Cast | None = None
     accumulation: Accumulation = Accumulation()
-    live_grad: Callable[[], Cast] | None = None  # Called in backward, for a cast with state to replace `grad`.
+
+
+class Slot(NamedTuple):
+    """The delayed-scaling state of one tensor: the scale to use, if it has one, and where to record its amax."""
+
+    scale: Tensor | None = None
+    amax: Tensor | None = None
+
+
+NO_SLOT = Slot()
+
+
+class GemmPlan(NamedTuple):
+    """One linear map's part of a plan: its casts, the state that goes with them, and any side effects."""
+
+    casts: GemmCasts = GemmCasts()
+    input_slot: Slot = NO_SLOT
+    weight_slot: Slot = NO_SLOT
+    grad_slot: Slot = NO_SLOT
+    claim_grad_slot: Callable[[], Slot] | None = None  # Backward calls this for the `grad_slot` as it is by then.
     cache: CastCache | None = None  # For the weight, under `is_first_microbatch`.
     shared: SharedInput | None = None
     watch: Watch | None = None
-    main_grad: MainGrad | None = None
+
+    @property
+    def input(self) -> Cast | None:
+        return self.casts.input and self.casts.input.with_state(*self.input_slot)
+
+    @property
+    def weight(self) -> Cast | None:
+        return self.casts.weight and self.casts.weight.with_state(*self.weight_slot)
+
+    @property
+    def grad(self) -> Cast | None:
+        return self.casts.grad and self.casts.grad.with_state(*self.grad_slot)
 
     @property
     def has_side_effects(self) -> bool:
-        """Whether a pass does more than compute tensors."""
+        """Whether a forward pass does more than compute tensors, and so cannot be replayed."""
         return self.cache is not None or self.shared is not None or self.watch is not None
 
 
 class Plan(NamedTuple):
-    gemms: tuple[GemmPlan, ...]
-    lean: bool = False
-    emulate: bool = False
-    sharded: bool = False  # FSDP frees the whole weights after the call, so no copy of them may be kept.
-    input_is_kept: bool = False  # By something else, so that it costs no memory to keep it in place of its FP8 copy.
+    """The plan of one call of a module, with a `GemmPlan` for each of its linear maps."""
+
+    gemms: tuple[GemmPlan, ...] = ()
+    lean: bool = False  # Whether backward makes again what it can, in place of keeping it.
+    emulate: bool = False  # Whether to compute in plain PyTorch.
 
     @property
-    def lean_weights(self) -> bool:
-        """Whether backward makes the weights' FP8 copies again."""
-        return self.lean or self.sharded
+    def is_quantized(self) -> bool:
+        return self.gemms[0].casts.input is not None

@@ -1,4 +1,4 @@
-"""Run code that imports `transformer_engine` on Ottava."""
+"""Runs code that imports `transformer_engine` on Ottava."""
 
 import importlib
 import sys
@@ -12,7 +12,7 @@ _SITE = Path(__file__).resolve().parent / "_site"
 
 
 def install() -> None:
-    """Make `transformer_engine` mean Ottava in this process and its `multiprocessing` children.
+    """Makes `transformer_engine` mean Ottava in this process and its `multiprocessing` children.
 
     Call it before importing anything that looks for Transformer Engine. Calling it again does nothing.
     """

@@ -1,4 +1,4 @@
-"""Make Transformer Engine's submodules on demand, under its name and under Ottava's.
+"""Makes Transformer Engine's submodules on demand, under its name and under Ottava's.
 
 `api` is always the `ottava` package. It is passed in because it imports this file.
 """
@@ -11,7 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ottava import _absent, recipe
+from ottava import recipe
+from ottava._core import absent
 from ottava.compat import _queries
 from ottava.compat._layout import SUBMODULES
 
@@ -32,29 +33,29 @@ def serve_as_transformer_engine(package: ModuleType, api: ModuleType) -> None:
 
 
 def attribute(api: ModuleType, module: str, name: str) -> Any:
-    """The `__getattr__` of each of these modules, and of `ottava`."""
+    """Returns an attribute of one of these modules, or of `ottava`, as its `__getattr__`."""
     if f"{module}.{name}" in SUBMODULES:
         return importlib.import_module(f"{module}.{name}")
     if name in _names(api, module):
         for source in (api, recipe, _queries):
             if name in source.__all__:
                 return getattr(source, name)
-        if name in _absent.NAMES:
-            return _absent.placeholder(name)
+        if name in absent.NAMES:
+            return absent.placeholder(name)
     raise AttributeError(_why_not(module, name) or f"module {module!r} has no attribute {name!r}")
 
 
 def _names(api: ModuleType, module: str) -> Sequence[str]:
     if module in ("ottava", _TE_PYTORCH):
         own = [name for name in api.__all__ if name != "__version__"]
-        return [*own, *_absent.TOP_LEVEL, "get_device_compute_capability", "get_cudnn_version"]
+        return [*own, *absent.TOP_LEVEL, "get_device_compute_capability", "get_cudnn_version"]
     return SUBMODULES.get(module, ())
 
 
 def _why_not(module: str, name: str) -> str:
-    """Empty where Python's own message is the right one."""
-    if module in _PACKAGES and name in _absent.MODULES:
-        return _absent.explain(name)
+    """Returns why a name is absent, or nothing where Python's own message is the right one."""
+    if module in _PACKAGES and name in absent.MODULES:
+        return absent.explain(name)
     if (module == _TE or module in SUBMODULES) and not name.startswith("__"):
         return f"Ottava, which stands in for Transformer Engine here, has no {module}.{name}"
     return ""
@@ -91,7 +92,7 @@ class _Importer:
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Python makes a plain module."""
+        """Leaves it to Python to make a plain module."""
 
     def exec_module(self, module: ModuleType) -> None:
         _fill(module, self._api)

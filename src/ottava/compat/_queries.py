@@ -7,11 +7,11 @@ from typing import cast
 
 import torch
 
-from ottava import _availability
-from ottava._nn.base import GemmModule as TransformerEngineBaseModule
 from ottava._nn.checkpoint import settings_in_force
+from ottava._nn.gemm_module import GemmModule as TransformerEngineBaseModule
+from ottava._runtime import availability
+from ottava._scaling.model_init import current_storage
 from ottava._scaling.region import get_default_recipe as get_default_fp8_recipe
-from ottava._scaling.storage import current_storage
 from ottava.recipe import Recipe
 
 __all__ = [
@@ -33,23 +33,23 @@ Support = tuple[bool, str]  # Whether the current GPU runs it, and why not.
 
 
 def check_fp8_support() -> Support:
-    return cast(Support, _availability.is_fp8_available(return_reason=True))
+    return cast(Support, availability.is_fp8_available(return_reason=True))
 
 
 def check_fp8_block_scaling_support() -> Support:
-    return cast(Support, _availability.is_fp8_block_scaling_available(return_reason=True))
+    return cast(Support, availability.is_fp8_block_scaling_available(return_reason=True))
 
 
 def check_mxfp8_support() -> Support:
-    return cast(Support, _availability.is_mxfp8_available(return_reason=True))
+    return cast(Support, availability.is_mxfp8_available(return_reason=True))
 
 
 def check_nvfp4_support() -> Support:
-    return cast(Support, _availability.is_nvfp4_available(return_reason=True))
+    return cast(Support, availability.is_nvfp4_available(return_reason=True))
 
 
 def is_bf16_compatible() -> bool:
-    return bool(_availability.is_bf16_available())
+    return bool(availability.is_bf16_available())
 
 
 def get_device_compute_capability() -> tuple[int, int]:
@@ -57,18 +57,18 @@ def get_device_compute_capability() -> tuple[int, int]:
 
 
 def get_cudnn_version() -> tuple[int, int, int]:
-    """Major, minor and patch. They are zeros if PyTorch has no cuDNN."""
+    """Returns cuDNN's major, minor and patch version, or zeros if PyTorch has no cuDNN."""
     number = torch.backends.cudnn.version() or 0
     return number // 10000, number // 100 % 100, number % 100
 
 
 def init_method_normal(sigma: float) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return an `init_method` that fills a weight from a normal distribution with mean 0 and deviation `sigma`."""
+    """Returns an `init_method` that fills a weight from a normal distribution with mean 0 and deviation `sigma`."""
     return partial(torch.nn.init.normal_, mean=0.0, std=sigma)
 
 
 def scaled_init_method_normal(sigma: float, num_layers: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return `init_method_normal` with `sigma / sqrt(2 * num_layers)`, for the layers that add to the residual."""
+    """Returns `init_method_normal` with `sigma / sqrt(2 * num_layers)`, for the layers that add to the residual."""
     return init_method_normal(sigma / math.sqrt(2 * num_layers))
 
 
@@ -94,5 +94,5 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
-        """The default recipe, unless FP8 is enabled."""
+        """Returns the region's recipe if FP8 is enabled, and otherwise the default one."""
         return settings_in_force().recipe or get_default_fp8_recipe()

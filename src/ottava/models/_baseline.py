@@ -52,7 +52,7 @@ class BaselineLayer(nn.Module):
         return x + self.dropout(self.fc2(self.gelu(self.fc1(self.norm2(x)))))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Causal attention on `[batch, heads, sequence, head width]`."""
+        """Returns causal attention on `[batch, heads, sequence, head width]`."""
         if self.attention == "sdpa":
             dropout = self.attention_dropout.p if self.training else 0.0
             return nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import ottava
 from ottava._nn.inference import InferenceParams
-from ottava._nn.scaled import Composite
+from ottava._nn.module import Composite
 from ottava.models._baseline import Attention, BaselineLayer
 from ottava.models._weights import parameters_by_baseline_name
 
@@ -73,7 +73,10 @@ class GPT(Composite):
         self._initialize(torch.Generator().manual_seed(seed))
 
     def forward(self, tokens: Tensor, inference_params: InferenceParams | None = None) -> Tensor:
-        """With a KV cache, which the baseline layers do not take, `tokens` follow those that it holds."""
+        """Returns the logits.
+
+        With a KV cache, which baseline layers do not take, `tokens` follow those that it holds.
+        """
         if tokens.ndim != 2 or tokens.shape[1] > self.config.sequence:
             raise ValueError(f"tokens must be [batch, at most {self.config.sequence}], not {list(tokens.shape)}")
         options: dict[str, Any] = {}

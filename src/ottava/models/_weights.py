@@ -28,20 +28,20 @@ def _baseline_name(name: str) -> str:
 
 
 def parameters_by_baseline_name(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters, with names and an order that do not depend on the kind of layer."""
+    """Returns the parameters, with names and an order that do not depend on the kind of layer."""
     named = {_baseline_name(name): parameter for name, parameter in model.named_parameters()}
     return {name: named[name] for name in sorted(named)}
 
 
 def _other_layout(module: nn.Module) -> str | None:
-    """The option, if any, under which this module's weights have the baseline's shapes but another meaning."""
+    """Returns the option, if any, under which the weights have the baseline's shapes but another meaning."""
     if isinstance(module, MultiheadAttention) and module._heads.interleaved:
         return "qkv_weight_interleaved"
     return "zero_centered_gamma" if getattr(module, "zero_centered_gamma", False) else None
 
 
 def copy_weights(source: nn.Module, target: nn.Module) -> None:
-    """Copy every parameter between two GPTs, or two layers, of the same size and of either kind.
+    """Copies every parameter between two GPTs, or two layers, of the same size and of either kind.
 
     A `TransformerLayer` must be built with `fuse_qkv_params=True, qkv_weight_interleaved=False`, as `GPT` builds it.
     Devices and dtypes may differ. FP8 scales are not copied. If the two do not match, `target` is left as it was.

@@ -22,8 +22,8 @@ from ottava._kernels.attention.scores import (
     scores_of,
     unit,
 )
-from ottava._kernels.attention.sequences import Rows, first_slot, flat_index, get, is_real, put_real
-from ottava._kernels.launch import Kernel
+from ottava._kernels.attention.sequences import Rows, first_slot, flat_index, is_real, load_rows, store_real_rows
+from ottava._runtime.launch import Kernel
 
 
 class Upstream(NamedTuple):
@@ -55,7 +55,7 @@ class Queries(NamedTuple):
     real: tl.tensor
     query: tl.tensor
     grad: tl.tensor
-    log_total: tl.tensor
+    row_lse: tl.tensor
     mean: tl.tensor
 
 
@@ -76,14 +76,17 @@ def _stats_at(
 
 @triton.jit
 def _queries(p: Problem, pair: Pair, up: Upstream, head: tl.tensor, start: tl.tensor, real: tl.tensor) -> Queries:
-    query, grad = get(p.query, pair.queries, head, start, real), get(up.grad, pair.queries, head, start, real)
-    log_total, mean = tl.split(tl.load(_stats_at(p, pair, up, head, start, real.shape[0])).reshape(real.shape[0], 2))
-    return Queries(head, start + tl.arange(0, real.shape[0]), real, query, grad, log_total, mean)
+    query, grad = (
+        load_rows(p.query, pair.queries, head, start, real),
+        load_rows(up.grad, pair.queries, head, start, real),
+    )
+    row_lse, mean = tl.split(tl.load(_stats_at(p, pair, up, head, start, real.shape[0])).reshape(real.shape[0], 2))
+    return Queries(head, start + tl.arange(0, real.shape[0]), real, query, grad, row_lse, mean)
 
 
 @triton.jit
 def _keys(p: Problem, pair: Pair, group: tl.tensor, start: tl.tensor, real: tl.tensor) -> Keys:
-    key, value = get(p.key, pair.keys, group, start, real), get(p.value, pair.keys, group, start, real)
+    key, value = load_rows(p.key, pair.keys, group, start, real), load_rows(p.value, pair.keys, group, start, real)
     return Keys(start + tl.arange(0, real.shape[0]), real, key, value)
 
 
@@ -91,7 +94,7 @@ def _keys(p: Problem, pair: Pair, group: tl.tensor, start: tl.tensor, real: tl.t
 def _gradients(
     p: Problem, pair: Pair, q: Queries, k: Keys, EDGE: tl.constexpr, KEY_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights after dropout, and the gradients of the scores after and before the softcap.
+    """Returns the weights after dropout, and the gradients of the scores after and before the softcap.
 
     The tile has the side that the program owns in its rows, so that it feeds the next product from registers.
     """
@@ -103,7 +106,7 @@ def _gradients(
     queries, keys = tl.expand_dims(q.index, Q), tl.expand_dims(k.index, 1 - Q)
     real_queries, real_keys = tl.expand_dims(q.real, Q), tl.expand_dims(k.real, 1 - Q)
     scores, cap_slope = scores_of(p, pair, products, q.head, queries, keys, real_queries, real_keys, EDGE)
-    weights = tl.exp2(scores * unit(p) - tl.expand_dims(q.log_total, Q))
+    weights = tl.exp2(scores * unit(p) - tl.expand_dims(q.row_lse, Q))
     kept = weights
     if p.dropout is not None:
         factors = dropout_factors(p, pair, q.head, q.index, k.index)
@@ -115,44 +118,47 @@ def _gradients(
 
 @Kernel
 def query_gradient_kernel(
-    p: Problem, up: Upstream, output: Rows, log_totals: tl.tensor, query_grad: Rows, STEP: tl.constexpr
+    p: Problem, up: Upstream, output: Rows, lse: tl.tensor, query_grad: Rows, STEP: tl.constexpr
 ) -> None:
+    """Computes the gradient of a tile of queries, and leaves their statistics in `up.stats`."""
     ROWS: tl.constexpr = up.rows
     pair, head, start = own_tile(p, p.queries, p.heads, ROWS, LAST_FIRST=True)
     index = start + tl.arange(0, ROWS)
     own = is_real(p.queries, pair.queries, index)
-    query, grad = get(p.query, pair.queries, head, start, own), get(up.grad, pair.queries, head, start, own)
-    log_total = tl.load(log_totals + flat_index(p.queries, pair.queries, head, p.heads, index), own, other=INFINITY)
-    mean = tl.sum(grad.to(tl.float32) * get(output, pair.queries, head, start, own).to(tl.float32), 1)
-    tl.store(_stats_at(p, pair, up, head, start, ROWS), tl.interleave(log_total, mean))
+    query, grad = load_rows(p.query, pair.queries, head, start, own), load_rows(up.grad, pair.queries, head, start, own)
+    row_lse = tl.load(lse + flat_index(p.queries, pair.queries, head, p.heads, index), own, other=INFINITY)
+    mean = tl.sum(grad.to(tl.float32) * load_rows(output, pair.queries, head, start, own).to(tl.float32), 1)
+    tl.store(_stats_at(p, pair, up, head, start, ROWS), tl.interleave(row_lse, mean))
 
-    q = Queries(head, index, own, query, grad, log_total, mean)
+    q = Queries(head, index, own, query, grad, row_lse, mean)
     blocks, total = key_blocks(p, pair, start, ROWS, STEP), tl.zeros((ROWS, p.query.width), tl.float32)
     for EDGE in tl.static_range(2):
         for turn in range(count_of(blocks, EDGE)):
             at, real = block_at(p.keys, pair.keys, blocks, turn, STEP, EDGE)
-            k = _keys(p, pair, head // p.members, at, real)
+            k = _keys(p, pair, head // p.group_size, at, real)
             total = dot(_gradients(p, pair, q, k, EDGE, KEY_ROWS=False)[2], k.key, total)
-    put_real(query_grad, pair.queries, head, start, q.real, total * p.scale)
+    store_real_rows(query_grad, pair.queries, head, start, q.real, total * p.scale)
 
 
 @Kernel
 def key_gradient_kernel(
     p: Problem, up: Upstream, key_grad: Rows, value_grad: Rows, ROWS: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    """The gradients of keys and of values, summed over the heads that share them."""
-    pair, group, start = own_tile(p, p.keys, p.heads // p.members, ROWS, LAST_FIRST=False)
+    """Computes the gradients of a tile of keys and values, summed over the heads that share them."""
+    pair, group, start = own_tile(p, p.keys, p.heads // p.group_size, ROWS, LAST_FIRST=False)
     k = _keys(p, pair, group, start, is_real(p.keys, pair.keys, start + tl.arange(0, ROWS)))
     blocks = query_blocks(p, pair, start, ROWS, STEP)
     key_total, value_total = tl.zeros((ROWS, p.key.width), tl.float32), tl.zeros((ROWS, p.value.width), tl.float32)
     for EDGE in tl.static_range(2):
-        for turn in range(count_of(blocks, EDGE) * p.members):  # One loop, so that one pipeline serves all the heads.
-            at, real = block_at(p.queries, pair.queries, blocks, turn // p.members, STEP, EDGE)
-            q = _queries(p, pair, up, group * p.members + turn % p.members, at, real)
+        for turn in range(
+            count_of(blocks, EDGE) * p.group_size
+        ):  # One loop, so that one pipeline serves all the heads.
+            at, real = block_at(p.queries, pair.queries, blocks, turn // p.group_size, STEP, EDGE)
+            q = _queries(p, pair, up, group * p.group_size + turn % p.group_size, at, real)
             tiles = _gradients(p, pair, q, k, EDGE, KEY_ROWS=True)
             value_total, key_total = dot(tiles[0], q.grad, value_total), dot(tiles[2], q.query, key_total)
-    put_real(key_grad, pair.keys, group, start, k.real, key_total * p.scale)
-    put_real(value_grad, pair.keys, group, start, k.real, value_total)
+    store_real_rows(key_grad, pair.keys, group, start, k.real, key_total * p.scale)
+    store_real_rows(value_grad, pair.keys, group, start, k.real, value_total)
 
 
 @triton.jit
@@ -172,7 +178,7 @@ def bias_gradient_kernel(
     SUM_QUERIES: tl.constexpr,
     SUM_KEYS: tl.constexpr,
 ) -> None:
-    """Each program owns a tile of the bias, and sums over the tiles of the scores that it was broadcast to.
+    """Computes the gradient of a tile of the bias, as a sum over the tiles of the scores that it was broadcast to.
 
     Along each dimension, either `owned` or `summed` is 1.
     """
@@ -185,7 +191,7 @@ def bias_gradient_kernel(
         blocks = key_blocks(p, pair, query_start, TILE, TILE)
         if (key_start >= blocks.start * TILE) & (key_start < blocks.stop * TILE):
             q = _queries(p, pair, up, head, query_start, is_real(p.queries, pair.queries, query_start + cells))
-            k = _keys(p, pair, head // p.members, key_start, is_real(p.keys, pair.keys, key_start + cells))
+            k = _keys(p, pair, head // p.group_size, key_start, is_real(p.keys, pair.keys, key_start + cells))
             tiles = _gradients(p, pair, q, k, EDGE=True, KEY_ROWS=False)
             total += tiles[2] * p.scale if p.pre_scale else tiles[1]
 

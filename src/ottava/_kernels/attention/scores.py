@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ottava._kernels.attention.sequences import Layout, Rows, Span, clamp, find_tile, flat_index, is_real, span_of
-from ottava._kernels.dropout import drop
+from ottava._kernels.common.dropout import drop
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
@@ -35,12 +35,12 @@ class Problem(NamedTuple):
     keys: Layout
     sequences: int
     heads: int
-    members: int  # The query heads that share a key head.
-    before: int
-    after: int
+    group_size: int  # The query heads that share a key head.
+    window_left: int
+    window_right: int
     scale: float
     softcap: float | None
-    hidden: Broadcast | None
+    mask: Broadcast | None
     bias: Broadcast | None
     slopes: Broadcast | None
     offsets: Any
@@ -83,7 +83,7 @@ def pair_of(p: Problem, sequence: tl.tensor) -> Pair:
 def own_tile(
     p: Problem, layout: Layout, heads: tl.tensor, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr
 ) -> tuple[Pair, tl.tensor, tl.tensor]:
-    """This program's sequence, head and first token, when each head has a program for each slot.
+    """Returns this program's sequence, head and first token, in a grid that has a program for each head and slot.
 
     Under a causal mask the last queries and the first keys have the most work, so they start first. Up to 8 heads run
     side by side: enough to even out the end of the grid, and few enough for what they read to stay in L2.
@@ -98,7 +98,7 @@ def own_tile(
 def _blocks(
     own: Span, other: Span, start: tl.tensor, low: tl.tensor, high: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
 ) -> Blocks:
-    """Token i of the tile meets the other side's tokens from `i + low` to `i + high`."""
+    """Returns the blocks that a tile sees, when its token i meets the other side's from `i + low` to `i + high`."""
     first, last = tl.maximum(start, own.first), tl.minimum(start + ROWS, own.end) - 1
     some_start, some_stop = tl.maximum(first + low, other.first), tl.minimum(last + high + 1, other.end)
     all_start, all_stop = tl.maximum(last + low, other.first), clamp(first + high + 1, 0, other.end)
@@ -110,17 +110,21 @@ def _blocks(
 
 @triton.jit
 def key_blocks(p: Problem, pair: Pair, start: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr) -> Blocks:
-    return _blocks(pair.queries, pair.keys, start, pair.diagonal - p.before, pair.diagonal + p.after, ROWS, STEP)
+    return _blocks(
+        pair.queries, pair.keys, start, pair.diagonal - p.window_left, pair.diagonal + p.window_right, ROWS, STEP
+    )
 
 
 @triton.jit
 def query_blocks(p: Problem, pair: Pair, start: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr) -> Blocks:
-    return _blocks(pair.keys, pair.queries, start, -pair.diagonal - p.after, p.before - pair.diagonal, ROWS, STEP)
+    return _blocks(
+        pair.keys, pair.queries, start, -pair.diagonal - p.window_right, p.window_left - pair.diagonal, ROWS, STEP
+    )
 
 
 @triton.jit
 def count_of(blocks: Blocks, EDGE: tl.constexpr) -> tl.tensor:
-    """How many blocks are at the two edges, or else inside."""
+    """Returns how many blocks are at the two edges, or else inside."""
     inner = blocks.inner_stop - blocks.inner_start
     return blocks.stop - blocks.start - inner if EDGE else inner
 
@@ -129,7 +133,7 @@ def count_of(blocks: Blocks, EDGE: tl.constexpr) -> tl.tensor:
 def block_at(
     layout: Layout, span: Span, blocks: Blocks, turn: tl.tensor, STEP: tl.constexpr, EDGE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first token of one of those blocks, and which of its tokens are real."""
+    """Returns the first token of one of those blocks, and which of its tokens are real."""
     if EDGE:
         block = blocks.start + turn
         start = tl.where(block < blocks.inner_start, block, block + count_of(blocks, False)) * STEP
@@ -140,7 +144,10 @@ def block_at(
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """`a` is rounded to the type of `b`. FP32 keeps its precision on the tensor cores by taking three passes."""
+    """Returns `a @ b + total`, with `a` rounded to the type of `b`.
+
+    FP32 keeps its precision on the tensor cores by taking three passes.
+    """
     return tl.dot(a.to(b.dtype), b, total, input_precision="tf32x3" if b.dtype.is_fp32() else None)
 
 
@@ -151,7 +158,7 @@ def cell_pointers(x: Broadcast, sequence: tl.tensor, head: tl.tensor, queries: t
 
 @triton.jit
 def unit(p: Problem) -> tl.tensor:
-    """What takes the result of `scores_of` to base 2."""
+    """Returns the factor that takes the result of `scores_of` to base 2."""
     return p.scale * LOG2_E if p.is_plain else 1.0
 
 
@@ -167,7 +174,7 @@ def scores_of(
     real_keys: tl.tensor,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, which are minus infinity where hidden, and the softcap's derivative.
+    """Returns the scores, which are minus infinity where masked, and the softcap's derivative.
 
     The indices and their flags broadcast to the tile, so it may have queries in its rows or in its columns.
     """
@@ -186,19 +193,21 @@ def scores_of(
             distance = tl.abs(keys.to(tl.float32) - diagonals.to(tl.float32))
             scores -= tl.load(cell_pointers(p.slopes, pair.sequence, head, 0, 0)) * distance
         scores *= LOG2_E
-    if p.hidden is not None:
-        hidden = tl.load(cell_pointers(p.hidden, pair.sequence, head, queries, keys), real, other=1)
+    if p.mask is not None:
+        hidden = tl.load(cell_pointers(p.mask, pair.sequence, head, queries, keys), real, other=1)
         scores = tl.where(hidden == 0, scores, -INFINITY)
     if EDGE:
         # Padding is moved far out of the window, and then one unsigned comparison tests everything.
-        into_window = tl.where(real_keys, keys, -_FAR) - tl.where(real_queries, diagonals - p.before, _FAR)
-        scores = tl.where(into_window.to(tl.uint32) <= tl.cast(p.before + p.after, tl.uint32), scores, -INFINITY)
+        into_window = tl.where(real_keys, keys, -_FAR) - tl.where(real_queries, diagonals - p.window_left, _FAR)
+        scores = tl.where(
+            into_window.to(tl.uint32) <= tl.cast(p.window_left + p.window_right, tl.uint32), scores, -INFINITY
+        )
     return scores, cap_slope
 
 
 @triton.jit
 def dropout_factors(p: Problem, pair: Pair, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """`[queries, keys]`, as for a matrix with a row for each query of each head."""
+    """Returns the factors `[queries, keys]` that dropout gives a matrix with a row for each query of each head."""
     return drop(
         p.dropout, _Cells(flat_index(p.queries, pair.queries, head, p.heads, queries), pair.keys.base + keys), 1.0
     )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ottava._kernels.launch import Kernel
+from ottava._runtime.launch import Kernel
 
 
 class Rows(NamedTuple):
@@ -23,14 +23,17 @@ class Layout(NamedTuple):
     """The queries' or the keys' `Side`, for a tensor with `size` tokens in each row of its batch."""
 
     size: int
-    totals: Any
-    starts: Any
+    cu_seqlens: Any
+    cu_seqlens_padded: Any
     padding: Any  # Bytes.
     extents: Any  # What `measure_kernel` found in `padding`.
 
 
 class Span(NamedTuple):
-    """A sequence has room for `size` tokens from `base` on, in one `row`. Other indices count from `base`."""
+    """Where a sequence lies: it has room for `size` tokens from `base` on, in one `row`.
+
+    Other indices count from `base`.
+    """
 
     row: tl.tensor
     base: tl.tensor
@@ -42,7 +45,9 @@ class Span(NamedTuple):
 
 @Kernel
 def measure_kernel(padding: tl.tensor, extents: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """For each row of a padding mask: its first real token, the end of its last, and how many between are not real."""
+    """Finds, for each row of a padding mask, its first real token, the end of its last, and how many between are
+    padding.
+    """
     row = tl.program_id(0).to(tl.int64)
     first, end, count = size, 0, 0
     for start in range(0, size, BLOCK):
@@ -64,22 +69,30 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _base(layout: Layout, sequence: tl.tensor) -> tl.tensor:
-    """The first packed sequence takes any padding ahead of it, and each takes what follows it, to fill with zeros."""
-    return tl.where(sequence > 0, clamp(tl.load(layout.starts + sequence), 0, layout.size), 0)
+    """Returns where a packed sequence begins.
+
+    The first takes any padding ahead of it, and each takes what follows it, to fill with zeros.
+    """
+    return tl.where(sequence > 0, clamp(tl.load(layout.cu_seqlens_padded + sequence), 0, layout.size), 0)
 
 
 @triton.jit
 def span_of(layout: Layout, sequence: tl.tensor, sequences: tl.tensor) -> Span:
-    """The host cannot check lengths without waiting for the device, so each is forced to lie inside the tensor."""
+    """Returns where a sequence lies.
+
+    The host cannot check lengths without waiting for the device, so each is forced inside the tensor.
+    """
     zero = tl.full((), 0, tl.int32)
     row, base, size, first, holes = sequence, zero, layout.size, zero, zero
-    if layout.starts is not None:
+    if layout.cu_seqlens_padded is not None:
         row, base = zero, _base(layout, sequence)
         size = tl.maximum(tl.where(sequence + 1 < sequences, _base(layout, sequence + 1), layout.size) - base, 0)
-        first = clamp(tl.load(layout.starts + sequence) - base, 0, size)
+        first = clamp(tl.load(layout.cu_seqlens_padded + sequence) - base, 0, size)
     end = size
-    if layout.totals is not None:
-        end = first + clamp(tl.load(layout.totals + sequence + 1) - tl.load(layout.totals + sequence), 0, size - first)
+    if layout.cu_seqlens is not None:
+        end = first + clamp(
+            tl.load(layout.cu_seqlens + sequence + 1) - tl.load(layout.cu_seqlens + sequence), 0, size - first
+        )
     if layout.extents is not None:
         extent = layout.extents + 3 * sequence
         first, end, holes = tl.load(extent), tl.load(extent + 1), tl.load(extent + 2)
@@ -88,8 +101,11 @@ def span_of(layout: Layout, sequence: tl.tensor, sequences: tl.tensor) -> Span:
 
 @triton.jit
 def first_slot(layout: Layout, sequence: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """Tiles are numbered by slots. Packed sequences get enough for any lengths, with no table and a few to spare."""
-    if layout.starts is None:
+    """Returns the number of a sequence's first tile.
+
+    Packed sequences get enough such slots for any lengths, with no table and a few to spare.
+    """
+    if layout.cu_seqlens_padded is None:
         return sequence * tl.cdiv(layout.size, ROWS)
     else:
         return sequence + _base(layout, sequence) // ROWS
@@ -97,8 +113,8 @@ def first_slot(layout: Layout, sequence: tl.tensor, ROWS: tl.constexpr) -> tl.te
 
 @triton.jit
 def find_tile(layout: Layout, slot: tl.tensor, sequences: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The sequence that has the tile in this `slot`, and the index of the tile's first token."""
-    if layout.starts is None:
+    """Returns the sequence that has the tile in this `slot`, and the index of the tile's first token."""
+    if layout.cu_seqlens_padded is None:
         sequence = slot // tl.cdiv(layout.size, ROWS)
     else:
         sequence, candidates = 0, sequences
@@ -120,7 +136,7 @@ def is_real(layout: Layout, span: Span, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def flat_index(layout: Layout, span: Span, head: tl.tensor, heads: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Where tokens lie in a contiguous `[batch, heads, tokens]`."""
+    """Returns where tokens lie in a contiguous `[batch, heads, tokens]`."""
     return (span.row.to(tl.int64) * heads + head) * layout.size + span.base + index
 
 
@@ -139,19 +155,21 @@ def _inside(x: Rows, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def get(x: Rows, span: Span, head: tl.tensor, start: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """The tokens from `start` on, with zeros where `rows` is false."""
+def load_rows(x: Rows, span: Span, head: tl.tensor, start: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Returns the tokens from `start` on, with zeros where `rows` is false."""
     pointers = row_starts(x, span, head, start, rows.shape[0]) + tl.arange(0, x.width)[None, :]
     return tl.load(pointers, _inside(x, rows), other=0.0)
 
 
 @triton.jit
-def put(x: Rows, span: Span, head: tl.tensor, start: tl.tensor, rows: tl.tensor, tile: tl.tensor) -> None:
+def store_rows(x: Rows, span: Span, head: tl.tensor, start: tl.tensor, rows: tl.tensor, tile: tl.tensor) -> None:
     pointers = row_starts(x, span, head, start, rows.shape[0]) + tl.arange(0, x.width)[None, :]
     tl.store(pointers, tile.to(x.data.dtype.element_ty), _inside(x, rows))
 
 
 @triton.jit
-def put_real(x: Rows, span: Span, head: tl.tensor, start: tl.tensor, real: tl.tensor, tile: tl.tensor) -> None:
-    """Write a tile's real tokens, and zeros for its padding."""
-    put(x, span, head, start, start + tl.arange(0, real.shape[0]) < span.size, tl.where(real[:, None], tile, 0.0))
+def store_real_rows(x: Rows, span: Span, head: tl.tensor, start: tl.tensor, real: tl.tensor, tile: tl.tensor) -> None:
+    """Stores a tile's real tokens, and zeros for its padding."""
+    store_rows(
+        x, span, head, start, start + tl.arange(0, real.shape[0]) < span.size, tl.where(real[:, None], tile, 0.0)
+    )

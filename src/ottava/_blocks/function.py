@@ -1,0 +1,155 @@
+"""The one autograd function, which runs the passes of any block.
+
+A forward pass takes a `Context` and a named tuple of inputs, and returns its outputs and a `Saved` dataclass. The
+backward pass takes that dataclass and the outputs' gradients, and returns a named tuple in which each gradient has the
+name of its input. A pass may have no effect but on tensors, because after its second call its launches are replayed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava._blocks import saving, second_order
+from ottava._blocks.tree import Flat, Structure, flatten, matching, unflatten
+from ottava._core import torch_internals
+from ottava._core.specs import Dropout
+from ottava._ops import Ops, admission, reference
+from ottava._ops.reference import attention as reference_attention
+from ottava._runtime.replay import PassResult
+from ottava._scaling.plan import GemmPlan, Plan
+
+# In multiply-adds of the block's first GEMM: a third of a millisecond on an H100. A larger block replays only its
+# forward pass, where the GPU may be waiting. In backward the host keeps up, and a direct run frees each tensor sooner.
+_SMALL = 2e11
+
+
+def is_small(tokens: int, weights: int) -> bool:
+    """Returns whether the host may take longer than the GPU over a block whose first GEMM has this many weights."""
+    return tokens * weights < _SMALL
+
+
+class Context(NamedTuple):
+    """What a pass knows besides its inputs."""
+
+    gemms: tuple[GemmPlan, ...]
+    ops: Ops
+    lean: bool
+    differentiable: bool  # Whether gradients are enabled.
+
+    @staticmethod
+    def of(ops: Ops, plan: Plan) -> "Context":
+        return Context(plan.gemms, ops, plan.lean, torch.is_grad_enabled())
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """All that decides the course of a pass, which is everything but the tensors of delayed scaling."""
+        return *[gemm.casts for gemm in self.gemms], *self[1:]
+
+    def gradient_dtype(self, x: Tensor | None) -> torch.dtype | None:
+        """Returns the dtype of an input's gradient, or None if it needs none."""
+        return x.dtype if self.differentiable and x is not None and x.requires_grad else None
+
+
+class Block(NamedTuple):
+    """The passes of a block."""
+
+    forward: Callable[[Context, Any], tuple[Sequence[Tensor], Any]]
+    backward: Callable[[Context, Any, Sequence[Tensor]], Any]
+    formula: second_order.Formula | None = None  # The block in plain PyTorch, for a second derivative.
+
+
+class BlockCall(NamedTuple):
+    """A block that is ready to run on its inputs."""
+
+    block: Block
+    context: Context
+    inputs: Flat
+    small: bool = True  # See `is_small`.
+
+    def apply(self, twice: bool = False) -> Any:
+        """Runs the block, and returns its one output or a tuple of them. With `twice` it has a second derivative."""
+        y = BlockFunction.apply(self, *self.inputs.tensors)
+        return second_order.allow(y, self.inputs.tensors) if twice else y
+
+
+class _Note(NamedTuple):
+    """What backward must know of the forward pass, apart from tensors."""
+
+    saved: Structure
+    casts_gradients: tuple[bool, ...]  # For each GEMM, whether backward will cast the gradient of its output.
+
+
+class BlockFunction(torch_internals.Function):
+    @staticmethod
+    def forward(ctx: Any, call: BlockCall, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+        block, context, (structure, _), small = call
+        inputs = admitted(context.ops, tensors)
+
+        def run() -> PassResult:
+            outputs, saved = block.forward(context, unflatten(structure, inputs))
+            flat = flatten(saved)
+            return PassResult(outputs, flat.tensors, _Note(flat.structure, getattr(saved, "casts_gradients", ())))
+
+        key = block, context.key, structure, tuple([x.requires_grad for x in tensors])
+        if any(gemm.has_side_effects for gemm in context.gemms):
+            result = run()
+        else:
+            # A checkpoint wants the same tensors from a recompute as from the original, which may not have been
+            # replayed.
+            bundle = small and not torch_internals.saved_tensors_are_hooked()
+            state = [x for gemm in context.gemms for x in (*gemm.input_slot, *gemm.weight_slot)]
+            result = context.ops.replay(run, key, inputs, state, bundle)
+        ctx.block, ctx.context, ctx.structure, ctx.small, ctx.key = block, context, structure, small, key
+        ctx.note, ctx.views = result.note, result.views
+        saving.save(ctx, result.saved)
+        # Autograd forbids changing in place a view that a custom function returns.
+        outputs = [y.detach() if torch_internals.is_view(y) else y for y in result.outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        block, context, note, views, count = ctx.block, ctx.context, ctx.note, ctx.views, len(grads)
+
+        def saved_from(tensors: Sequence[Tensor]) -> Any:
+            return unflatten(note.saved, tensors if views is None else views.of(tensors))
+
+        if second_order.is_needed(ctx, grads[0]):
+            return None, *second_order.gradients(ctx, saved_from(saving.restore(ctx)), grads[0])
+        if torch.is_grad_enabled():
+            raise NotImplementedError("Ottava's modules have no second derivative, so create_graph=True cannot be used")
+        inputs = admitted(context.ops, [*grads, *saving.restore(ctx)])
+        slots = [
+            gemm.claim_grad_slot() if casts_gradient and gemm.claim_grad_slot else gemm.grad_slot
+            for gemm, casts_gradient in zip(context.gemms, note.casts_gradients, strict=True)
+        ]
+
+        def run() -> PassResult:
+            gemms = tuple(gemm._replace(grad_slot=slot) for gemm, slot in zip(context.gemms, slots, strict=True))
+            saved = saved_from(inputs[count:])
+            del inputs[count:]  # From here on, `saved` alone holds them.
+            return PassResult(
+                list(matching(ctx.structure, block.backward(context._replace(gemms=gemms), saved, inputs)))
+            )
+
+        if views is None and (not ctx.small or any(gemm.watch for gemm in context.gemms)):
+            return None, *run().outputs
+        key = views or ("backward", ctx.key, note)  # Only one recording gives these views, so they stand for its key.
+        return None, *context.ops.replay(run, key, inputs, [x for slot in slots for x in slot], False).outputs
+
+
+def admitted(ops: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the tensors in a form that `ops` can read. Plain PyTorch reads any."""
+    if ops is reference or ops is reference_attention:
+        return list(tensors)
+    if torch_internals.graph_is_recorded():
+        raise NotImplementedError(
+            "Ottava's kernels cannot be traced: the graph would leave them out. Use torch.compile"
+        )
+    return admission.admit(tensors)
+
+
+def new_dropout(rate: float, device: torch.device) -> Dropout | None:
+    """Returns dropout with a new seed, which is drawn on the device to follow checkpointing and CUDA graphs."""
+    return Dropout(torch.randint(2**63 - 1, (), device=device), float(rate)) if rate else None

@@ -1,0 +1,174 @@
+"""The steps of one linear map: casting its weight and its gradient, and its two backward GEMMs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava._blocks.function import Context
+from ottava._blocks.tree import Saved
+from ottava._core import torch_internals
+from ottava._core.formats import Cast
+from ottava._core.operands import Operand, Outputs, OutputSpec, required
+from ottava._core.specs import Dropout
+from ottava._core.tensors import joined
+from ottava._ops import Ops
+from ottava._ops.interface import SumJobs
+from ottava._ops.reference.quantize import dequantize
+from ottava._scaling.plan import GemmPlan
+from ottava._weights.weight import GradientLayout, Weight, WeightGrads
+
+
+class Affine(NamedTuple):
+    """The parameters of a linear map. The bias is split as the weight's rows are, and has no parts if there is none."""
+
+    weight: Weight
+    bias: tuple[Tensor, ...] = ()
+
+    def joined_bias(self) -> Tensor | None:
+        return joined(self.bias).contiguous() if self.bias else None
+
+    def plain(self, x: Tensor) -> Tensor:
+        """Returns the map of `x` in differentiable PyTorch, for a second derivative."""
+        weight, proxy, bias = self.weight.values(), self.weight.proxy, self.joined_bias()
+        weight = weight if proxy is None else weight + proxy
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+class AffineGrads(NamedTuple):
+    weight: WeightGrads | None
+    bias: tuple[Tensor, ...]
+
+
+class AffineNeeds(NamedTuple):
+    """The layouts of the gradients that a linear map's parameters need. None means that one is not needed."""
+
+    weight: GradientLayout | None
+    bias: GradientLayout | None
+
+    @staticmethod
+    def of(context: Context, affine: Affine) -> "AffineNeeds":
+        if not context.differentiable:
+            return AffineNeeds(None, None)
+        return AffineNeeds(affine.weight.gradient_layout(), GradientLayout.of(affine.bias))
+
+    def grad_spec(self, plan: GemmPlan, for_dgrad: bool) -> OutputSpec:
+        """Returns the outputs to make of the product's gradient: rowwise for dgrad, columnwise for wgrad, and sums."""
+        if not (for_dgrad or self.weight):
+            return OutputSpec(sums=self.bias is not None)
+        return OutputSpec(plan.grad, for_dgrad, self.weight is not None, self.bias is not None)
+
+    def grads(self, weight: Tensor | None, bias: Tensor | None) -> AffineGrads:
+        """Returns the whole gradients shared out among the parameters."""
+        return AffineGrads(
+            None if self.weight is None or weight is None else WeightGrads(self.weight.split(weight), weight),
+            () if self.bias is None or bias is None else self.bias.split(bias),
+        )
+
+
+class SavedOperand(NamedTuple):
+    """What backward has of a GEMM operand: its `columnwise` copy, or the `source` and the `scales` to make that."""
+
+    columnwise: Operand | None = None
+    source: Any = None  # A matrix, or a `Weight`. It is None too if the block makes the operand from something else.
+    scales: Tensor | None = None  # The per-tensor scales of the forward pass.
+
+    @staticmethod
+    def of(outputs: Outputs, source: Any = None) -> "SavedOperand":
+        """Returns the columnwise output if there is one, and otherwise what is needed to make it."""
+        if outputs.columnwise is not None:
+            return SavedOperand(outputs.columnwise)
+        rowwise = required(outputs.rowwise)
+        return SavedOperand(None, source, None if rowwise.block or rowwise.is_stored else rowwise.scales)
+
+    def columnwise_spec(self, cast: Cast | None) -> OutputSpec:
+        """Returns the spec that makes the columnwise copy with the forward pass's scale, and records no amax."""
+        if cast is not None and self.scales is not None:
+            cast = cast.with_state(scale=self.scales[1])
+        return OutputSpec(cast, rowwise=False, columnwise=True)
+
+    def values(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Returns an input's values as far as they were saved. If not, no gradient depends on them, and zeros serve."""
+        if self.source is not None:
+            return self.source.view(shape)
+        if self.columnwise is None:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        return dequantize(self.columnwise)[:, : torch.Size(shape[:-1]).numel()].t().to(dtype).reshape(shape)
+
+
+@dataclass
+class ProductGrad(Saved):
+    """The outputs of the gradient of a GEMM's product. Its reader clears each field once it has been used."""
+
+    rowwise: Operand | None
+    columnwise: Operand | None
+    sums: Tensor | None
+
+
+def show(plan: GemmPlan, role: Any, outputs: Outputs, again: Callable[[], Outputs]) -> None:
+    """Shows an operand to the plan's watch, if it has one. `again` makes the operand in high precision."""
+    if plan.watch is not None:
+        torch_internals.hidden_from_checkpoint(plan.watch)(role, outputs, again)
+
+
+@torch_internals.hidden_from_checkpoint
+def cast_weight(
+    context: Context, plan: GemmPlan, weight: Weight, tokens: int, dtype: torch.dtype, for_dgrad: bool
+) -> tuple[Operand, SavedOperand]:
+    """Returns the weight as the forward GEMM's operand, and what dgrad needs of it."""
+    ops, cast, cache = context.ops, plan.weight, None if weight.is_quantized else plan.cache
+    outputs = None if cache is None or cast is None else cache.lookup(cast)
+    if outputs is None:
+        columnwise = for_dgrad and (cache is not None or weight.keeps_columnwise(cast, tokens, context.lean))
+        outputs = weight.outputs(ops, dtype, OutputSpec(cast, columnwise=columnwise))
+        if cache is not None and cast is not None:
+            cache.store(cast, outputs)
+        if not weight.is_quantized:
+            show(plan, "weight", outputs, lambda: weight.outputs(ops, dtype, OutputSpec()))
+    saved = SavedOperand.of(outputs, weight._replace(proxy=None)) if for_dgrad else SavedOperand()
+    return required(outputs.rowwise), saved
+
+
+def cast_gradient(ops: Ops, plan: GemmPlan, grad: Tensor, spec: OutputSpec, dropout: Dropout | None) -> ProductGrad:
+    """Returns the gradient of a GEMM's product, given that of the result of the dropout which follows it."""
+    outputs = ops.cast(grad, grad.dtype, spec, dropout)
+    show(plan, "grad", outputs, lambda: ops.cast(grad, grad.dtype, OutputSpec(), dropout))
+    return ProductGrad(*outputs)
+
+
+def columnwise_weight(ops: Ops, plan: GemmPlan, saved: SavedOperand, dtype: torch.dtype) -> Operand:
+    """Returns the weight as the operand of dgrad."""
+    return saved.columnwise or required(saved.source.outputs(ops, dtype, saved.columnwise_spec(plan.weight)).columnwise)
+
+
+def wgrad(ops: Ops, plan: GemmPlan, grad: Operand | None, x: Operand | None, layout: GradientLayout) -> Tensor:
+    """Returns the weight's gradient, from the columnwise copies of the product's gradient and of the input."""
+    a, b = (x, grad) if layout.transposed else (grad, x)
+    result = ops.gemm(required(a), required(b), layout.dtype, plan.casts.accumulation.wgrad)
+    return result.t() if layout.transposed else result
+
+
+class Sums:
+    """The partial sums of a block's bias and gain gradients, by name. One launch finishes them all."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, tuple[Tensor, torch.dtype]] = {}
+        self.totals: dict[str, Tensor] = {}
+
+    def add(self, name: str, partials: Tensor | None, dtype: torch.dtype | None) -> None:
+        """Adds a gradient to be finished, unless it has no partial sums or is not needed."""
+        if partials is not None and dtype is not None:
+            self._jobs[name] = partials, dtype
+
+    @property
+    def jobs(self) -> SumJobs:
+        return list(self._jobs.values())
+
+    def finish(self, ops: Ops, totals: Sequence[Tensor] | None = None) -> None:
+        """Computes the totals of the jobs, unless another launch has given them."""
+        if totals is None:
+            totals = ops.sum_partials(self.jobs) if self._jobs else []
+        self.totals = dict(zip(self._jobs, totals, strict=True))

@@ -1,0 +1,146 @@
+"""The steps of a block's first GEMM and of the norm ahead of it, which the linear and the MLP blocks share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava._blocks import gemm
+from ottava._blocks.comm import Comm
+from ottava._blocks.function import Context
+from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, ProductGrad, SavedOperand, Sums
+from ottava._blocks.norm import NormGrads, SavedNorm, run_norm
+from ottava._blocks.tree import Saved
+from ottava._core import torch_internals
+from ottava._core.operands import Operand, Outputs, OutputSpec, required
+from ottava._core.specs import Norm
+from ottava._core.tensors import as_matrix
+from ottava._scaling.plan import GemmPlan
+
+
+class NormLinear(NamedTuple):
+    """A block's input, and what is done to it up to and including the first GEMM."""
+
+    x: Tensor
+    norm: Norm | None
+    affine: Affine
+    comm: Comm
+    x_needs_grad: bool
+    x_is_kept: bool = False  # By something else, so that it costs no memory to save it in place of its FP8 copy.
+
+
+@dataclass
+class SavedNormLinear(Saved):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    comm: Comm
+    x_needs_grad: bool
+    needs_dgrad: bool  # Whether `x` or the norm needs a gradient.
+    needs: AffineNeeds
+    norm: SavedNorm | None
+    input: SavedOperand
+    weight: SavedOperand
+
+    @property
+    def casts_gradient(self) -> bool:
+        """Whether backward runs a GEMM on the gradient of the product."""
+        return self.needs_dgrad or self.needs.weight is not None
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether anything up to and including the GEMM needs a gradient."""
+        return self.casts_gradient or self.needs.bias is not None
+
+    def grad_spec(self, plan: GemmPlan) -> OutputSpec:
+        return self.needs.grad_spec(plan, self.needs_dgrad)
+
+    def input_values(self) -> Tensor:
+        return self.input.values(self.shape, self.dtype, self.device)
+
+
+class NormLinearGrads(NamedTuple):
+    x: Tensor | None
+    norm: NormGrads
+    affine: AffineGrads
+    last_bias: Tensor | None
+
+
+def operands(context: Context, plan: GemmPlan, step: NormLinear) -> tuple[Operand, Operand, SavedNormLinear]:
+    """Returns the two operands of the GEMM, and what backward needs."""
+    x, needs = step.x, AffineNeeds.of(context, step.affine)
+    a, saved_input, norm = _cast_input(context, plan, step, for_wgrad=needs.weight is not None)
+    needs_dgrad = step.x_needs_grad or (norm is not None and bool(norm.weight_dtype or norm.bias_dtype))
+    b, saved_weight = gemm.cast_weight(context, plan, step.affine.weight, len(a.data), x.dtype, needs_dgrad)
+    facts = x.shape, x.dtype, x.device, step.comm, step.x_needs_grad, needs_dgrad, needs
+    return a, b, SavedNormLinear(*facts, norm, saved_input, saved_weight)
+
+
+@torch_internals.hidden_from_checkpoint
+def _cast_input(
+    context: Context, plan: GemmPlan, step: NormLinear, for_wgrad: bool
+) -> tuple[Operand, SavedOperand, SavedNorm | None]:
+    """Returns the GEMM's left operand, what wgrad needs of it, and what the norm's backward needs."""
+    ops, cast, saved_norm = context.ops, plan.input, None
+    if step.norm is not None and not step.comm.gathers_input:
+        # The norm's backward keeps x anyway, and the transpose takes a pass over x whether it is made now or then.
+        columnwise = for_wgrad and not context.lean and cast is None
+        outputs, norm = run_norm(context, step.x, step.norm, OutputSpec(cast, columnwise=columnwise))
+        gemm.show(plan, "input", outputs, lambda: ops.normalize(norm.x, norm.norm, OutputSpec())[0])
+        return required(outputs.rowwise), SavedOperand.of(outputs) if for_wgrad else SavedOperand(), norm
+
+    if step.norm is None:
+        x = as_matrix(step.x)
+    else:
+        normalized, saved_norm = run_norm(context, step.x, step.norm, OutputSpec())
+        x = required(normalized.rowwise).data
+    spec, shared = OutputSpec(cast, columnwise=for_wgrad and not (context.lean and step.x_is_kept)), plan.shared
+    found = None if shared is None else shared.lookup(spec)
+    outputs, x = (found, x) if found is not None else step.comm.cast_input(ops, x, spec)
+    if shared is not None:
+        shared.store(spec, outputs)
+    gemm.show(plan, "input", outputs, lambda: Outputs(Operand(x)))
+    return required(outputs.rowwise), SavedOperand.of(outputs, x) if for_wgrad else SavedOperand(), saved_norm
+
+
+def backward(
+    context: Context,
+    plan: GemmPlan,
+    saved: SavedNormLinear,
+    grad: ProductGrad,
+    bypass: Tensor | None,
+    last_bias: tuple[Tensor | None, torch.dtype | None] = (None, None),
+) -> NormLinearGrads:
+    """Returns the gradients of the input, the norm and the GEMM's parameters, from that of the product.
+
+    `bypass` is the gradient of a residual, which is added to the input's. `last_bias` has the partial sums and the
+    dtype of a later GEMM's bias gradient, which are finished in the same launch as the others.
+    """
+    ops, norm, needs, dtype, sums = context.ops, saved.norm, saved.needs, saved.dtype, Sums()
+    dx = weight_grad = None
+    if saved.needs_dgrad:
+        weight = gemm.columnwise_weight(ops, plan, saved.weight, dtype)
+        dx = ops.gemm(required(grad.rowwise), weight, dtype, plan.casts.accumulation.dgrad)
+        del weight
+        dx = saved.comm.reduce_input_grad(ops, dx)
+        if norm is not None:
+            dx = norm.backward(ops, dx, bypass, sums)
+        elif bypass is not None:
+            dx += bypass
+    grad.rowwise = None
+
+    sums.add("bias", grad.sums, needs.bias and needs.bias.dtype)
+    sums.add("last bias", *last_bias)
+    x, totals = saved.input.columnwise, None
+    if needs.weight is not None and x is None and saved.input.source is None:
+        assert norm is not None
+        spec = saved.input.columnwise_spec(plan.input)
+        (_, x, _), totals = ops.renormalize_and_sum(norm.x, norm.norm, norm.stats, spec, sums.jobs)
+    sums.finish(ops, totals)
+    if needs.weight is not None:
+        x = x or ops.cast(saved.input.source, dtype, saved.input.columnwise_spec(plan.input)).columnwise
+        weight_grad = gemm.wgrad(ops, plan, grad.columnwise, x, needs.weight)
+    dx = dx.view(saved.shape) if dx is not None and saved.x_needs_grad else None
+    affine = needs.grads(weight_grad, sums.totals.get("bias"))
+    return NormLinearGrads(dx, NormGrads.of(sums), affine, sums.totals.get("last bias"))

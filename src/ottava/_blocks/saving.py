@@ -1,0 +1,58 @@
+"""Saves tensors for backward, and gets them back as the forward pass saw them.
+
+Much can happen in between. A caller may swap a parameter's `.data`, and a hook on saved tensors may hand back a copy
+with other strides. PyTorch's operators would notice, but a kernel would misread the memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from ottava._core import torch_internals
+
+
+class _Layout(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    is_contiguous: bool
+
+
+def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
+    """Saves aliases of the tensors, which keep their memory if the original's `.data` is swapped, as in `F.linear`.
+
+    The tensors themselves are saved if something looks at them: a hook, or the context of a compiled call. So is a
+    parameter that ZeRO-3 has partitioned, which it releases until backward. These are checked when they come back.
+    """
+    if (
+        not issubclass(type(ctx), FunctionCtx)
+        or torch_internals.saved_tensors_are_hooked()
+        or any(hasattr(x, "ds_shape") for x in tensors)
+    ):
+        ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous()) for x in tensors]
+        ctx.save_for_backward(*tensors)
+    else:
+        ctx.layouts = None
+        ctx.save_for_backward(*[x.detach() for x in tensors])
+
+
+def restore(ctx: Any) -> Sequence[Tensor]:
+    """Returns the saved tensors. Unless the graph is retained the node drops them, so each is freed after its use."""
+    saved = torch_internals.take_saved_tensors(ctx)
+    if ctx.layouts is None:
+        return saved
+    return [_as_saved(x, layout) for x, layout in zip(saved, ctx.layouts, strict=True)]
+
+
+def _as_saved(x: Tensor, layout: _Layout) -> Tensor:
+    if x.shape != layout.shape:
+        raise RuntimeError(
+            f"A tensor that was saved for backward with shape {list(layout.shape)} has come back with shape "
+            f"{list(x.shape)}. A parameter that is released after the forward pass must be gathered for backward"
+        )
+    if (x.dtype, x.device) != (layout.dtype, layout.device):
+        x = x.to(layout.device, layout.dtype)
+    return x.contiguous() if layout.is_contiguous else x

@@ -1,0 +1,1 @@
+"""Plain data, checks and helpers that every layer may use. Nothing here knows about a GPU."""

@@ -1,0 +1,71 @@
+"""Quantized number formats, and the casts that round a tensor to one."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava._core.sizes import aligned, ceil_div
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+BLOCK = 128
+BLOCK_1D, BLOCK_2D = (1, BLOCK), (BLOCK, BLOCK)
+
+
+class QuantFormat(NamedTuple):
+    """How a quantized matrix is represented: its elements, and the scales that go with them.
+
+    A value is its element times an inverse scale. A format is hashable, and serves as its own cache key.
+    """
+
+    dtype: torch.dtype  # The type of the elements.
+    block: tuple[int, int] | None = None  # The rows and columns that share a scale. None means the whole tensor.
+    power_of_two: bool = False  # Whether the scales are rounded down to powers of two.
+    scale_dtype: torch.dtype = torch.float32
+
+    @property
+    def max(self) -> float:
+        """The largest finite element."""
+        return torch.finfo(self.dtype).max
+
+    @property
+    def granularity(self) -> str:
+        """The name by which the kernels know the block: "tensor", "1x128" or "128x128"."""
+        return "tensor" if self.block is None else "{}x{}".format(*self.block)
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        """Returns the shape of a matrix's scales, in the layout that cuBLAS reads.
+
+        tensor    `[inverse scale, scale]`
+        1x128     inverse scales `[columns / 128, aligned(rows)]`
+        128x128   inverse scales `[rows / 128, columns / 128]`
+        """
+        if self.block is None:
+            return (2,)
+        height, width = self.block
+        if height == 1:
+            return ceil_div(columns, width), aligned(rows)
+        return ceil_div(rows, height), ceil_div(columns, width)
+
+
+class Cast(NamedTuple):
+    """How a tensor is rounded to a format.
+
+    The scale is `limit / max(amax, epsilon)`, from the current amax of the tensor or of each block, unless a delayed
+    `scale` is given. The tensor's largest finite magnitude is folded into the scalar `amax`, if there is one.
+    """
+
+    format: QuantFormat
+    limit: float
+    epsilon: float = 0.0
+    scale: Tensor | None = None
+    amax: Tensor | None = None
+
+    @staticmethod
+    def to(format: QuantFormat) -> "Cast":
+        """Returns the cast that uses the whole range of `format`."""
+        return Cast(format, format.max)
+
+    def with_state(self, scale: Tensor | None = None, amax: Tensor | None = None) -> "Cast":
+        """Returns this cast with these tensors in place of its own. With neither, the result is a cache key."""
+        return Cast(self.format, self.limit, self.epsilon, scale, amax)

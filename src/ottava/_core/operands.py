@@ -1,0 +1,74 @@
+"""GEMM operands, and the requests and results by which operations produce them."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from ottava._core.formats import Cast, QuantFormat
+
+PREACT_GROUP = 64  # The elements that share a scale in a compressed `SavedPreact`.
+
+# How a GEMM sums FP8 products: on the tensor cores alone, the same unless K is long, or with promotion to FP32.
+Accumulate = Literal["fast", "bounded", "promoted"]
+
+
+class Operand(NamedTuple):
+    """A matrix `[rows, K]` that a GEMM can read, where K is summed over. In high precision it has no `format`."""
+
+    data: Tensor
+    scales: Tensor | None = None  # In the layout of `format.scale_shape`.
+    format: QuantFormat | None = None
+    is_stored: bool = False  # A weight that is stored in FP8. With one scale, it holds only the inverse.
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        """The block that shares a scale, or None unless the operand is block-scaled."""
+        return None if self.format is None else self.format.block
+
+
+class OutputSpec(NamedTuple):
+    """The outputs that an operation should make of its result. Without a `cast` they are in high precision."""
+
+    cast: Cast | None = None
+    rowwise: bool = True
+    columnwise: bool = False
+    sums: bool = False
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        """The block that shares a scale, or None unless the outputs are block-scaled."""
+        return None if self.cast is None else self.cast.format.block
+
+
+class Outputs(NamedTuple):
+    """The outputs that an `OutputSpec` asked for, of a result `[tokens, width]`.
+
+    `columnwise` is the transpose. In FP8 it is a copy, padded with zeros to `aligned(tokens)`. `sums` holds FP32
+    partial sums `[parts, width]` of the unquantized rows, which `sum_partials` turns into a bias's gradient.
+    """
+
+    rowwise: Operand | None = None
+    columnwise: Operand | None = None
+    sums: Tensor | None = None
+
+    @staticmethod
+    def plain(data: Tensor, spec: OutputSpec, sums: Tensor | None = None) -> "Outputs":
+        """Returns the outputs of a result in high precision, whose transpose is a view."""
+        return Outputs(Operand(data), Operand(data.t()) if spec.columnwise else None, sums)
+
+
+class SavedPreact(NamedTuple):
+    """The input of an activation function, saved for backward in high precision or compressed.
+
+    Compressed, it is E4M3 with inverse scales `[groups, aligned(tokens)]`, where a group is 64 neighbours in a row.
+    Each half of a gated input starts a new group.
+    """
+
+    data: Tensor
+    scales: Tensor | None = None
+
+
+def required(operand: Operand | None) -> Operand:
+    """Returns an output that its `OutputSpec` asked for, and that therefore exists."""
+    assert operand is not None
+    return operand

@@ -1,0 +1,61 @@
+"""Descriptions of the operations around a GEMM. Kernels take most of these as arguments, just as they are."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Norm(NamedTuple):
+    """A LayerNorm or an RMSNorm over the last dimension."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm subtracts the mean; RMSNorm does not.
+    zero_centered_gamma: bool  # The gain is `1 + weight`.
+
+
+class Dropout(NamedTuple):
+    """Dropout whose mask is a hash of `seed`, an int64 scalar on the device, and of each element's row and column."""
+
+    seed: Tensor
+    rate: float
+
+
+class Activation(NamedTuple):
+    """An activation: `function(x)`, or if it is gated, `function(a) * b` over the halves `[a | b]` of a row."""
+
+    function: str  # gelu, swish, relu, srelu or sigmoid
+    gated: bool = False
+    alpha: float = 1.0  # swish is x * sigmoid(alpha * x)
+    limit: float | None = None  # Clamps a from above and b on both sides, then adds `offset` to b.
+    offset: float = 0.0
+
+
+class Rotary(NamedTuple):
+    """A rotary embedding, as FP32 angles `[positions, rotated channels]` for the queries and for the keys."""
+
+    query: Tensor
+    key: Tensor
+    interleaved: bool  # Whether neighbouring channels rotate together, and not those half a head apart.
+
+
+class Heads(NamedTuple):
+    """How a packed projection `[batch, sequence, width]`, or sequence first, holds its queries, keys and values."""
+
+    heads: int
+    groups: int  # The number of key and value heads.
+    dim: int
+    interleaved: bool  # Each group's queries, key and value together, or all queries, all keys, all values.
+    batch_first: bool
+
+    @property
+    def width(self) -> int:
+        return (self.heads + 2 * self.groups) * self.dim
+
+
+class ScaleUpdate(NamedTuple):
+    """How an amax history becomes a delayed scale: `limit` over the largest or the most recent amax."""
+
+    limit: float
+    most_recent: bool

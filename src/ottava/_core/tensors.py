@@ -1,0 +1,41 @@
+"""Small checks of tensors and process groups, and operations on tensors, that several layers share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ottava._core.torch_internals import no_autocast
+
+
+def require_dense(name: str, x: object) -> None:
+    """Raises TypeError unless the argument called `name` is a dense tensor."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a nested or a sparse one. Pad it, or pack it as 'thd'")
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Returns the dtype of the `torch.autocast` that is in force for the device of `x`, if one is."""
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """Returns `x` as a contiguous matrix `[tokens, width]`."""
+    return x.contiguous().view(x.shape[:-1].numel(), x.shape[-1])
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Returns the parts one below another. A single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    with no_autocast():  # On a CPU it refuses to join tensors of the other 16-bit type.
+        return torch.cat(list(parts))
+
+
+def require_group(name: str, group: object) -> None:
+    """Raises TypeError unless `group` is None, a process group, or the integer that a rank outside a group holds."""
+    if not (group is None or isinstance(group, int) or callable(getattr(group, "rank", None))):
+        raise TypeError(f"{name} must be a process group of torch.distributed, not {group!r}. A mesh has get_group()")

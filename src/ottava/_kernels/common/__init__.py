@@ -1,0 +1,1 @@
+"""The device functions that kernels share: tiles, epilogues, quantized outputs and synchronization."""

@@ -1,0 +1,30 @@
+"""The `Ops` on an NVIDIA GPU. Each function allocates its outputs, picks a kernel and its tiles, and launches it."""
+
+from ottava._ops.cuda.elementwise import activate, cast, sum_partials
+from ottava._ops.cuda.gemm import gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.cuda.heads import merge_heads, split_heads
+from ottava._ops.cuda.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
+from ottava._ops.cuda.scales import update_scales
+from ottava._ops.cuda.weights import cast_stacked, transpose, widen
+from ottava._runtime.replay.recording import one_step, replay
+
+__all__ = [
+    "activate",
+    "cast",
+    "cast_stacked",
+    "gemm",
+    "gemm_activate",
+    "gemm_activate_backward",
+    "merge_heads",
+    "normalize",
+    "normalize_backward",
+    "one_step",
+    "renormalize",
+    "renormalize_and_sum",
+    "replay",
+    "split_heads",
+    "sum_partials",
+    "transpose",
+    "update_scales",
+    "widen",
+]

@@ -1,0 +1,46 @@
+"""GEMMs through PyTorch's cuBLAS bindings."""
+
+import torch
+from torch import Tensor
+
+from ottava._core.formats import BLOCK, BLOCK_1D
+from ottava._core.operands import Operand
+from ottava._core.sizes import aligned
+from ottava._core.torch_internals import no_autocast, scaled_mm
+from ottava._ops import admission
+
+
+def takes_bias(a: Operand, dtype: torch.dtype) -> bool:
+    """Returns whether cuBLAS can add a bias to a product of `a` in this `dtype`."""
+    return a.scales is None or dtype != torch.float32
+
+
+def product(a: Operand, b: Operand, dtype: torch.dtype, promote: bool, bias: Tensor | None = None) -> Tensor:
+    """Returns `a @ b.T + bias`. With `promote`, partial sums of FP8 products are promoted to FP32."""
+    if bias is not None:
+        bias = admission.aligned(bias.to(dtype))
+    if a.scales is None or b.scales is None:
+        with no_autocast():
+            if bias is not None:
+                return torch.addmm(bias, a.data, b.data.t())
+            if dtype == torch.float32 != a.data.dtype:
+                return torch.mm(a.data, b.data.t(), out_dtype=dtype)
+            return torch.mm(a.data, b.data.t()).to(dtype)
+    if a.block:
+        return _block_scaled(a, b, dtype, bias)
+    return scaled_mm(a.data, b.data.t(), a.scales[:1], b.scales[:1], bias, dtype, not promote)
+
+
+def _block_scaled(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    assert a.scales is not None
+    assert b.scales is not None
+    tokens, depth = a.data.shape
+    width = len(b.data)
+    if b.block == BLOCK_1D:
+        b_scales = b.scales
+    elif b.scales.shape[1] % 4 == 0:
+        b_scales = b.scales.t()
+    else:  # cuBLAS pads each row of 128x128 scales to a multiple of 4, which PyTorch forbids. 1x128 needs none.
+        b_scales = b.scales.t().repeat_interleave(BLOCK, 1)[:, :width].contiguous()
+    data = a.data.as_strided((aligned(tokens), depth), (depth, 1))
+    return scaled_mm(data, b.data.t(), a.scales.t(), b_scales, bias, dtype, False)[:tokens]

@@ -1,0 +1,106 @@
+"""Each GEMM with its epilogue: in one kernel of ours where that applies, or else cuBLAS and then one pass."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ottava._core.formats import BLOCK
+from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.specs import Activation, Dropout
+from ottava._kernels.common.epilogue import Epilogue
+from ottava._kernels.common.output import QuantOutput
+from ottava._ops.cuda import cublas, gemm_sm90, gemm_small_m, weights
+from ottava._ops.cuda.elementwise import PRECISIONS, activate, activation_epilogue, cast, launch_epilogue, one_pass
+from ottava._ops.cuda.outputs import Result, needs_amax_first, new_amax, new_compressed_preact, produce, tile_for
+from ottava._ops.interface import SavePreact
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    bias: Tensor | None = None,
+    dropout: Dropout | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    epilogue = Epilogue("linear", bias, dropout, residual, precision=PRECISIONS[dtype])
+    has_epilogue = dropout is not None or residual is not None
+    if gemm_small_m.serves(a, b, dtype, has_epilogue):
+        y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
+        gemm_small_m.run_gemm(a, b, epilogue, QuantOutput(y))
+        return y
+    b = _matching(a, b)
+    # With nothing to fuse, cuBLAS is as fast in 16 bits. In FP8 ours is a little faster, and cheaper to launch.
+    worthwhile = has_epilogue or (a.scales is not None and gemm_sm90.fills_the_chip(a, b))
+    if worthwhile and gemm_sm90.serves(a, b, dtype, accumulate):
+        y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
+        gemm_sm90.run_gemm(a, b, epilogue, QuantOutput(y))
+    elif has_epilogue or (bias is not None and not cublas.takes_bias(a, dtype)):
+        product = cublas.product(a, b, dtype, gemm_sm90.promotes(a, accumulate))
+        y = torch.empty_like(product)
+        launch_epilogue(tile_for(None), SavedPreact(product), epilogue, QuantOutput(y))
+    else:
+        y = cublas.product(a, b, dtype, gemm_sm90.promotes(a, accumulate), bias)
+    return y
+
+
+def gemm_activate(
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    bias: Tensor | None,
+    f: Activation,
+    spec: OutputSpec,
+    save: SavePreact,
+) -> tuple[Outputs, SavedPreact | None]:
+    halves, device = 1 + f.gated, a.data.device
+    tokens, width = a.data.shape[0], b.data.shape[0] // halves
+    compressed = new_compressed_preact(tokens, width, halves, device) if save == "compressed" else None
+    amax, is_small_m = None, gemm_small_m.serves(a, b, dtype, has_epilogue=True)
+    b = b if is_small_m else _matching(a, b)
+    if not (is_small_m or gemm_sm90.serves_activation(a, b, dtype, accumulate)):
+        plain = SavedPreact(gemm(a, b, dtype, accumulate, bias))
+    elif needs_amax_first(spec.cast):
+        plain, amax = SavedPreact(a.data.new_empty((tokens, halves * width), dtype=dtype)), new_amax(device)
+        gemm_sm90.run_gemm(a, b, activation_epilogue(f, dtype, bias, plain), QuantOutput(amax=amax))
+    else:
+        preact = SavedPreact(a.data.new_empty((tokens, halves * width), dtype=dtype)) if save == "plain" else compressed
+        launch = partial(
+            (gemm_small_m if is_small_m else gemm_sm90).run_gemm, a, b, activation_epilogue(f, dtype, bias, preact)
+        )
+        return produce(launch, gemm_sm90.SUM_ROWS, Result(tokens, width, dtype, device), spec), preact
+    return activate(plain, dtype, f, spec, compressed, amax), plain if save == "plain" else compressed
+
+
+def gemm_activate_backward(
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    f: Activation,
+    preact: SavedPreact,
+    spec: OutputSpec,
+) -> Outputs:
+    tokens, width = preact.data.shape
+    result = Result(tokens, width, dtype, preact.data.device)
+    epilogue = Epilogue("backward", None, None, None, f, preact, PRECISIONS[dtype])
+    if gemm_sm90.serves_activation(a, b, dtype, accumulate):
+        if not needs_amax_first(spec.cast):
+            return produce(partial(gemm_sm90.run_gemm, a, b, epilogue), gemm_sm90.SUM_ROWS, result, spec)
+        grad, amax = torch.empty(tokens, width, dtype=dtype, device=result.device), new_amax(result.device)
+        gemm_sm90.run_gemm(a, b, epilogue, QuantOutput(grad, amax=amax))
+        return cast(grad, dtype, spec, amax=amax)
+    product = SavedPreact(gemm(a, b, dtype, accumulate))
+    if spec.block and f.gated and width // 2 % BLOCK:  # A block would straddle the halves.
+        grad = torch.empty(tokens, width, dtype=dtype, device=result.device)
+        launch_epilogue(tile_for(None), product, epilogue, QuantOutput(grad))
+        return cast(grad, dtype, spec)
+    return one_pass(product, epilogue, result, spec)
+
+
+def _matching(a: Operand, b: Operand) -> Operand:
+    """Returns `b`, widened if `a` is in high precision. Tensor cores cannot multiply that by FP8."""
+    return Operand(weights.widen(b, a.data.dtype)) if a.scales is None and b.scales is not None else b

@@ -1,0 +1,172 @@
+"""The operations that the blocks are built from. `cuda` implements them with kernels, and `reference` in plain PyTorch.
+
+A tensor is a contiguous matrix `[tokens, width]` unless an operation says otherwise, and `dtype` is always the block's
+type of high precision.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.specs import Activation, Dropout, Heads, Norm, Rotary, ScaleUpdate
+from ottava._ops.pattern import AttentionResult, Cache, Gradients, Pattern
+from ottava._runtime.replay import PassResult
+
+SumJobs = Sequence[tuple[Tensor, torch.dtype]]  # Partial sums `[parts, width]`, each with the dtype of its total.
+SavePreact = Literal["nothing", "plain", "compressed"]
+
+
+class Ops(Protocol):
+    def cast(self, x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | None = None) -> Outputs:
+        """Returns the outputs of `x`, after dropout if there is any."""
+
+    def cast_stacked(self, parts: Sequence[Tensor], dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+        """Returns the outputs of the matrix that has these parts one below another."""
+
+    def widen(self, weight: Operand, dtype: torch.dtype) -> Tensor:
+        """Returns the values of a stored weight in high precision."""
+
+    def transpose(self, weight: Operand) -> Operand:
+        """Returns the columnwise copy of a stored weight, which has the same FP8 values."""
+
+    def gemm(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: torch.dtype,
+        accumulate: Accumulate,
+        bias: Tensor | None = None,
+        dropout: Dropout | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Returns `residual + dropout(a @ b.T + bias)`.
+
+        If `a` is in high precision, `b` may still be a stored weight.
+        """
+
+    def gemm_activate(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: torch.dtype,
+        accumulate: Accumulate,
+        bias: Tensor | None,
+        f: Activation,
+        spec: OutputSpec,
+        save: SavePreact,
+    ) -> tuple[Outputs, SavedPreact | None]:
+        """Returns the outputs of `f(a @ b.T + bias)`, and the input of `f` as `save` asks."""
+
+    def activate(self, preact: SavedPreact, dtype: torch.dtype, f: Activation, spec: OutputSpec) -> Outputs:
+        """Returns the outputs of `gemm_activate` again, from what it saved."""
+
+    def gemm_activate_backward(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: torch.dtype,
+        accumulate: Accumulate,
+        f: Activation,
+        preact: SavedPreact,
+        spec: OutputSpec,
+    ) -> Outputs:
+        """Returns the outputs of the gradient of the input of `f`, given `a @ b.T` as the gradient of its result."""
+
+    def normalize(self, x: Tensor, norm: Norm, spec: OutputSpec) -> tuple[Outputs, Tensor]:
+        """Returns the outputs of `norm(x)`, and statistics `[2, aligned(tokens)]`: reciprocal deviations, then means.
+
+        In FP8 it makes the rowwise output only.
+        """
+
+    def renormalize_and_sum(
+        self, x: Tensor, norm: Norm, stats: Tensor, spec: OutputSpec, jobs: SumJobs
+    ) -> tuple[Outputs, list[Tensor]]:
+        """Returns any outputs of `norm(x)` from its statistics, and in the same launch what `sum_partials` returns."""
+
+    def normalize_backward(
+        self, grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, bypass: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the gradient of `x` plus `bypass`, and partial sums of the gradients of the weight and the bias."""
+
+    def sum_partials(self, jobs: SumJobs) -> list[Tensor]:
+        """Returns the total of each matrix of partial sums."""
+
+    def split_heads(self, packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns queries, keys and values `[batch, heads, sequence, dim]` from a packed projection of 3 dimensions."""
+
+    def merge_heads(
+        self, query: Tensor, key: Tensor, value: Tensor, heads: Heads, rotary: Rotary | None, spec: OutputSpec
+    ) -> Outputs:
+        """Returns the outputs of the gradient of the packed projection, from those of `split_heads`' results."""
+
+    def update_scales(self, states: Sequence[tuple[Tensor, Tensor]], update: ScaleUpdate) -> Tensor:
+        """Advances each `(scale [slots], history [length, slots])` in place, and returns the old scales end to end.
+
+        A slot whose row 0 is zero stays as it is.
+        """
+
+    def replay(
+        self,
+        run: Callable[[], PassResult],
+        key: Hashable,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor | None],
+        bundle: bool,
+    ) -> PassResult:
+        """Returns the result of `run()`, perhaps by repeating its recorded launches. See `_runtime/replay`."""
+
+    def one_step(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Returns `function(x)`, which a replay calls again as a whole. This is how a pass runs a collective."""
+
+
+class AttentionOps(Protocol):
+    """An attention backend, over tensors `[batch, heads, tokens, dim]`."""
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None
+    ) -> AttentionResult:
+        """Returns the result of attention, with its log-sum-exp."""
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pattern: Pattern,
+        dropout: Dropout | None,
+        result: AttentionResult,
+        for_bias: bool,
+    ) -> Gradients:
+        """Returns the gradients of the inputs. That of the pattern's bias is computed only `for_bias`."""
+
+
+class FullAttentionOps(AttentionOps, Protocol):
+    """An attention backend that serves every pattern, and also the steps around attention."""
+
+    def rotate(self, x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tensor:
+        """Returns the rotary embedding of `x` or its adjoint, by FP32 `angles` `[batch or 1, tokens, channels]`."""
+
+    def append(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Cache, pattern: Pattern, rotary: Rotary | None
+    ) -> Tensor:
+        """Writes new keys and values at the end of each sequence in `cache`, and returns the rotated queries."""
+
+    def attend_to_cache(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Cache,
+        pattern: Pattern,
+        rotary: Rotary | None,
+        dropout: Dropout | None,
+    ) -> Tensor:
+        """Appends the new keys and values to `cache`, and returns attention to all that it then holds.
+
+        Queries come as `[batch, groups, group_size, tokens, dim]`. They and the keys are rotated by their place in the
+        cache.
+        """

@@ -1,0 +1,45 @@
+"""The `Ops` in plain PyTorch. They define what the kernels compute, and run wherever the kernels cannot."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from torch import Tensor
+
+from ottava._ops.reference.gemm import activate, gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.reference.heads import merge_heads, split_heads
+from ottava._ops.reference.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
+from ottava._ops.reference.quantize import cast, sum_partials
+from ottava._ops.reference.scales import update_scales
+from ottava._ops.reference.weights import cast_stacked, transpose, widen
+from ottava._runtime.replay import PassResult
+
+__all__ = [
+    "activate",
+    "cast",
+    "cast_stacked",
+    "gemm",
+    "gemm_activate",
+    "gemm_activate_backward",
+    "merge_heads",
+    "normalize",
+    "normalize_backward",
+    "one_step",
+    "renormalize",
+    "renormalize_and_sum",
+    "replay",
+    "split_heads",
+    "sum_partials",
+    "transpose",
+    "update_scales",
+    "widen",
+]
+
+
+def replay(
+    run: Callable[[], PassResult], key: Hashable, inputs: Sequence[Tensor], state: Sequence[Tensor | None], bundle: bool
+) -> PassResult:
+    """Returns `run()`. Plain PyTorch is never recorded."""
+    return run()
+
+
+def one_step(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)

@@ -1,0 +1,121 @@
+"""Rounding to FP8, and back."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava._core.formats import E4M3, Cast, QuantFormat
+from ottava._core.operands import PREACT_GROUP, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.sizes import aligned
+from ottava._core.specs import Dropout
+from ottava._ops.interface import SumJobs
+from ottava._ops.reference.dropout import drop
+
+_E4M3_CAST = Cast.to(QuantFormat(E4M3))
+
+
+def cast(x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | None = None) -> Outputs:
+    """Returns the outputs of `x`, after dropout if there is any."""
+    if spec.cast is None and dropout is None:
+        return Outputs.plain(x.to(dtype), spec, x.sum(0, keepdim=True, dtype=torch.float32) if spec.sums else None)
+    return outputs_of(drop(x.float(), dropout) if dropout else x.float(), dtype, spec)
+
+
+def sum_partials(jobs: SumJobs) -> list[Tensor]:
+    """Returns the total of each matrix of partial sums."""
+    return [partials.sum(0).to(dtype) for partials, dtype in jobs]
+
+
+def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+    """Returns the outputs that `spec` asks for, of an FP32 result."""
+    cast, sums = spec.cast, result.sum(0, keepdim=True) if spec.sums else None
+    if cast is None:
+        return Outputs.plain(result.to(dtype), spec, sums)
+    result = _infinity_to_nan(result)
+    amax = _magnitudes(result).amax() if result.numel() else result.new_zeros(())
+    if cast.amax is not None:
+        cast.amax.copy_(torch.maximum(cast.amax, amax))
+    scale = scale_for(amax, cast) if cast.scale is None else cast.scale
+
+    def quantized(x: Tensor) -> Operand:
+        if cast.format.block is not None:
+            data, scales = _round_blocks(x, cast, *cast.format.block)
+        else:
+            data, scales = _round(x * scale, cast.format.dtype), torch.stack((1 / scale, scale))
+        return Operand(data, scales, cast.format)
+
+    padding = aligned(len(result)) - len(result)
+    columns = quantized(F.pad(result.t(), (0, padding))) if spec.columnwise else None
+    return Outputs(quantized(result) if spec.rowwise else None, columns, sums)
+
+
+def scale_for(amax: Tensor, cast: Cast) -> Tensor:
+    """Returns the scale that takes each `amax` to the limit of `cast`, or 1 where it is zero."""
+    amax = amax.clamp(min=cast.epsilon)
+    # A number over a tensor would be computed as a product with the reciprocal, which rounds twice.
+    scale = (torch.full_like(amax, cast.limit) / amax).clamp(max=torch.finfo(torch.float32).max)
+    if cast.format.power_of_two:
+        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return torch.where(amax > 0, scale, 1.0)
+
+
+def dequantize(operand: Operand) -> Tensor:
+    """Returns an operand's values in FP32."""
+    data = operand.data.float()
+    if operand.scales is None:
+        return data
+    if operand.block is None:
+        return data * operand.scales[0]
+    height, width = operand.block
+    return _spread(data, operand.scales.t() if height == 1 else operand.scales.repeat_interleave(height, 0), width)
+
+
+def compress(x: Tensor, halves: int) -> SavedPreact:
+    """Returns an activation's input in the compressed form. A gated one has two `halves`."""
+    parts = [_round_blocks(part, _E4M3_CAST, 1, PREACT_GROUP) for part in _infinity_to_nan(x).tensor_split(halves, 1)]
+    data = torch.cat([part.view(torch.uint8) for part, _ in parts], 1).view(E4M3)
+    return SavedPreact(data, torch.cat([scales for _, scales in parts]))
+
+
+def compress_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `x` in E4M3 with a scale for each run of its last dimension, and the inverses of those scales."""
+    x = _infinity_to_nan(x.float())
+    scales = scale_for(_magnitudes(x).amax(-1), _E4M3_CAST)
+    return _round(x * scales[..., None], E4M3), 1 / scales
+
+
+def expand(preact: SavedPreact, halves: int) -> Tensor:
+    """Returns the values of an activation's saved input in FP32."""
+    if preact.scales is None:
+        return preact.data.float()
+    parts = zip(preact.data.float().tensor_split(halves, 1), preact.scales.tensor_split(halves), strict=True)
+    return torch.cat([_spread(data, scales.t(), PREACT_GROUP) for data, scales in parts], 1)
+
+
+def _infinity_to_nan(x: Tensor) -> Tensor:
+    return x * 0 + x
+
+
+def _magnitudes(x: Tensor) -> Tensor:
+    return x.abs().nan_to_num(0.0)
+
+
+def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype, memory_format=torch.contiguous_format)
+
+
+def _spread(x: Tensor, by_row: Tensor, width: int) -> Tensor:
+    """Returns `x` with each run of `width` elements in a row multiplied by its own factor."""
+    return x * by_row[: len(x)].repeat_interleave(width, 1)[:, : x.shape[1]]
+
+
+def _round_blocks(x: Tensor, cast: Cast, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """Returns `x` rounded with a scale for each block of this size, and the inverses of those scales."""
+    padded = F.pad(_magnitudes(x), (0, -x.shape[1] % width, 0, -len(x) % height))
+    blocks = padded.reshape(len(padded) // height, height, padded.shape[1] // width, width)
+    scales = scale_for(blocks.amax((1, 3)), cast)
+    data = _round(_spread(x, scales.repeat_interleave(height, 0), width), cast.format.dtype)
+    if height == 1:
+        scales = F.pad(scales.t(), (0, aligned(len(x)) - len(x)), value=1.0)
+    return data, (1 / scales).contiguous()

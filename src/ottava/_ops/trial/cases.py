@@ -1,0 +1,184 @@
+"""Calls that between them launch every kernel, at sizes that leave the last tile part empty.
+
+Each case takes the operations to use, which are the kernels or their references, and returns what is to be compared.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
+from ottava._core.operands import Operand, OutputSpec, SavedPreact
+from ottava._core.specs import Activation, Dropout, Heads, Norm, Rotary, ScaleUpdate
+from ottava._ops import reference
+from ottava._ops.pattern import Cache, Pattern, Side
+from ottava._ops.reference.quantize import compress_rows
+from ottava._runtime.trials import Family
+
+BF16, FP32 = torch.bfloat16, torch.float32
+_TOKENS, _WIDTH, _INNER = 131, 272, 256
+_SWIGLU = Activation("swish", gated=True)
+_CURRENT = Cast.to(QuantFormat(E4M3))
+
+
+class Inputs:
+    """A source of inputs on one device. Every instance gives the same numbers, from a generator of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._generator = device, torch.Generator().manual_seed(0)
+
+    def noise(self, *shape: int, dtype: torch.dtype = BF16) -> Tensor:
+        return self._normal(*shape).to(dtype).to(self.device)
+
+    def operand(self, height: int, depth: int, fp8: bool, deviation: float = 1.0) -> Operand:
+        values = (self._normal(height, depth) * deviation).to(BF16)
+        rows = reference.cast(values, BF16, OutputSpec(_CURRENT if fp8 else None)).rowwise
+        assert rows is not None
+        scales = None if rows.scales is None else rows.scales.to(self.device)
+        return rows._replace(data=rows.data.to(self.device), scales=scales)
+
+    def weight(self, height: int, depth: int, fp8: bool) -> Operand:
+        return self.operand(height, depth, fp8, depth**-0.5)
+
+    def rotary(self, positions: int, channels: int) -> Rotary:
+        query, key = self.noise(2, positions, channels, dtype=FP32)
+        return Rotary(query, key, interleaved=False)
+
+    def totals(self, *values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def dropout(self) -> Dropout:
+        return Dropout(torch.tensor(2**40 + 5, device=self.device), 0.25)
+
+    def delayed(self, fp8: bool) -> Cast | None:
+        """Returns a cast with a given scale and an amax slot, or None for high precision."""
+        scale, amax = (torch.tensor(value, device=self.device) for value in (13.7, 0.0))
+        return _CURRENT._replace(scale=scale, amax=amax) if fp8 else None
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+
+Case = Callable[[Any, Inputs], Any]
+
+
+def _casts(ops: Any, new: Inputs, fp8: bool) -> Any:
+    x, delayed = new.noise(_TOKENS, _WIDTH), new.delayed(fp8)
+    outputs = ops.cast(x, BF16, OutputSpec(delayed, columnwise=True, sums=True), new.dropout())
+    stacked = ops.cast_stacked(
+        [new.noise(rows, _WIDTH) for rows in (128, 48)], BF16, OutputSpec(_CURRENT if fp8 else None)
+    )
+    return outputs, delayed and delayed.amax, ops.sum_partials([(outputs.sums, FP32)]), stacked
+
+
+def _norms(ops: Any, new: Inputs, fp8: bool) -> Any:
+    x, norm = new.noise(_TOKENS, _WIDTH), Norm(new.noise(_WIDTH), new.noise(_WIDTH), 1e-5, True, False)
+    rows, stats = ops.normalize(x, norm, OutputSpec(new.delayed(fp8)))
+    again = ops.renormalize(x, norm, stats, OutputSpec(new.delayed(fp8), columnwise=True))
+    grad, *sums = ops.normalize_backward(new.noise(*x.shape), x, norm, stats, new.noise(*x.shape))
+    return rows, again, grad, [part.sum(0) for part in sums]
+
+
+def _heads(ops: Any, new: Inputs, fp8: bool) -> Any:
+    heads, rotary = Heads(4, 2, 48, True, True), new.rotary(45, 40)
+    grads = [new.noise(3, count, 45, heads.dim) for count in (4, 2, 2)]
+    merged = ops.merge_heads(*grads, heads, rotary, OutputSpec(new.delayed(fp8), columnwise=True, sums=True))
+    return ops.split_heads(new.noise(3, 45, heads.width), heads, rotary), merged
+
+
+def _linear(ops: Any, new: Inputs, fp8: bool, tokens: int = _TOKENS) -> Any:
+    a, b = new.operand(tokens, _WIDTH, fp8), new.weight(464, _WIDTH, fp8)
+    return ops.gemm(a, b, BF16, "fast", new.noise(464), new.dropout(), new.noise(tokens, 464))
+
+
+def _gate(ops: Any, new: Inputs, fp8: bool) -> Any:
+    a, b = new.operand(_TOKENS, _WIDTH, fp8), new.weight(2 * _INNER, _WIDTH, fp8)
+    spec = OutputSpec(new.delayed(fp8), columnwise=True)
+    forward = ops.gemm_activate(a, b, BF16, "fast", new.noise(2 * _INNER), _SWIGLU, spec, "plain")
+    return forward, _gate_backward(ops, new, fp8, spec._replace(sums=True), "fast")
+
+
+def _gate_backward(ops: Any, new: Inputs, fp8: bool, spec: OutputSpec, accumulate: str) -> Any:
+    a, b = new.operand(_TOKENS, _WIDTH, fp8), new.weight(_INNER, _WIDTH, fp8)
+    return ops.gemm_activate_backward(
+        a, b, BF16, accumulate, _SWIGLU, SavedPreact(new.noise(_TOKENS, 2 * _INNER)), spec
+    )
+
+
+def _block_scaling(ops: Any, new: Inputs) -> Any:
+    by_1d, by_2d = (
+        OutputSpec(Cast.to(QuantFormat(E4M3, block, True)), columnwise=True) for block in (BLOCK_1D, BLOCK_2D)
+    )
+    return ops.cast(new.noise(144, _WIDTH), BF16, by_2d), _gate_backward(ops, new, True, by_1d, "promoted")
+
+
+def _stored_weights(ops: Any, new: Inputs) -> Any:
+    """The weight is just large enough for Hopper to stream it."""
+    data, scales, format, _ = new.weight(112, 4224, fp8=True)
+    assert scales is not None
+    weight = Operand(data, scales[:1], format, is_stored=True)
+    return ops.widen(weight, BF16), ops.transpose(weight), ops.gemm(new.operand(3, 4224, False), weight, BF16, "fast")
+
+
+def _scales(ops: Any, new: Inputs) -> Any:
+    state = new.noise(3, dtype=FP32).abs(), new.noise(17, 3, dtype=FP32).abs()
+    return ops.update_scales([state], ScaleUpdate(448.0, most_recent=False)), state
+
+
+def _attention(ops: Any, new: Inputs, biased: bool) -> Any:
+    query, key, value, grad = (new.noise(2, heads, _TOKENS, 64) for heads in (2, 1, 1, 2))
+    pattern, dropout = Pattern(window_right=0, scale=0.125), None
+    if biased:
+        side = Side(padding=torch.arange(_TOKENS, device=new.device) >= new.totals(70, _TOKENS)[:, None])
+        pattern, dropout = Pattern(side, side, bias=new.noise(1, 2, _TOKENS, _TOKENS), scale=0.125), new.dropout()
+    made = ops.forward(query, key, value, pattern, dropout)
+    return made.output, ops.backward(grad, query, key, value, pattern, dropout, made, biased)
+
+
+def _cache(ops: Any, new: Inputs, fp8: bool) -> Any:
+    """Append several tokens to a cache, and then decode one, whose keys are split between two programs."""
+    stored = new.noise(2, 1, 1, 600, 64)
+    if fp8:
+        codes, scales = (x.to(new.device) for x in compress_rows(stored.cpu()))
+        cache = Cache(codes[0], codes[1], (scales[0], scales[1]))
+    else:
+        cache = Cache(*stored)
+    rotary, results = new.rotary(600, 32), []
+    for tokens, length in ((5, 540), (1, 541)):
+        sides = Side(new.totals(0, tokens)), Side(new.totals(0, length))
+        pattern = Pattern(*sides, window_right=0, bottom_right=True, scale=0.125)
+        inputs = new.noise(1, 1, 2, tokens, 64), *new.noise(2, 1, 1, tokens, 64)
+        result = ops.attend_to_cache(*inputs, cache, pattern, rotary, None).reshape(-1, 64)
+        # Part of an FP8 cache has just been rounded, so the result is held to FP8's limits.
+        results.append(Operand(result, torch.ones(1, device=new.device)) if fp8 else result)
+    return results
+
+
+def _rotation(ops: Any, new: Inputs) -> Any:
+    return ops.rotate(new.noise(2, 3, _TOKENS, 40), new.noise(1, _TOKENS, 24, dtype=FP32), False, False)
+
+
+def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
+    """Returns a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
+    if family == "attention":
+        attention: dict[str, Case] = {
+            "causal attention": partial(_attention, biased=False),
+            "attention with padding and a bias": partial(_attention, biased=True),
+            "the KV cache": partial(_cache, fp8=False),
+            "rotary embedding": _rotation,
+        }
+        return attention | ({"the FP8 KV cache": partial(_cache, fp8=True)} if fp8 else {})
+    shared = {"casts": _casts, "norms": _norms, "head packing": _heads, "a GEMM": _linear, "a gated GEMM": _gate}
+    found: dict[str, Case] = {}
+    if family != "FP8":
+        found |= {f"{name} in BF16": partial(case, fp8=False) for name, case in shared.items()}
+        found["a GEMM of few rows"] = partial(_linear, fp8=False, tokens=3)
+    if family != "16-bit" and fp8:
+        found |= {f"{name} in FP8": partial(case, fp8=True) for name, case in shared.items()}
+        found |= {"FP8 weights": _stored_weights, "the scale update": _scales}
+        if capability == 90:
+            found["block scaling"] = _block_scaling
+    return found

@@ -1,0 +1,1 @@
+"""What a device can run, and how kernels are compiled, stored, launched and replayed."""

@@ -1,0 +1,39 @@
+"""Whether the current GPU has a precision. Each function returns a bool, or with `return_reason`, `(bool, why not)`."""
+
+import torch
+
+from ottava._runtime import hardware
+
+Answer = bool | tuple[bool, str]
+
+
+def _answer(reason: str, return_reason: bool) -> Answer:
+    return (not reason, reason) if return_reason else not reason
+
+
+def _current_path() -> hardware.Path:
+    if not torch.cuda.is_available():
+        return hardware.Path(*["PyTorch finds no GPU"] * 3)
+    return hardware.path(torch.device("cuda", torch.cuda.current_device()))
+
+
+def is_fp8_available(return_reason: bool = False) -> Answer:
+    """Returns whether `autocast` runs on FP8 tensor cores."""
+    return _answer(_current_path().no_fp8, return_reason)
+
+
+def is_fp8_block_scaling_available(return_reason: bool = False) -> Answer:
+    return _answer(_current_path().no_block_scaling, return_reason)
+
+
+def is_mxfp8_available(return_reason: bool = False) -> Answer:
+    return _answer("Ottava has no MXFP8 recipe", return_reason)
+
+
+def is_nvfp4_available(return_reason: bool = False) -> Answer:
+    return _answer("Ottava has no NVFP4 recipe", return_reason)
+
+
+def is_bf16_available(return_reason: bool = False) -> Answer:
+    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return _answer("" if native else "there is no GPU of compute capability 8.0 or more", return_reason)

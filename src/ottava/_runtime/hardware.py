@@ -1,0 +1,174 @@
+"""What each device can run."""
+
+import functools
+import gc
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from ottava._core import torch_internals
+from ottava._core.fallback import warn_once, warning_afresh
+from ottava._runtime import trials
+
+_OLDEST_TRITON = (3, 6)
+_simulated: list["Chip"] = []
+_outcomes: dict[int, trials.Outcomes] = {}  # Those of this process, by compute capability.
+_INSTEAD = {
+    "16-bit": "Plain PyTorch runs in place of all kernels, without FP8",
+    "FP8": "The 16-bit kernels run in their place",
+    "Gluon": "Plain Triton kernels run in their place, which are slower and take more memory",
+    "attention": "Attention runs in plain PyTorch, which holds all its scores in memory unless it is dense",
+}
+
+
+class Chip(NamedTuple):
+    """The facts about a GPU on which the choice of kernels and tiles depends."""
+
+    capability: int  # 90 for compute capability 9.0
+    num_sms: int
+
+
+class Path(NamedTuple):
+    """What runs on a device. Each `no_...` field is the reason that a feature is missing, or empty if it is there."""
+
+    no_kernels: str = ""
+    no_fp8: str = ""
+    no_block_scaling: str = ""
+    no_gluon: str = ""
+    no_attention: str = ""
+
+    @property
+    def kernels(self) -> bool:
+        return not self.no_kernels
+
+
+@functools.cache
+def chip(index: int) -> Chip:
+    """Returns the facts about the GPU with this index."""
+    if _simulated:
+        return _simulated[-1]
+    properties = torch.cuda.get_device_properties(index)
+    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+@contextmanager
+def simulating(simulated: Chip) -> Iterator[None]:
+    """Takes every device for this chip, in every thread. Warnings about it are given afresh, and then forgotten."""
+    _simulated.append(simulated)
+    _forget_devices()
+    try:
+        with warning_afresh():
+            yield
+    finally:
+        _simulated.pop()
+        _forget_devices()
+
+
+def _forget_devices() -> None:
+    chip.cache_clear()
+    path.cache_clear()
+
+
+def default_device() -> torch.device:
+    """Returns PyTorch's default device if one is set, or else the GPU if there is one."""
+    chosen = torch.get_default_device()
+    if chosen.type == "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return chosen
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Returns whether work for this device is being captured in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None) -> Iterator[None]:
+    """Runs `torch.cuda.graph` without the garbage collector, because freeing an older graph would end the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, pool, stream):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@functools.cache
+def triton_problem() -> str:
+    """Returns why Triton cannot be used, or an empty string if it can."""
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
+        return f"Triton {version} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return ""
+
+
+@functools.cache
+def path(device: torch.device) -> Path:
+    """Returns what runs on a device. The first call for a GPU may wait for the trials of its kernels."""
+    possible = possible_path(device)
+    if _simulated or possible.no_kernels:
+        return possible
+    kernels, fp8, gluon, attention = _trial_problems(device.index)
+    if kernels:
+        return Path(kernels, kernels, kernels)
+    return Path("", possible.no_fp8 or fp8, fp8 or possible.no_block_scaling, gluon, attention)
+
+
+def try_again(device: torch.device) -> trials.Outcomes:
+    """Runs the trials for a GPU whatever is known of it, and returns their outcomes, which `path` then follows."""
+    capability = chip(device.index).capability
+    _outcomes[capability] = trials.outcomes(device.index, capability, again=True)
+    return _outcomes[capability]
+
+
+@torch_internals.not_traced
+def _trial_problems(index: int) -> tuple[str, ...]:
+    """Returns, for each family of kernels, why it may not be used or else nothing. Each problem gets a warning."""
+    capability, problems = chip(index).capability, dict.fromkeys(_INSTEAD, "")
+    if capability not in _outcomes:
+        _outcomes[capability] = trials.outcomes(index, capability)
+    where = f"under Triton {importlib.import_module('triton').__version__} on sm_{capability}"
+    found = _outcomes[capability]
+    for family, (verdict, reason) in found.items():
+        if verdict == "failed":
+            problems[family] = f"the {family} kernels failed their trial {where}"
+            warn_once(
+                f"The {family} kernels failed their trial {where}: {reason}. {_INSTEAD[family]}. "
+                "`ottava doctor` tries them again."
+            )
+    if reason := next((outcome.reason for outcome in found.values() if outcome.verdict == "untried"), ""):
+        # This may befall one rank alone, which must keep the precision and so the collectives of the others.
+        if found.get("Gluon") != trials.PASSED:
+            problems["Gluon"] = problems["Gluon"] or f"the Gluon kernels could not be tried {where}"
+        warn_once(
+            f"Some kernels could not be tried {where}: {reason}. They run unchecked, but Gluon is used only once it "
+            "has passed. Run `ottava doctor` while the GPU is free."
+        )
+    return tuple(problems.values())
+
+
+def possible_path(device: torch.device) -> Path:
+    """Returns what the device and the installed versions allow, before any trial."""
+    if not _simulated and (device.type != "cuda" or torch.version.cuda is None):
+        reason = f"the {device.type} device is not an NVIDIA GPU"
+        return Path(reason, reason, reason)
+    capability = chip(device.index).capability
+    has = f"the GPU has compute capability {capability / 10}"
+    if reason := (f"{has}, and the kernels need 8.0" if capability < 80 else triton_problem()):
+        return Path(reason, reason, reason)
+    if capability < 89:
+        reason = f"{has}, and FP8 tensor cores need 8.9"
+        return Path("", reason, reason)
+    if capability != 90:
+        return Path(no_block_scaling=f"{has}, and block-scaled GEMMs need 9.0")
+    if torch.version.cuda is not None and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 9):
+        return Path(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
+    return Path()

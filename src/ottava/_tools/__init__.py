@@ -1,0 +1,1 @@
+"""The `ottava` command and the programs behind its subcommands."""

@@ -1,0 +1,78 @@
+"""How a module saves, loads and moves the weights that it stores in FP8. See docs/checkpoints.md."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava._core.formats import BLOCK_2D, E4M3, Cast, QuantFormat
+from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
+
+SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
+SAVED_IN_BLOCKS = QuantFormat(E4M3, BLOCK_2D, power_of_two=True)
+
+
+def stored_weights(module: nn.Module) -> dict[str, Fp8Weight]:
+    """Returns a module's own parameters that are stored in FP8, by name."""
+    parameters: dict[str, Any] = module._parameters
+    return {name: weight for name, weight in parameters.items() if isinstance(weight, Fp8Weight)}
+
+
+def save(module: nn.Module, destination: dict[str, Any], prefix: str) -> None:
+    """Replaces each FP8 weight in a state dict by two plain tensors: its codes and its inverse scales."""
+    for name, weight in stored_weights(module).items():
+        destination[prefix + name] = weight.codes.contiguous()
+        destination[prefix + name + SCALES] = weight.inverse_scales.contiguous()
+        vars(module).setdefault(name + SCALES, None)  # A distributed checkpoint looks each key up on its module.
+
+
+def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) -> Fp8Weight | None:
+    """Returns the weight at `key` if it was saved in FP8. Raises ValueError if its parts do not fit together."""
+    values, scales = state_dict.get(key), state_dict.get(key + SCALES)
+    if not isinstance(values, Tensor) or (scales is None and values.itemsize > 1):
+        return None
+    if values.dtype != E4M3 or values.ndim != 2:
+        raise ValueError(f"{key} must be a matrix in high precision, or in {E4M3} beside {key}{SCALES}")
+    if not isinstance(scales, Tensor):
+        raise ValueError(f"{key} is in FP8, and its scales, {key}{SCALES}, are missing")
+    format = SAVED_IN_BLOCKS if scales.ndim == 2 else QuantFormat(E4M3)  # The file format says it in no other way.
+    if scales.shape != stored_scale_shape(format, values.shape) or scales.dtype != format.scale_dtype:
+        raise ValueError(
+            f"{key}{SCALES} is {scales.dtype} {list(scales.shape)}, which cannot scale {list(values.shape)}"
+        )
+    if not scales.is_meta and not (scales.isfinite() & (scales > 0)).all():
+        raise ValueError(f"{key}{SCALES} has a scale that is not finite and positive")
+    return Fp8Weight(values, scales.to(values.device), Cast.to(format), dtype)
+
+
+def prepare_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
+    """Joins saved bytes with their scales, so that PyTorch can copy them into either kind of parameter."""
+    for name, parameter in module._parameters.items():
+        key = prefix + name
+        if parameter is None or key not in state_dict:
+            continue
+        if (weight := saved_weight(state_dict, key, parameter.dtype)) is not None:
+            state_dict[key] = weight if isinstance(parameter, Fp8Weight) else weight.dequantize()
+            del state_dict[key + SCALES]
+        if isinstance(parameter, Fp8Weight):
+            parameter.history.was_read = False  # What is loaded was not computed from it.
+        source = state_dict[key]
+        if assign and isinstance(parameter, Fp8Weight) and getattr(source, "shape", None) == parameter.shape:
+            state_dict[key] = parameter.changed_like(source.new_empty(0), blank=True).copy_(source.detach())
+
+
+@contextmanager
+def moved_apart(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Hides the FP8 weights from `Module._apply`, which would widen them, and changes their device or dtype here."""
+    weights = stored_weights(module)
+    module._parameters.update(dict.fromkeys(weights))
+    try:
+        yield
+    finally:
+        module._parameters.update(weights)  # type: ignore[arg-type]
+    for weight in weights.values():
+        probe = change(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        if (probe.device, probe.dtype) != (weight.device, weight.dtype):
+            weight.move_like(probe)
