@@ -20,11 +20,11 @@ def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Te
     outer, inner, width = packed.shape
     group_size, dim = heads.heads // heads.groups, heads.dim
     if rotary is not None or (heads.interleaved and group_size > 1):
-        starts, epilogue = _layout(heads)
+        starts, steps = _layout(heads)
         flat = packed.view(-1)
         sources = (
             Strided(flat[start:], *map(Stride, (inner * width, width, step, dim if index == 0 else 0)))
-            for index, (start, step) in enumerate(zip(starts, epilogue, strict=True))
+            for index, (start, step) in enumerate(zip(starts, steps, strict=True))
         )
         heads, packed = heads._replace(interleaved=False), torch.empty_like(packed)
         _pack(
@@ -37,8 +37,8 @@ def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Te
             QuantOutput(packed),
         )
 
-    starts, epilogue = _layout(heads)
-    step, offset = epilogue[1], packed.storage_offset()
+    starts, steps = _layout(heads)
+    step, offset = steps[1], packed.storage_offset()
     batch, sequence = (outer, inner) if heads.batch_first else (inner, outer)
     strides = (inner * width, step, width, 1) if heads.batch_first else (width, step, inner * width, 1)
     return (
