@@ -1,66 +1,49 @@
-"""Four layers of Hugging Face's Llama with 8B's widths, converted and otherwise: `converted.py [--kernels] RIVAL...`"""
+"""Training steps of a whole Hugging Face Qwen3, as it comes and converted, in three ways of feeding it."""
 
-import sys
+import copy
+import itertools
 
 import torch
-from timing import BF16, peak_mib, print_kernels, race, training_step
-from transformers import LlamaConfig, LlamaModel
+from timing import BF16, milliseconds, peak_mib
+from transformers import AutoModelForCausalLM, Qwen3Config
 
 import ottava
 
-SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-CONFIG = LlamaConfig(num_hidden_layers=4, vocab_size=256, use_cache=False, **SIZES)
-
-
-def compiled(model):
-    for layer in model.layers:
-        layer.compile(fullgraph=True)
-    return model
-
-
-def converted(model, **options):
-    ottava.convert(model, **options)
-    return model
-
-
-def accelerate_with_te(model):
-    from accelerate import Accelerator
-    from accelerate.utils import TERecipeKwargs
-
-    accelerator = Accelerator(mixed_precision="fp8", kwargs_handlers=[TERecipeKwargs(amax_history_len=16)])
-    return accelerator.prepare(model, torch.optim.SGD(model.parameters()))[0]
-
-
-def torchao(model):
-    from torchao.float8 import convert_to_float8_training
-
-    return compiled(convert_to_float8_training(model))
-
-
-RIVALS = {
-    "bf16": lambda model: model,
-    "accelerate-te": accelerate_with_te,
-    "torchao": torchao,
-    "convert": converted,
-    "convert-delayed": lambda model: converted(model, recipe=ottava.recipe.DelayedScaling(amax_history_len=16)),
-    "convert-compiled": lambda model: compiled(converted(model)),
+# The widths of Qwen3-4B, and a third of its layers.
+SIZES = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
+CONFIG = Qwen3Config(num_hidden_layers=12, tie_word_embeddings=True, use_cache=False, **SIZES)
+# For each step, the lengths of its microbatches, which have two rows.
+FEEDS = {
+    "one length": lambda: itertools.repeat([4096]),
+    "four microbatches": lambda: itertools.repeat([2048] * 4),
+    "a new length at every step": lambda: ([4096 - 3 * number] for number in itertools.count()),
 }
 
 
-def step_for(rival):
+def measure(converted, feed, warm_up):
     with torch.device("cuda"):
-        model = RIVALS[rival](LlamaModel(CONFIG).to(BF16))
-    x = torch.randn(2, 4096, CONFIG.hidden_size, device="cuda", dtype=BF16, requires_grad=True)
-    return training_step(lambda: model(inputs_embeds=x).last_hidden_state, [x, *model.parameters()])
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(CONFIG), dtype=BF16).train()
+    if converted:
+        ottava.convert(model, fused_loss=True)
+    optimizer, lengths = torch.optim.AdamW(model.parameters(), 1e-6, fused=True), FEEDS[feed]()
+
+    def step():
+        for length in next(lengths):
+            tokens = torch.randint(CONFIG.vocab_size, (2, length), device="cuda")
+            model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    milliseconds(step, warm_up)
+    return f"{milliseconds(step, 5):7.1f} ms {peak_mib(step, 0) / 1024:5.1f} GiB"
 
 
 if __name__ == "__main__":
-    steps, peaks = {}, {}
-    for rival in [word for word in sys.argv[1:] if word in RIVALS] or RIVALS:
-        floor, step = torch.cuda.memory_allocated(), step_for(rival)
-        steps[rival], peaks[rival] = step, [peak_mib(step, floor) for _ in range(3)][-1]
-    times = race(steps, rounds=5, round_ms=400)
-    for rival, ms in times.items():
-        print(f"{rival:18} {ms:7.1f} ms {next(iter(times.values())) / ms:5.2f} {peaks[rival]:6} MiB", flush=True)
-    if "--kernels" in sys.argv:
-        print_kernels(steps, most=24)
+    print(torch.cuda.get_device_name())
+    for feed in FEEDS:
+        # cuDNN builds a plan for each new length, which the original is spared by flash attention, and Ottava after 16.
+        varies = feed == "a new length at every step"
+        torch.backends.cuda.enable_cudnn_sdp(not varies)
+        original = measure(False, feed, 3)
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        print(f"{feed:28} original {original}, converted {measure(True, feed, 18 if varies else 3)}", flush=True)

@@ -1,4 +1,7 @@
-"""Times the layers of `gpt768` with each mechanism that saves host time switched off alone."""
+"""Times the layers of `gpt768` with each mechanism that saves host time switched off alone.
+
+The batch is an eighth of the preset's, so that the GPU keeps up with any host.
+"""
 
 import contextlib
 import math
@@ -26,13 +29,13 @@ def new_step(switch_off):
     """Each variant has its own model and its own recordings."""
     options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "fuse_qkv_params": True, "params_dtype": BF16}
     layers = torch.nn.Sequential(*(ottava.TransformerLayer(768, 3072, 12, **options) for _ in range(4)))
-    x, recordings = torch.randn(256, 32, 768, device="cuda", dtype=BF16, requires_grad=True), {}
+    x, recordings = torch.randn(256, 4, 768, device="cuda", dtype=BF16, requires_grad=True), {}
     region = ottava.autocast(recipe=ottava.recipe.DelayedScaling(amax_history_len=16))
     step = training_step(region(lambda: layers(x)), [x, *layers.parameters()])
 
     def switched():
         with switch_off(), mock.patch.object(recording, "_recordings", recordings):
-            for _ in range(10):
+            for _ in range(5):
                 step()
 
     return switched
@@ -40,5 +43,7 @@ def new_step(switch_off):
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
-    for name, milliseconds in race({name: new_step(off) for name, off in WITHOUT.items()}, rounds=7).items():
-        print(f"Without {name}: {milliseconds / 10:.2f} ms a step")
+    for name, milliseconds in race(
+        {name: new_step(off) for name, off in WITHOUT.items()}, rounds=7, round_ms=1
+    ).items():
+        print(f"Without {name}: {milliseconds / 5:.2f} ms a step")

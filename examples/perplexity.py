@@ -12,7 +12,8 @@ import ottava
 
 @torch.no_grad()
 def perplexity(model: PreTrainedModel, rows: torch.Tensor) -> float:
-    return torch.stack([model(row[None], labels=row[None]).loss for row in rows]).mean().exp().item()
+    total = sum(model(batch, labels=batch).loss * len(batch) for batch in rows.split(8))
+    return (total / len(rows)).exp().item()
 
 
 def main(arguments: list[str] | None = None) -> dict[str, float]:

@@ -14,6 +14,7 @@ from ottava._nn.attention import DotProductAttention
 from ottava._nn.checkpoint import checkpoint
 from ottava._nn.inference import InferenceParams
 from ottava._nn.linear import LayerNormLinear, Linear
+from ottava._nn.loss import linear_cross_entropy
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
@@ -62,6 +63,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "linear_cross_entropy",
     "load_checkpoint",
     "make_graphed_callables",
     "monitor",

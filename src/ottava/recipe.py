@@ -11,7 +11,15 @@ import torch
 
 from ottava._core import absent
 
-__all__ = ["DelayedScaling", "Float8BlockScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Float8TokenScaling",
+    "Format",
+    "MMParams",
+    "Recipe",
+]
 
 
 class _Range(NamedTuple):
@@ -69,7 +77,7 @@ class Recipe:
 
     def _check(self) -> None:
         """Recipes can be changed after they are made, so `autocast` calls this too."""
-        if type(self) is Recipe:
+        if not hasattr(self, "fp8_format"):
             raise TypeError("Recipe is only the base of the recipes. Use one such as DelayedScaling()")
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
             raise ValueError(f"fp8_format must be Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}")
@@ -134,6 +142,24 @@ class DelayedScaling(Recipe):
 @dataclass
 class Float8CurrentScaling(Recipe):
     """One scale for each tensor, from the tensor itself. It has no state, and reads each tensor twice."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams | None = None
+    fp8_gemm_dgrad: MMParams | None = None
+    fp8_gemm_wgrad: MMParams | None = None
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+
+@dataclass
+class Float8TokenScaling(Recipe):
+    """A scale for each token of a forward input, so that no token's result depends on its batch or on later tokens.
+
+    It has no state. Weights, gradients and the input of a weight's gradient have one scale each, as under
+    `Float8CurrentScaling`, whose fields it shares. Transformer Engine has no such recipe.
+    """
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID

@@ -202,7 +202,8 @@ def test_converting_again_changes_the_options():
     torch.testing.assert_close(model(x), expected)
     ottava.convert(model, min_features=16, fp8_weights=True)
     assert model.state_dict()["up_proj.weight"].itemsize == 1
-    torch.testing.assert_close(model(x), expected, rtol=0, atol=0.05)
+    with ottava.autocast(enabled=False):
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize(

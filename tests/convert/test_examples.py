@@ -29,7 +29,7 @@ def run(name, *arguments):
 
 
 def test_perplexity_stays_within_3_percent(model):
-    original, *converted = run("perplexity.py", "--model", model, "--rows", "4").values()
+    original, *converted = run("perplexity.py", "--model", model).values()
     assert original < 30
     assert all(1e-5 < abs(value / original - 1) < 0.03 for value in converted)
 
@@ -38,3 +38,17 @@ def test_perplexity_stays_within_3_percent(model):
 def test_the_loss_falls(model, how):
     before, after = run("finetune.py", "--model", model, "--steps", "3", "--batch", "1", *how)
     assert after < before
+
+
+@pytest.mark.filterwarnings("error:A converted (decoder layer|MLP) calls", "ignore:.*saved in high precision")
+def test_trl_trains_adapters_in_fused_layers_and_the_export_has_them(model, tmp_path):
+    pytest.importorskip("trl")
+    transformers = pytest.importorskip("transformers")
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(short := str(tmp_path / "two layers"))
+    transformers.AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=2).save_pretrained(short)
+    before, after = run("sft.py", str(tmp_path), "--model", short, "--steps", "3", "--length", "256")
+    assert after < before
+    original, served = (transformers.AutoModelForCausalLM.from_pretrained(x) for x in (short, tmp_path / "serving"))
+    weights = [x.model.layers[0].mlp.up_proj.weight.float() for x in (original, served)]
+    assert 0 < (weights[0] - weights[1]).norm() < 0.05 * weights[0].norm()
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

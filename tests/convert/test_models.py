@@ -41,7 +41,7 @@ def worst(ours, expected):
 def test_a_model_computes_what_it_did(causal_lm, device, kind, fused):
     model = causal_lm(kind, device)
     expected, account = step(model), convert(model)
-    assert list(account.left) == ["lm_head"]
+    assert list(account.left) == ["lm_head", *(["model.layers.0", "model.layers.1"] if kind == "olmo2" else [])]
     assert list(account.converted.values()).count("fused gated MLP in FP8") == fused
     assert 0.02 < worst(step(model), expected) < 0.35
     with ottava.autocast(enabled=False):
@@ -200,9 +200,10 @@ def test_lora_over_fp8_weights_holds_a_byte_for_each_and_computes_no_gradient_of
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[0]))
     tokens = torch.randint(1, 96, (2, 40))
     loss = model(tokens, labels=tokens).loss
-    monkeypatch.setattr(_ops.reference, "gemm", lambda *args, **kwargs: gemms.append(1) or gemm(*args, **kwargs))
+    monkeypatch.setattr(_ops.reference, "gemm", lambda a, *args, **kwargs: gemms.append(a) or gemm(a, *args, **kwargs))
     loss.backward()
-    assert len(gemms) == 4 + 7, "one for the input's gradient in each layer that follows the adapter"
+    heights = [len(a.data) for a in gemms if a.format is not None]
+    assert heights == [80] * (2 + 3), "each FP8 GEMM after the adapter gives its input's gradient, and no weight's"
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
 
     layers = [layer for layer in model.modules() if isinstance(layer._parameters.get("weight"), Fp8Weight)]

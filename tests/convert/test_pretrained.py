@@ -12,6 +12,7 @@ from torch import nn
 
 import ottava
 from harness import DATA
+from harness.language_models import batch, is_fused, step, worst
 from harness.modules import assert_equal
 from ottava.recipe import Float8BlockScaling
 
@@ -115,3 +116,61 @@ def test_a_folder_of_the_first_release_loads(tmp_path, scales):
     ottava.load_checkpoint(model, tmp_path / scales)
     for weight in (layer.weight.float() for layer in model.modules() if isinstance(layer, nn.Linear)):
         torch.testing.assert_close(weight, torch.linspace(1, 9, 128).expand_as(weight), rtol=0.07, atol=0)
+
+
+def publish(model, folder, scale_dtype):
+    """Writes a folder as the makers of a model do, with no help from Ottava. Returns the values of its weights."""
+    state, expected = model.state_dict(), {}
+    for key in [key for key in state if key.endswith("proj.weight")]:
+        blocks = state[key].unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scales = (blocks.abs().amax((1, 3)) / 440).to(scale_dtype)
+        codes = (blocks / scales.float()[:, None, :, None]).to(torch.float8_e4m3fn)
+        expected[key] = (codes.float() * scales.float()[:, None, :, None]).view_as(state[key])
+        state[key], state[key + "_scale_inv"] = codes.view(state[key].shape), scales
+    config = copy.deepcopy(model.config)
+    config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    config.save_pretrained(folder)
+    safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
+    return model.state_dict() | expected
+
+
+@pytest.mark.filterwarnings("error::ottava.FallbackWarning", "ignore:FP8 on the CPU", "ignore:Decoding with FP8")
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16])
+def test_a_published_checkpoint_is_fine_tuned_and_saved_with_its_own_bytes(causal_lm, device, tmp_path, scale_dtype):
+    peft, original = pytest.importorskip("peft"), causal_lm("qwen3", **WIDE)
+    expected = publish(original, tmp_path / "published", scale_dtype)
+    original.load_state_dict(expected)
+    model = load_on_an_fp8_gpu(type(original), tmp_path / "published").to(device)
+    address = model.model.layers[0].mlp.up_proj.weight.data_ptr()
+    assert "Float8BlockScaling" in ottava.convert(model, min_features=16, fused_loss=True).precision
+    assert model.model.layers[0].mlp.up_proj.weight.codes.data_ptr() == address
+
+    model.save_pretrained(tmp_path / "again")
+    found, count = values(load_on_an_fp8_gpu(type(original), tmp_path / "again"))
+    assert_equal((found, count), (expected, 7))
+
+    def adapted(x):
+        torch.manual_seed(0)
+        return peft.get_peft_model(x, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
+
+    model, given = adapted(model), batch("packed", device)
+    exact = step(adapted(original.to(device)), given, logits=False)
+    assert 0.01 < worst(step(model, given, logits=False), exact) < 0.3
+    with ottava.autocast(enabled=False):
+        assert worst(step(model, given, logits=False), exact) < 1e-4
+    assert is_fused(model)
+
+
+def test_a_published_checkpoint_loads_into_a_converted_model_and_what_is_left_is_widened(causal_lm, tmp_path):
+    model = causal_lm("qwen3", **WIDE)
+    expected = publish(model, tmp_path, torch.bfloat16)
+    ottava.convert(model, min_features=16, fp8_weights=True, recipe=Float8BlockScaling())
+    ottava.load_checkpoint(model, tmp_path)
+    assert_equal(values(model), (expected, 7))
+    model = load_on_an_fp8_gpu(type(model), tmp_path)
+    ottava.convert(model, min_features=16, exclude="o_proj")
+    assert_equal(values(model), (expected, 6))

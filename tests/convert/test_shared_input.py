@@ -120,8 +120,8 @@ def test_converting_again_adds_no_hooks(device):
     assert len(model._forward_pre_hooks) == len(model._forward_hooks) == 1
 
 
-def test_a_llama_shares_the_input_of_its_attention(causal_lm, device, reuses):
-    model = causal_lm(device=device, dtype=torch.bfloat16)
+def test_a_llama_that_is_not_fused_shares_the_input_of_its_attention(causal_lm, device, reuses):
+    model = causal_lm(device=device, dtype=torch.bfloat16, attn_implementation="eager")
     ottava.convert(model, min_features=16)
     model(torch.randint(96, (2, 8), device=device))
     assert reuses == [False, True, True] * 2

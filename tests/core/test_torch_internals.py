@@ -72,8 +72,24 @@ def test_inside_autograd_function():
 def test_has_hooks(kind):
     module = torch.nn.Identity()
     with getattr(module, f"register_{kind}_hook")(print):
-        assert internals.has_hooks(module)
+        assert internals.has_hooks(module) and internals.hooks_of(module) == [print]
     assert not internals.has_hooks(module)
+    with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert internals.hooks_of(module) == [print]
+
+
+def test_a_replaced_sdpa_is_noticed(monkeypatch):
+    assert not internals.sdpa_is_replaced()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", print)
+    assert internals.sdpa_is_replaced()
+
+
+def test_a_call_without_torch_function():
+    class Silent(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_, **__: None)
+
+    x = torch.ones(3).as_subclass(Silent)
+    assert (x.numel(), internals.without_torch_function(torch.Tensor.numel, x)) == (None, 3)
 
 
 @pytest.mark.parametrize("retain", [False, True])
@@ -191,7 +207,7 @@ def test_tracers_and_transforms_are_noticed():
     seen = []
 
     def probe(x):
-        seen.append((internals.is_traced(), internals.graph_is_recorded()))
+        seen.append((internals.is_transformed_or_traced(), internals.graph_is_traced()))
         return x + 1
 
     x = torch.ones(2)
@@ -200,7 +216,7 @@ def test_tracers_and_transforms_are_noticed():
     with torch.autograd.forward_ad.dual_level():
         probe(x)
     assert seen == [(False, False), (True, False), (True, True), (True, False)]
-    compiled = torch.compile(lambda x: x + internals.is_traced(), backend="eager", fullgraph=True)
+    compiled = torch.compile(lambda x: x + internals.is_transformed_or_traced(), backend="eager", fullgraph=True)
     assert torch.equal(compiled(x), x)
 
 
@@ -283,7 +299,7 @@ def test_fsdp_and_collectives_are_noticed():
 
 def test_what_the_compiler_is_kept_out_of():
     constant, eager = (
-        internals.not_traced(lambda: len(str(object))),
+        internals.constant_under_dynamo(lambda: len(str(object))),
         internals.not_compiled(torch.compiler.is_compiling),
     )
     assert torch.compile(lambda x: x + constant(), backend="eager", fullgraph=True)(torch.zeros(())) == len(str(object))

@@ -6,7 +6,7 @@ from ottava._core.formats import BLOCK_1D, BLOCK_2D, Cast, QuantFormat
 from ottava._ops.reference.quantize import dequantize
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-CASTS = ("given", "current", "1x128", "128x128")
+CASTS = ("given", "current", "rows", "1x128", "128x128")
 
 
 def make_cast(kind, device, dtype=E4M3, scale=23.7):
@@ -16,6 +16,7 @@ def make_cast(kind, device, dtype=E4M3, scale=23.7):
         "plain": None,
         "given": Cast(QuantFormat(dtype), limit, scale=torch.tensor(scale, device=device), amax=amax),
         "current": Cast(QuantFormat(dtype), limit, amax=amax),
+        "rows": Cast(QuantFormat(dtype, per_row=True), limit),
         "1x128": Cast(QuantFormat(dtype, BLOCK_1D, power_of_two=True), limit),
         "128x128": Cast(QuantFormat(dtype, BLOCK_2D), limit),
     }[kind]

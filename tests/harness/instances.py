@@ -18,13 +18,13 @@ import ottava
 from harness.posing import pose_as
 from ottava._core.formats import BLOCK_1D, E4M3, Cast, QuantFormat
 from ottava._core.operands import Operand, OutputSpec, SavedPreact
-from ottava._core.specs import Heads, Rotary
+from ottava._core.specs import CrossEntropy, Heads, QKNorm, QKSteps, Rotary, RotaryTables
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import cuda
 from ottava._ops.reference.quantize import compress
 from ottava._runtime import driver, launch
 from ottava._runtime.launch import Signature
-from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8TokenScaling
 
 GPT = {"hidden_dropout": 0.1}
 LLAMA = {"num_gqa_groups": 1, "activation": "swiglu", "normalization": "RMSNorm", "bias": False, "hidden_dropout": 0.0}
@@ -73,6 +73,27 @@ def partial_rotation():
     cuda.merge_heads(*grads, heads, Rotary(*torch.zeros(2, 16, 40), interleaved=False), OutputSpec())
 
 
+def converted_models(capability):
+    """The kernels that only a converted model launches."""
+    heads, packed = Heads(4, 2, 128, False, True), torch.zeros(2, 16, 1024, dtype=torch.bfloat16)
+    norm = QKNorm(packed[0, 0, :128], packed[0, 1, :128], 1e-6, False)
+    spec = OutputSpec(Cast.to(QuantFormat(E4M3)) if capability >= 89 else None)
+    for steps in (QKSteps(norm, RotaryTables(*packed.new_zeros(2, 1, 16, 128))), QKSteps(None, None)):
+        cuda.prepare_qk_backward(cuda.prepare_qk(packed, heads, steps), steps.norm and packed, heads, steps, spec)
+    for loss in (CrossEntropy(), CrossEntropy(-100, 1.0, 30.0, 0.1, 1e-4)):
+        cuda.cross_entropy(packed[0], torch.zeros(16, dtype=torch.long), loss, packed[0], None)
+    if capability >= 89:
+        codes = torch.zeros(16, 512, dtype=E4M3)
+        cuda.join_stored([Operand(codes, torch.ones(1), QuantFormat(E4M3), is_stored=True)] * 2)
+        train(LLAMA, Float8TokenScaling())
+    if capability == 90:  # An adapter's product goes into the epilogues of an activation.
+        x, f = packed.new_zeros(128, 512), ACTIVATIONS["swiglu"]
+        a, weight = (cuda.cast(y, x.dtype, spec).rowwise for y in (x, packed.new_zeros(4864, 512)))
+        plain, addend = OutputSpec(next_cast=spec.cast), packed.new_zeros(128, 4864)
+        cuda.gemm_activate(a, weight, x.dtype, "fast", None, f, plain, "plain", addend)
+        cuda.gemm_activate_backward(a, weight, x.dtype, "fast", f, SavedPreact(addend.repeat(1, 2)), plain, addend)
+
+
 def workload(capability):
     """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
     thorough = capability in (89, 90)
@@ -84,6 +105,7 @@ def workload(capability):
         layer(torch.zeros(4, width, dtype=dtype)).sum().backward()
     other_weights(capability)
     partial_rotation()
+    converted_models(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
     if thorough:
@@ -99,6 +121,7 @@ def workload(capability):
     if thorough:
         launch.GLUON = False  # As when the Gluon kernels have failed their trial.
         train(GPT, DelayedScaling())
+        train(GPT, Float8TokenScaling())
 
 
 def record(capability, run, num_sms=1):

@@ -29,6 +29,7 @@ from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
 from ottava._ops import cuda, reference
 from ottava._ops.cuda import cublas
+from ottava._ops.trial import cases
 from ottava._runtime import hardware, launch
 from ottava._runtime.replay import recording
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
@@ -179,6 +180,13 @@ def rotate(device):
         )
 
 
+def converted(device):
+    """The kernels that converted models add, at the ragged sizes of their trials."""
+    found = cases.of("16-bit", 90, fp8=True) | cases.of("FP8", 90, fp8=True)
+    for name in ("QK norm and rotary tables", "the loss", "token scaling", "FP8 weights"):
+        found[name](cuda, cases.Inputs(device))
+
+
 CASES = {
     "GPT, delayed": partial(layer, DELAYED, GPT),
     "Llama, delayed, lean": partial(layer, DELAYED, LLAMA, memory="lean", dim=48),
@@ -193,9 +201,10 @@ CASES = {
     "one token in FP32": partial(mlp, CURRENT, "srelu", dtype=FP32, sizes=(1, 16, 48)),
     "gate, block, lean": partial(mlp, BLOCK, "clamped_swiglu", memory="lean", sizes=(TOKENS, WIDTH, 256)),
     "stored weights": partial(stored_weights, CURRENT, "swiglu"),
-    "stored squares": partial(stored_weights, BLOCK, "gelu"),
+    "stored blocks": partial(stored_weights, BLOCK, "gelu"),
     "streamed weights": streamed,
     "norms": norms,
+    "converted": converted,
     "stacked weights": stacked,
     "padded": padded,
     "packed": packed,

@@ -49,7 +49,8 @@ def make(kind, mode, device=CPU, dtype=FP32, width=32, inner=48):
         model, path = Block(width, inner).to(device, dtype), hardware.path(device)
         emulate = bool(path.no_block_scaling if mode == "block" else path.no_fp8)
         options = {"recipe": recipe, "enabled": recipe is not None, "emulate": emulate, "fp8_weights": stored}
-        assert ottava.convert(model, min_features=16, **options).left.keys() == ({"mlp"} if stored else set())
+        left = ottava.convert(model, min_features=16, **options).left
+        assert left.keys() == ({"mlp"} if stored and mode == "block" and inner % 128 else set())
         model.own_mode = mode
         return model
     model = build("TransformerLayer", width, inner, device, dtype, fuse_qkv_params=True)

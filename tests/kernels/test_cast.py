@@ -15,14 +15,14 @@ cuda = pytest.importorskip("ottava._ops.cuda")
 
 def both(x, kind, dtype=E4M3, dropout=None, **options):
     casts = [make_cast(kind, x.device, dtype, **options) for _ in range(2)]
-    ours, twin = (
+    ours, expected = (
         ops.cast(x, x.dtype, OutputSpec(cast, columnwise=True, sums=True), dropout)
         for ops, cast in zip((cuda, reference), casts, strict=True)
     )
-    assert_identical(ours, twin)
+    assert_identical(ours, expected)
     if casts[0] is not None and casts[0].amax is not None:
         assert casts[0].amax == casts[1].amax
-    return ours, twin, casts[0]
+    return ours, expected, casts[0]
 
 
 @pytest.mark.parametrize("kind", CASTS)
@@ -30,8 +30,8 @@ def both(x, kind, dtype=E4M3, dropout=None, **options):
 @pytest.mark.parametrize("shape", [(1, 16), (131, 208)])
 def test_cast(kernel_device, language, kind, source, target, shape):
     x = (torch.randn(shape) * torch.randn(shape).mul(2).exp()).to(kernel_device, source)
-    ours, twin, _ = both(x, kind, target)
-    assert distance(ours.sums.sum(0), twin.sums.sum(0)) < 1e-6
+    ours, expected, _ = both(x, kind, target)
+    assert distance(ours.sums.sum(0), expected.sums.sum(0)) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
@@ -72,14 +72,14 @@ def test_epsilon_bounds_the_scale(kernel_device):
 def test_dropout_mask(kernel_device, rate):
     x = torch.ones(200, 144, device=kernel_device)
     dropout = Dropout(torch.tensor(0x7A3F_9C51_F00D_BEEF, device=kernel_device), rate)
-    ours, twin = (ops.cast(x, x.dtype, OutputSpec(), dropout).rowwise.data for ops in (cuda, reference))
-    torch.testing.assert_close(ours, twin, rtol=2e-7, atol=0)
+    ours, expected = (ops.cast(x, x.dtype, OutputSpec(), dropout).rowwise.data for ops in (cuda, reference))
+    torch.testing.assert_close(ours, expected, rtol=2e-7, atol=0)
     assert (ours == 0).float().mean().item() == pytest.approx(rate, abs=0.01)
 
 
 def test_sum_partials(kernel_device):
     shapes = {(1, 16): torch.float32, (300, 70): torch.bfloat16, (5, 129): torch.float16}
     jobs = [(torch.randint(-9, 9, shape, device=kernel_device).float(), dtype) for shape, dtype in shapes.items()]
-    for ours, twin in zip(cuda.sum_partials(jobs), reference.sum_partials(jobs), strict=True):
-        assert ours.dtype == twin.dtype
-        assert torch.equal(ours, twin)
+    for ours, expected in zip(cuda.sum_partials(jobs), reference.sum_partials(jobs), strict=True):
+        assert ours.dtype == expected.dtype
+        assert torch.equal(ours, expected)

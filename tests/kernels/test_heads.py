@@ -33,8 +33,8 @@ def packed_for(heads, device, dtype):
 def test_split_and_its_adjoint(kernel_device, heads, rotation):
     packed, rotary = packed_for(heads, kernel_device, torch.float32), rotary_for(rotation, heads, kernel_device)
     expected = reference.split_heads(packed.requires_grad_(), heads, rotary)
-    for ours, twin in zip(cuda.split_heads(packed.detach(), heads, rotary), expected, strict=True):
-        assert distance(ours, twin) < 2e-6
+    for ours, expected_part in zip(cuda.split_heads(packed.detach(), heads, rotary), expected, strict=True):
+        assert distance(ours, expected_part) < 2e-6
     grads = [torch.randn(part.shape, device=kernel_device) for part in expected]
     (adjoint,) = torch.autograd.grad(expected, packed, grads)
     for ops in (cuda, reference):
@@ -47,14 +47,16 @@ def test_split_and_its_adjoint(kernel_device, heads, rotation):
 def test_merge_into_fp8(kernel_device, language, heads, kind, rotation):
     grads = reference.split_heads(packed_for(heads, kernel_device, torch.bfloat16), heads, None)
     rotary = rotary_for(rotation, heads, kernel_device)
-    ours, twin = (
+    ours, expected_part = (
         ops.merge_heads(
             *grads, heads, rotary, OutputSpec(make_cast(kind, kernel_device, E5M2), columnwise=True, sums=True)
         )
         for ops in (cuda, reference)
     )
     assert_as_accurate(
-        ours, twin, reference.merge_heads(*(x.float() for x in grads), heads, rotary, OutputSpec()).rowwise.data
+        ours,
+        expected_part,
+        reference.merge_heads(*(x.float() for x in grads), heads, rotary, OutputSpec()).rowwise.data,
     )
     if rotary is None:
-        assert_identical(ours, twin)
+        assert_identical(ours, expected_part)

@@ -135,7 +135,7 @@ def stored_weights(make):
 
 
 def streamed_weight(make):
-    codes, scales, format, _ = make.fp8(make.tall(ROWS, 32 * WIDTH))
+    codes, scales, format, *_ = make.fp8(make.tall(ROWS, 32 * WIDTH))
     weight = Operand(codes, scales[:1], format, is_stored=True)
     return [make.ops.gemm(Operand(make.small(3, 32 * WIDTH)), weight, BF16, "fast")[:, -ROWS:]]
 
@@ -208,15 +208,15 @@ CASES = {
     "casts in Triton": case(casts, "epilogue", gluon=False),
     "sums": case(sums, "sum_partials"),
     "norms": case(norms, "normalize", "renormalize", "normalize_backward"),
-    "many tokens": case(many_tokens, "overlapped_gemm"),
-    "many tokens in Triton": case(many_tokens, "gemm", gluon=False),
-    "many features": case(many_features, "overlapped_gemm"),
-    "activations": case(activations, "overlapped_gemm", "epilogue"),
+    "many tokens": case(many_tokens, "gemm_sm90"),
+    "many tokens in Triton": case(many_tokens, "gemm_persistent", gluon=False),
+    "many features": case(many_features, "gemm_sm90"),
+    "activations": case(activations, "gemm_sm90", "epilogue"),
     "separate activation": case(separate_activation, "epilogue"),
     "gate in halves": case(gate_in_halves, "gate_backward"),
     "heads": case(heads, "pack_heads"),
-    "stored weights": case(stored_weights, "widen", "few_rows", "epilogue"),
-    "streamed weight": case(streamed_weight, "streamed_gemm"),
+    "stored weights": case(stored_weights, "widen", "gemm_small_m", "epilogue"),
+    "streamed weight": case(streamed_weight, "gemm_streamed"),
     "stacked weights": case(stacked_weights, "stack"),
     "many sequences": case(many_sequences, *GRADIENTS),
     "one packed row": case(one_packed_row, *GRADIENTS),

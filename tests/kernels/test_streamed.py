@@ -35,7 +35,7 @@ def launched(two_sms, monkeypatch):
 
 def operands(tokens, height, depth, device, dtype=BF16):
     weight = torch.randn(height, depth, device=device) * depth**-0.5
-    codes, scales, format, _ = reference.cast(weight, BF16, OutputSpec(make_cast("current", device))).rowwise
+    codes, scales, format, *_ = reference.cast(weight, BF16, OutputSpec(make_cast("current", device))).rowwise
     return Operand(torch.randn(tokens, depth, device=device).to(dtype)), Operand(
         codes, scales[:1], format, is_stored=True
     )

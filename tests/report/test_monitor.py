@@ -210,7 +210,7 @@ def test_nan_in_a_weight_that_is_stored_in_fp8(device):
     model[1].up_proj.weight.copy_(torch.full((48, 32), math.nan))
     with monitor(model):
         train(model, batch(device), None)
-    assert first(model) == ("1.up_proj", "weight", "forward")
+    assert first(model) == ("1", "up_proj.weight", "forward")
 
 
 def test_an_overflow_in_the_gradient_of_the_loss_points_at_the_loss_and_at_fp16(device):

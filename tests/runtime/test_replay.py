@@ -107,7 +107,7 @@ def test_a_recompute_from_a_recording_matches_an_original_that_had_none(kernel_d
 
 def test_tensors_share_the_scratch_only_if_their_lives_do_not_meet():
     sizes = [1000, 100, 3000, 600, 10, 10]
-    slots = [memory_plan.Slot((size,), (1,), torch.uint8, size) for size in sizes]
+    slots = [memory_plan.TensorRef((size,), (1,), torch.uint8, size) for size in sizes]
     uses = {0: range(2), 1: range(1, 4), 2: range(2, 5), 3: range(5, 6), 4: range(1), 5: range(5, 6)}
     moved, allocated = memory_plan.plan_memory(slots, range(6), uses, separate=[4], bundled=[5, None, 4])
     assert allocated == [4, 6, 7]

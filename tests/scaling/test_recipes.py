@@ -87,9 +87,9 @@ def test_a_subclass_runs_as_its_base():
 def test_accumulation_of_fprop_dgrad_and_wgrad(recipe, expected, monkeypatch):
     by_shape, gemm = {}, reference.gemm
 
-    def spy(a, b, dtype, accumulate, *rest):
+    def spy(a, b, dtype, accumulate, *rest, **named):
         by_shape[len(a.data), len(b.data)] = accumulate
-        return gemm(a, b, dtype, accumulate, *rest)
+        return gemm(a, b, dtype, accumulate, *rest, **named)
 
     monkeypatch.setattr(reference, "gemm", spy)
     step(build("Linear"), torch.randn(5, 64), "current", recipe=recipe)

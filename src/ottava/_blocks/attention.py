@@ -57,6 +57,9 @@ class SavedAttention(Saved):
     result: AttentionResult
     bias_needs_grad: bool
 
+    def input_values(self) -> list[Tensor]:
+        return [self.inputs.query, self.inputs.key, self.inputs.value]
+
 
 def forward(context: Context, inputs: Inputs) -> tuple[Sequence[Tensor], SavedAttention]:
     query, key, value, (backend, pattern, rate) = inputs
@@ -75,17 +78,26 @@ def backward(context: Context, saved: SavedAttention, grads: Sequence[Tensor]) -
     return Grads(found.query, found.key, found.value, AttentionGrads(PatternGrads(found.bias, found.offsets)))
 
 
-_BLOCK = Block(forward, backward)
+def formula(inputs: Inputs, saved: SavedAttention) -> list[Tensor]:
+    """Returns the block's output in differentiable PyTorch, without dropout."""
+    return [reference_attention.forward(inputs.query, inputs.key, inputs.value, inputs.attention.pattern, None).output]
+
+
+_BLOCK = Block(forward, backward, formula)
 
 
 def _context(x: Tensor, backend: Any) -> Context:
     return Context.of(_ops.select(x, plain=backend is reference_attention), Plan())
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-    """Returns attention over tensors `[batch, heads, tokens, dim]`."""
+def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention, twice: bool = False) -> Tensor:
+    """Returns attention over tensors `[batch, heads, tokens, dim]`.
+
+    With `twice` and without dropout, the result has a second derivative.
+    """
     inputs, small = flatten(Inputs(query, key, value, attention)), is_little(query.shape, key.shape)
-    return BlockCall(_BLOCK, _context(query, attention.backend), inputs, small).apply()
+    activations = (query, key, value) if twice and not attention.dropout else ()
+    return BlockCall(_BLOCK, _context(query, attention.backend), inputs, small).apply(activations, are_kept=True)
 
 
 class _CachedAttention(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """The collectives inside a block, for tensor parallelism as in Megatron-LM.
 
-A block hands its input to `Comm.cast_input`, and gets back the operands of its first GEMM. Today only high precision
-crosses between ranks, so no rank needs another's scales. To gather in FP8, cast first and gather the bytes there.
+Under tensor parallelism a block hands its input to `Comm.cast_input`, and gets back the operands of its first GEMM.
+Only high precision crosses between ranks, so no rank needs another's scales. A gather in FP8 would go there: the ranks
+would agree on a scale, cast, and gather the bytes.
 """
 
 from collections.abc import Sequence
@@ -102,7 +103,7 @@ class Comm:
     row: TensorParallel = ALONE
 
     @property
-    def gathers_input(self) -> bool:
+    def is_column_parallel(self) -> bool:
         return self.column.size > 1
 
     def output_shape(self, input_shape: Sequence[int], width: int) -> Sequence[int]:

@@ -6,6 +6,7 @@ name of its input. A pass may have no effect but on tensors, because after its s
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class Context(NamedTuple):
 class Block(NamedTuple):
     """The passes of a block."""
 
-    forward: Callable[[Context, Any], tuple[Sequence[Tensor], Any]]
+    forward: Callable[[Context, Any], tuple[Any, Any]]
     backward: Callable[[Context, Any, Sequence[Tensor]], Any]
     formula: second_order.Formula | None = None  # The block in plain PyTorch, for a second derivative.
 
@@ -67,11 +68,47 @@ class BlockCall(NamedTuple):
     context: Context
     inputs: Flat
     small: bool = True  # See `is_small`.
+    unfinished: list[Callable[[], Tensor]] | None = None  # Where the autograd function leaves a `LastStep`.
 
-    def apply(self, twice: bool = False) -> Any:
-        """Runs the block, and returns its one output or a tuple of them. With `twice` it has a second derivative."""
+    def apply(self, activations: Sequence[Tensor] = (), are_kept: bool = False) -> Any:
+        """Runs the block, and returns its one output or a tuple of them.
+
+        Given the `activations` among its inputs, it also has a second derivative. See `second_order.allow`.
+        """
         y = BlockFunction.apply(self, *self.inputs.tensors)
-        return second_order.allow(y, self.inputs.tensors) if twice else y
+        if activations:
+            second_order.allow(y[0] if type(y) is tuple else y, self.inputs.tensors, activations, are_kept)
+        return _Finish.apply(y, self.unfinished.pop()) if self.unfinished else y
+
+
+class LastStep(NamedTuple):
+    """What a forward pass returns in place of its one output, to have it made by a second autograd node.
+
+    A checkpoint stops recomputing once the last tensor has been saved. So a step that runs after the block has saved
+    its tensors is left out if nothing needs its result, and at the end of a layer nothing does.
+    """
+
+    run: Callable[..., Tensor]  # Gives the output from the `ops` and the `arguments`.
+    arguments: tuple[Any, ...]
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def may_be_checkpointed() -> bool:
+    """Returns whether a `LastStep` may pay, because a checkpoint may have hooks on the tensors that are saved now."""
+    return torch.is_grad_enabled() and torch_internals.saved_tensors_are_hooked()
+
+
+class _Finish(torch_internals.Function):
+    """Runs a `LastStep`. The block has returned a stand-in for its result, which gets the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, step: Callable[[], Tensor]) -> Tensor:
+        return step().view(stand_in.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 class _Note(NamedTuple):
@@ -79,18 +116,21 @@ class _Note(NamedTuple):
 
     saved: Structure
     casts_gradients: tuple[bool, ...]  # For each GEMM, whether backward will cast the gradient of its output.
+    last_step: Structure | None  # If there is one, the outputs are its tensors.
 
 
 class BlockFunction(torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, call: BlockCall, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        block, context, (structure, _), small = call
+        block, context, (structure, _), small, unfinished = call
         inputs = admitted(context.ops, tensors)
 
         def run() -> PassResult:
             outputs, saved = block.forward(context, unflatten(structure, inputs))
+            last_step, outputs = flatten(outputs) if type(outputs) is LastStep else (None, outputs)
             flat = flatten(saved)
-            return PassResult(outputs, flat.tensors, _Note(flat.structure, getattr(saved, "casts_gradients", ())))
+            note = _Note(flat.structure, getattr(saved, "casts_gradients", ()), last_step)
+            return PassResult(outputs, flat.tensors, note)
 
         key = block, context.key, structure, tuple([x.requires_grad for x in tensors])
         if any(gemm.has_side_effects for gemm in context.gemms):
@@ -100,10 +140,14 @@ class BlockFunction(torch_internals.Function):
             # replayed.
             bundle = small and not torch_internals.saved_tensors_are_hooked()
             state = [x for gemm in context.gemms for x in (*gemm.input_slot, *gemm.weight_slot)]
-            result = context.ops.replay(run, key, inputs, state, bundle)
+            result = context.ops.replay(run, key, inputs, state, bundle, small)
         ctx.block, ctx.context, ctx.structure, ctx.small, ctx.key = block, context, structure, small, key
         ctx.note, ctx.views = result.note, result.views
         saving.save(ctx, result.saved)
+        if unfinished is not None:
+            step = unflatten(result.note.last_step, result.outputs)
+            unfinished.append(partial(step.run, context.ops, *step.arguments))
+            return tensors[0].new_empty_strided(step.shape, [0] * len(step.shape), dtype=step.dtype)
         # Autograd forbids changing in place a view that a custom function returns.
         outputs = [y.detach() if torch_internals.is_view(y) else y for y in result.outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -115,8 +159,8 @@ class BlockFunction(torch_internals.Function):
         def saved_from(tensors: Sequence[Tensor]) -> Any:
             return unflatten(note.saved, tensors if views is None else views.of(tensors))
 
-        if second_order.is_needed(ctx, grads[0]):
-            return None, *second_order.gradients(ctx, saved_from(saving.restore(ctx)), grads[0])
+        if second_order.is_needed(ctx, grads):
+            return None, *second_order.gradients(ctx, saved_from(saving.restore(ctx)), grads)
         if torch.is_grad_enabled():
             raise NotImplementedError("Ottava's modules have no second derivative, so create_graph=True cannot be used")
         inputs = admitted(context.ops, [*grads, *saving.restore(ctx)])
@@ -135,7 +179,7 @@ class BlockFunction(torch_internals.Function):
 
         if views is None and (not ctx.small or any(gemm.watch for gemm in context.gemms)):
             return None, *run().outputs
-        key = views or ("backward", ctx.key, note)  # Only one recording gives these views, so they stand for its key.
+        key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
         return None, *context.ops.replay(run, key, inputs, [x for slot in slots for x in slot], False).outputs
 
 
@@ -143,7 +187,7 @@ def admitted(ops: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns the tensors in a form that `ops` can read. Plain PyTorch reads any."""
     if ops is reference or ops is reference_attention:
         return list(tensors)
-    if torch_internals.graph_is_recorded():
+    if torch_internals.graph_is_traced():
         raise NotImplementedError(
             "Ottava's kernels cannot be traced: the graph would leave them out. Use torch.compile"
         )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._blocks.function import Context
+from ottava._blocks.low_rank import LowRank, LowRankGrads, SavedLowRank
 from ottava._blocks.tree import Saved
 from ottava._core import torch_internals
 from ottava._core.formats import Cast
@@ -27,20 +28,23 @@ class Affine(NamedTuple):
 
     weight: Weight
     bias: tuple[Tensor, ...] = ()
+    adapter: LowRank | None = None
 
     def joined_bias(self) -> Tensor | None:
         return joined(self.bias).contiguous() if self.bias else None
 
-    def plain(self, x: Tensor) -> Tensor:
+    def plain(self, x: Tensor, saved: SavedLowRank | None) -> Tensor:
         """Returns the map of `x` in differentiable PyTorch, for a second derivative."""
         weight, proxy, bias = self.weight.values(), self.weight.proxy, self.joined_bias()
         weight = weight if proxy is None else weight + proxy
-        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        return y if self.adapter is None or saved is None else y + saved.plain(self.adapter, x)
 
 
 class AffineGrads(NamedTuple):
     weight: WeightGrads | None
     bias: tuple[Tensor, ...]
+    adapter: LowRankGrads | None
 
 
 class AffineNeeds(NamedTuple):
@@ -61,11 +65,12 @@ class AffineNeeds(NamedTuple):
             return OutputSpec(sums=self.bias is not None)
         return OutputSpec(plan.grad, for_dgrad, self.weight is not None, self.bias is not None)
 
-    def grads(self, weight: Tensor | None, bias: Tensor | None) -> AffineGrads:
+    def grads(self, weight: Tensor | None, bias: Tensor | None, adapter: LowRankGrads | None) -> AffineGrads:
         """Returns the whole gradients shared out among the parameters."""
         return AffineGrads(
             None if self.weight is None or weight is None else WeightGrads(self.weight.split(weight), weight),
             () if self.bias is None or bias is None else self.bias.split(bias),
+            adapter,
         )
 
 
@@ -75,6 +80,7 @@ class SavedOperand(NamedTuple):
     columnwise: Operand | None = None
     source: Any = None  # A matrix, or a `Weight`. It is None too if the block makes the operand from something else.
     scales: Tensor | None = None  # The per-tensor scales of the forward pass.
+    amax: Tensor | None = None  # In their place, if the forward pass had a scale per row.
 
     @staticmethod
     def of(outputs: Outputs, source: Any = None) -> "SavedOperand":
@@ -82,12 +88,15 @@ class SavedOperand(NamedTuple):
         if outputs.columnwise is not None:
             return SavedOperand(outputs.columnwise)
         rowwise = required(outputs.rowwise)
-        return SavedOperand(None, source, None if rowwise.block or rowwise.is_stored else rowwise.scales)
+        has_one_scale = not (rowwise.block or rowwise.per_row or rowwise.is_stored)
+        return SavedOperand(None, source, rowwise.scales if has_one_scale else None, rowwise.amax)
 
     def columnwise_spec(self, cast: Cast | None) -> OutputSpec:
         """Returns the spec that makes the columnwise copy with the forward pass's scale, and records no amax."""
         if cast is not None and self.scales is not None:
             cast = cast.with_state(scale=self.scales[1])
+        elif cast is not None and cast.format.per_row:
+            cast = cast._replace(format=cast.format.columnwise, known_amax=self.amax)
         return OutputSpec(cast, rowwise=False, columnwise=True)
 
     def values(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -106,6 +115,7 @@ class ProductGrad(Saved):
     rowwise: Operand | None
     columnwise: Operand | None
     sums: Tensor | None
+    plain: Tensor | None  # In high precision, if there is an adapter.
 
 
 def show(plan: GemmPlan, role: Any, outputs: Outputs, again: Callable[[], Outputs]) -> None:
@@ -132,11 +142,29 @@ def cast_weight(
     return required(outputs.rowwise), saved
 
 
-def cast_gradient(ops: Ops, plan: GemmPlan, grad: Tensor, spec: OutputSpec, dropout: Dropout | None) -> ProductGrad:
+def product_grad(
+    ops: Ops, plan: GemmPlan, make: Callable[[OutputSpec], Outputs], spec: OutputSpec, adapter: SavedLowRank | None
+) -> ProductGrad:
+    """Returns the gradient of a GEMM's product, of which `make` gives whatever outputs it is asked for."""
+    plain = None if adapter is None else required(make(OutputSpec(next_cast=spec.cast)).rowwise)
+    outputs = make(spec) if plain is None else ops.cast(plain.data, plain.data.dtype, spec.knowing(plain.amax))
+    show(plan, "grad", outputs, lambda: make(OutputSpec()))
+    return ProductGrad(*outputs, plain and plain.data)
+
+
+def cast_gradient(
+    ops: Ops, plan: GemmPlan, grad: Tensor, dropout: Dropout | None, spec: OutputSpec, adapter: SavedLowRank | None
+) -> ProductGrad:
     """Returns the gradient of a GEMM's product, given that of the result of the dropout which follows it."""
-    outputs = ops.cast(grad, grad.dtype, spec, dropout)
-    show(plan, "grad", outputs, lambda: ops.cast(grad, grad.dtype, OutputSpec(), dropout))
-    return ProductGrad(*outputs)
+    return product_grad(ops, plan, lambda spec: ops.cast(grad, grad.dtype, spec, dropout), spec, adapter)
+
+
+def adapter_backward(
+    ops: Ops, saved: SavedLowRank | None, grad: ProductGrad, for_input: bool
+) -> tuple[Tensor | None, LowRankGrads | None]:
+    """Returns what `SavedLowRank.backward` does, or nothing if there is no adapter."""
+    plain, grad.plain = grad.plain, None
+    return (None, None) if saved is None or plain is None else saved.backward(ops, plain, for_input)
 
 
 def columnwise_weight(ops: Ops, plan: GemmPlan, saved: SavedOperand, dtype: torch.dtype) -> Operand:

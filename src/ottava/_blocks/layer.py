@@ -5,20 +5,20 @@ It runs the passes of those four blocks in a row. A small layer then costs the h
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ottava import _ops
 from ottava._blocks import attention, linear, mlp
-from ottava._blocks.attention import Attention, SavedAttention
+from ottava._blocks.attention import SavedAttention
 from ottava._blocks.function import Block, BlockCall, Context
 from ottava._blocks.gemm import Affine, AffineGrads
 from ottava._blocks.linear import SavedLinear
 from ottava._blocks.mlp import SavedMLP
 from ottava._blocks.norm import NormGrads
-from ottava._blocks.tree import Flat, Saved, flatten
-from ottava._core.specs import Activation, Heads, Norm, Rotary
+from ottava._blocks.tree import Saved, flatten
+from ottava._core.specs import Activation, Heads, Norm, QKSteps, Rotary
 from ottava._ops.pattern import token_order
 from ottava._scaling.plan import Plan
 
@@ -39,10 +39,28 @@ class Parameters(NamedTuple):
 
 class Inputs(NamedTuple):
     x: Tensor
-    parameters: Parameters
-    attention: Attention
+    parameters: Any  # `Parameters`, which may have been flattened already.
+    attention: Any  # The same for an `Attention`.
     rotary: Rotary | None
     dropout: float  # That of the two residual branches.
+    qk: QKSteps | None = None  # In place of `rotary`.
+    twice: bool = False  # Whether there is to be a second derivative, which needs all that the blocks save.
+    defers: bool = False  # See `mlp.Inputs`.
+
+    def for_qkv(self) -> linear.Inputs:
+        p, x = self.parameters, self.x if self.x.ndim == 3 else self.x[None]
+        return linear.Inputs(x, p.attention_norm, p.qkv, heads=p.heads, rotary=self.rotary, qk=self.qk)
+
+    def for_proj(self, attended: Tensor, residual: Tensor) -> linear.Inputs:
+        p = self.parameters
+        merged = attended.permute(token_order(p.heads.batch_first)).flatten(2)
+        return linear.Inputs(merged, None, p.proj, x_is_kept=p.keeps_context, dropout=self.dropout, residual=residual)
+
+    def for_mlp(self, x: Tensor) -> mlp.Inputs:
+        p = self.parameters
+        return mlp.Inputs(
+            x, p.mlp_norm, p.fc1, p.activation, p.fc2, dropout=self.dropout, residual=True, defers=self.defers
+        )
 
 
 class ParameterGrads(NamedTuple):
@@ -57,6 +75,7 @@ class ParameterGrads(NamedTuple):
 class Grads(NamedTuple):
     x: Tensor | None
     parameters: ParameterGrads
+    qk: linear.QKGrads | None = None
 
 
 @dataclass
@@ -69,6 +88,10 @@ class SavedLayer(Saved):
     mlp: SavedMLP | None
     casts_gradients: tuple[bool, ...]
 
+    def input_values(self) -> list[Tensor]:
+        assert self.qkv is not None
+        return self.qkv.input_values()
+
 
 def _contexts(context: Context) -> tuple[Context, Context, Context]:
     """Returns the contexts of the QKV projection, the output projection and the MLP."""
@@ -76,31 +99,25 @@ def _contexts(context: Context) -> tuple[Context, Context, Context]:
     return context._replace(gemms=(qkv,)), context._replace(gemms=(proj,)), context._replace(gemms=(fc1, fc2))
 
 
-def _forward(context: Context, inputs: Inputs) -> tuple[Sequence[Tensor], SavedLayer]:
+def _forward(context: Context, inputs: Inputs) -> tuple[Any, SavedLayer]:
     """Computes `x += dropout(attention(norm(x)))`, and then `x += dropout(mlp(norm(x)))`."""
-    (for_qkv, for_proj, for_mlp), p, rate = _contexts(context), inputs.parameters, inputs.dropout
-    x = inputs.x if inputs.x.ndim == 3 else inputs.x[None]
-
-    qkv_inputs = linear.Inputs(x, p.attention_norm, p.qkv, heads=p.heads, rotary=inputs.rotary)
-    (query, key, value, _), qkv = linear.forward(for_qkv, qkv_inputs, context.gradient_dtype(inputs.x) is not None)
+    for_qkv, for_proj, for_mlp = _contexts(context)
+    (query, key, value, x), qkv = linear.forward(
+        for_qkv, inputs.for_qkv(), context.gradient_dtype(inputs.x) is not None
+    )
     (attended,), saved_attention = attention.forward(context, attention.Inputs(query, key, value, inputs.attention))
     del query, key, value
-    learns_attention = qkv.first.needs_gradient
-
-    merged = attended.permute(token_order(p.heads.batch_first)).flatten(2)
-    proj_inputs = linear.Inputs(merged, None, p.proj, x_is_kept=p.keeps_context, dropout=rate, residual=x)
-    (middle,), proj = linear.forward(for_proj, proj_inputs, learns_attention)
-
-    mlp_inputs = mlp.Inputs(middle, p.mlp_norm, p.fc1, p.activation, p.fc2, dropout=rate, residual=True)
-    (y,), saved_mlp = mlp.forward(for_mlp, mlp_inputs, proj.first.needs_gradient)
+    learns_attention = qkv.needs_gradient
+    (middle,), proj = linear.forward(for_proj, inputs.for_proj(attended, x), learns_attention)
+    outputs, saved_mlp = mlp.forward(for_mlp, inputs.for_mlp(middle), proj.needs_gradient)
     saved = SavedLayer(
-        qkv if learns_attention else None,
-        saved_attention if learns_attention else None,
-        proj if proj.first.needs_gradient else None,
-        saved_mlp if saved_mlp.first.needs_gradient or any(saved_mlp.fc2_needs) else None,
+        qkv if inputs.twice or learns_attention else None,
+        saved_attention if inputs.twice or learns_attention else None,
+        proj if inputs.twice or proj.needs_gradient else None,
+        saved_mlp if inputs.twice or saved_mlp.needs_gradient else None,
         qkv.casts_gradients + proj.casts_gradients + saved_mlp.casts_gradients,
     )
-    return [y.view(inputs.x.shape)], saved
+    return outputs if inputs.defers else [outputs[0].view(inputs.x.shape)], saved
 
 
 def _backward(context: Context, saved: SavedLayer, grads: Sequence[Tensor]) -> Grads:
@@ -113,7 +130,7 @@ def _backward(context: Context, saved: SavedLayer, grads: Sequence[Tensor]) -> G
     if saved.proj is None or middle_grad is None:
         return Grads(None, found)
 
-    grad, _, proj_grads, _ = linear.backward(for_proj, saved.proj, [middle_grad])
+    grad, _, proj_grads, *_ = linear.backward(for_proj, saved.proj, [middle_grad])
     found = found._replace(proj=proj_grads)
     del saved.proj
     if saved.attention is None or saved.qkv is None or saved.qkv.heads is None or grad is None:
@@ -124,17 +141,23 @@ def _backward(context: Context, saved: SavedLayer, grads: Sequence[Tensor]) -> G
     query, key, value, _ = attention.backward(context, saved.attention, [grad])
     del grad, saved.attention
 
-    dx, norm_grads, qkv_grads, _ = linear.backward(for_qkv, saved.qkv, [query, key, value, middle_grad])
+    dx, norm_grads, qkv_grads, _, qk_grads = linear.backward(for_qkv, saved.qkv, [query, key, value, middle_grad])
     dx = None if dx is None else dx.view(grads[0].shape)
-    return Grads(dx, found._replace(attention_norm=norm_grads, qkv=qkv_grads))
+    return Grads(dx, found._replace(attention_norm=norm_grads, qkv=qkv_grads), qk_grads)
 
 
-_BLOCK = Block(_forward, _backward)
+def _formula(inputs: Inputs, saved: SavedLayer) -> list[Tensor]:
+    assert saved.qkv and saved.attention and saved.proj and saved.mlp
+    query, key, value, x = linear.formula(inputs.for_qkv(), saved.qkv)
+    (attended,) = attention.formula(attention.Inputs(query, key, value, inputs.attention), saved.attention)
+    (middle,) = linear.formula(inputs.for_proj(attended, x), saved.proj)
+    return mlp.formula(inputs.for_mlp(middle), saved.mlp)
 
 
-def call(
-    plan: Plan, x: Tensor, parameters: Parameters | Flat, how: Attention | Flat, rotary: Rotary | None, dropout: float
-) -> BlockCall:
+_BLOCK = Block(_forward, _backward, _formula)
+
+
+def call(plan: Plan, inputs: Inputs) -> BlockCall:
     """Returns the block ready to run. `plan` has all four GEMMs, whose weights must need no padding."""
-    inputs = Inputs(x, parameters, how, rotary, dropout)  # type: ignore[arg-type]
-    return BlockCall(_BLOCK, Context.of(_ops.select(x, plan.emulate), plan), flatten(inputs))
+    context = Context.of(_ops.select(inputs.x, plan.emulate), plan)
+    return BlockCall(_BLOCK, context, flatten(inputs), unfinished=[] if inputs.defers else None)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,16 +12,16 @@ from ottava import _ops
 from ottava._blocks import gemm, norm_linear
 from ottava._blocks.comm import NO_COMM, Comm
 from ottava._blocks.function import Block, BlockCall, Context, is_small, new_dropout
-from ottava._blocks.gemm import Affine, AffineGrads, ProductGrad
-from ottava._blocks.norm import NormGrads, normalize
+from ottava._blocks.gemm import Affine, AffineGrads, ProductGrad, Sums
+from ottava._blocks.norm import NormGrads, normalize, plain_norm
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
 from ottava._blocks.padding import needs_padding, padded, padded_affine
 from ottava._blocks.tree import Saved, flatten
-from ottava._core.operands import OutputSpec
-from ottava._core.specs import Dropout, Heads, Norm, Rotary
+from ottava._core.operands import Outputs, OutputSpec
+from ottava._core.specs import Dropout, Heads, Norm, QKSteps, Rotary
 from ottava._core.tensors import as_matrix
-from ottava._ops import reference
-from ottava._scaling.plan import Plan
+from ottava._ops import Ops, reference
+from ottava._scaling.plan import GemmPlan, Plan
 
 
 class Inputs(NamedTuple):
@@ -28,11 +29,21 @@ class Inputs(NamedTuple):
     norm: Norm | None
     affine: Affine
     comm: Comm = NO_COMM
-    x_is_kept: bool = False  # See `NormLinear`.
+    x_is_kept: bool = False  # See `NormLinear`. It speaks for the residual too.
     dropout: float = 0.0
     residual: Tensor | None = None
     heads: Heads | None = None  # With these, the outputs are the queries, keys, values and `x`.
     rotary: Rotary | None = None
+    qk: QKSteps | None = None  # In place of `rotary`.
+
+
+class QKNormGrads(NamedTuple):
+    query: Tensor
+    key: Tensor
+
+
+class QKGrads(NamedTuple):
+    norm: QKNormGrads
 
 
 class Grads(NamedTuple):
@@ -40,54 +51,92 @@ class Grads(NamedTuple):
     norm: NormGrads
     affine: AffineGrads
     residual: Tensor | None
+    qk: QKGrads | None
 
 
 @dataclass
 class SavedLinear(Saved):
     first: SavedNormLinear
     dropout: Dropout | None
-    has_residual: bool
+    residual_shape: torch.Size | None
     heads: Heads | None
     rotary: Rotary | None
+    qk: QKSteps | None
+    packed: Tensor | None  # The input of the QK norm.
+    needs_gradient: bool  # Whether its input or any of its parameters does.
 
     @property
     def casts_gradients(self) -> tuple[bool]:
         return (self.first.casts_gradient,)
 
-    def input_values(self) -> Tensor:
-        return self.first.input_values()
+    def input_values(self) -> list[Tensor]:
+        """Returns `x`, and zeros for the residual, on whose values no gradient depends."""
+        x = self.first.input_values()
+        return [x] if self.residual_shape is None else [x, x.new_zeros(self.residual_shape)]
 
 
 def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tuple[Sequence[Tensor], SavedLinear]:
     """Runs the block. `x_needs_grad` is for an `x` that an earlier pass of the same autograd node has made."""
-    ops, (plan,), x, heads = context.ops, context.gemms, inputs.x, inputs.heads
+    ops, (plan,), x, heads, qk = context.ops, context.gemms, inputs.x, inputs.heads, inputs.qk
+    assert not (inputs.dropout and inputs.affine.adapter)  # The adapter's product would escape the dropout.
     dropout = new_dropout(inputs.dropout, x.device)
     x_needs_grad = x_needs_grad or context.gradient_dtype(x) is not None
     step = NormLinear(x, inputs.norm, inputs.affine, inputs.comm, x_needs_grad, inputs.x_is_kept)
     bias, residual = inputs.affine.joined_bias(), None if inputs.residual is None else as_matrix(inputs.residual)
-    a, b, first = norm_linear.operands(context, plan, step)
-    y = ops.gemm(a, b, x.dtype, plan.casts.accumulation.fprop, bias, dropout, residual)
+    a, b, addend, first = norm_linear.operands(context, plan, step, residual)
+    y = ops.gemm(a, b, x.dtype, plan.casts.accumulation.fprop, bias, dropout, addend)
     y = inputs.comm.reduce_output(ops, y).view(inputs.comm.output_shape(x.shape, y.shape[1]))
-    saved = SavedLinear(first, dropout, residual is not None, heads, inputs.rotary)
-    return [y] if heads is None else [*ops.split_heads(y, heads, inputs.rotary), x], saved
+    residual_shape = None if inputs.residual is None else inputs.residual.shape
+    norm = qk and qk.norm
+    needs_gradient = first.needs_gradient or bool(norm and any(map(context.gradient_dtype, (norm.query, norm.key))))
+    saved = SavedLinear(first, dropout, residual_shape, heads, inputs.rotary, qk, y if norm else None, needs_gradient)
+    if heads is None:
+        return [y], saved
+    return [*(ops.split_heads(y, heads, inputs.rotary) if qk is None else ops.prepare_qk(y, heads, qk)), x], saved
 
 
 def backward(context: Context, saved: SavedLinear, grads: Sequence[Tensor]) -> Grads:
-    ops, (plan,), first, heads = context.ops, context.gemms, saved.first, saved.heads
-    if heads is None:
+    ops, (plan,), first, qk_grads = context.ops, context.gemms, saved.first, None
+    if saved.heads is None:
         dy, bypass = first.comm.gather_output_grad(ops, as_matrix(grads[0])), None
-        grad = gemm.cast_gradient(ops, plan, dy, first.grad_spec(plan), saved.dropout)
+        grad = gemm.cast_gradient(ops, plan, dy, saved.dropout, first.grad_spec(plan), first.adapter)
     else:
-        query, key, value, x_grad = grads
-        outputs = ops.merge_heads(query, key, value, heads, saved.rotary, first.grad_spec(plan))
-        gemm.show(plan, "grad", outputs, lambda: ops.merge_heads(query, key, value, heads, saved.rotary, OutputSpec()))
-        grad, bypass = ProductGrad(*outputs), as_matrix(x_grad)
-        del outputs
+        (grad, qk_grads), bypass = _merge_heads(ops, plan, saved, saved.heads, grads[:3]), as_matrix(grads[3])
+        del saved.packed
     found = norm_linear.backward(context, plan, first, grad, bypass)
-    return Grads(found.x, found.norm, found.affine, grads[0] if saved.has_residual else None)
+    return Grads(found.x, found.norm, found.affine, None if saved.residual_shape is None else grads[0], qk_grads)
 
 
-_BLOCK = Block(forward, backward, lambda inputs, saved: inputs.affine.plain(inputs.x))
+def _merge_heads(
+    ops: Ops, plan: GemmPlan, saved: SavedLinear, heads: Heads, grads: Sequence[Tensor]
+) -> tuple[ProductGrad, QKGrads | None]:
+    """Returns the gradients of the packed projection and of the QK norm, from those of the queries, keys and values."""
+    qk, sums = saved.qk, Sums()
+
+    def merge(spec: OutputSpec) -> Outputs:
+        if qk is None:
+            query, key, value = grads
+            return ops.merge_heads(query, key, value, heads, saved.rotary, spec)
+        outputs, query_sums, key_sums = ops.prepare_qk_backward(grads, saved.packed, heads, qk, spec)
+        if qk.norm is not None:
+            sums.add("query", query_sums, qk.norm.query.dtype)
+            sums.add("key", key_sums, qk.norm.key.dtype)
+        return outputs
+
+    grad = gemm.product_grad(ops, plan, merge, saved.first.grad_spec(plan), saved.first.adapter)
+    sums.finish(ops)
+    return grad, QKGrads(QKNormGrads(**sums.totals)) if sums.totals else None
+
+
+def formula(inputs: Inputs, saved: SavedLinear) -> Sequence[Tensor]:
+    """Returns the block's outputs in differentiable PyTorch."""
+    y = inputs.affine.plain(plain_norm(inputs.x, inputs.norm), saved.first.adapter)
+    if inputs.heads is not None and inputs.qk is not None:
+        return *reference.prepare_qk(y, inputs.heads, inputs.qk), inputs.x
+    return [y if inputs.residual is None else y + inputs.residual]
+
+
+_BLOCK = Block(forward, backward, formula)
 
 
 def call(plan: Plan, inputs: Inputs) -> BlockCall:
@@ -100,10 +149,11 @@ def call(plan: Plan, inputs: Inputs) -> BlockCall:
 def linear(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
     """Returns `residual + dropout(affine(norm(x)))`.
 
-    With `twice`, which serves a linear map alone and without padding, the result has a second derivative.
+    With `twice`, which serves only without dropout or padding, the result has a second derivative.
     """
     if not needs_padding(plan, inputs.x, inputs.affine.weight):
-        return call(plan, inputs).apply(twice)
+        activations = [inputs.x] if inputs.residual is None else [inputs.x, inputs.residual]
+        return call(plan, inputs).apply(activations if twice else (), are_kept=inputs.x_is_kept)
     x = padded(normalize(inputs.x, inputs.norm))
     y = call(plan, Inputs(x, None, padded_affine(inputs.affine), inputs.comm)).apply()
     y = F.dropout(y[..., : inputs.affine.weight.shape[0]], inputs.dropout)
@@ -119,3 +169,8 @@ def linear_to_heads(plan: Plan, inputs: Inputs, heads: Heads, rotary: Rotary | N
     if learns_angles or needs_padding(plan, inputs.x, inputs.affine.weight):
         return *reference.split_heads(linear(plan, inputs), heads, rotary), inputs.x
     return call(plan, inputs._replace(heads=heads, rotary=rotary)).apply()
+
+
+def linear_to_prepared_heads(plan: Plan, inputs: Inputs, heads: Heads, steps: QKSteps) -> Sequence[Tensor]:
+    """Returns what `linear_to_heads` does, after these steps and with a second derivative. It needs no padding."""
+    return call(plan, inputs._replace(heads=heads, qk=steps)).apply([inputs.x], are_kept=inputs.norm is not None)

@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import _ops
-from ottava._blocks import gemm, norm_linear
+from ottava._blocks import gemm, low_rank, norm_linear
 from ottava._blocks.comm import NO_COMM, Comm
-from ottava._blocks.function import Block, BlockCall, Context, is_small, new_dropout
-from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, ProductGrad, SavedOperand
-from ottava._blocks.norm import NormGrads, normalize
+from ottava._blocks.function import Block, BlockCall, Context, LastStep, is_small, may_be_checkpointed, new_dropout
+from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, SavedOperand
+from ottava._blocks.low_rank import SavedLowRank
+from ottava._blocks.norm import NormGrads, normalize, plain_norm
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
 from ottava._blocks.padding import needs_padding, padded, padded_affine
 from ottava._blocks.tree import Saved, flatten
 from ottava._core.operands import OutputSpec, SavedPreact, required
 from ottava._core.specs import Activation, Dropout, Norm
 from ottava._core.tensors import as_matrix
+from ottava._ops import Ops
 from ottava._ops.interface import SavePreact
 from ottava._ops.reference import activations
 from ottava._ops.reference.quantize import expand
@@ -35,6 +38,7 @@ class Inputs(NamedTuple):
     comm: Comm = NO_COMM
     dropout: float = 0.0
     residual: bool = False  # Whether `x` is added to the result.
+    defers: bool = False  # Whether the second GEMM is a `LastStep`.
 
 
 class Grads(NamedTuple):
@@ -52,6 +56,7 @@ class SavedMLP(Saved):
     hidden: SavedOperand
     fc2_weight: SavedOperand
     fc2_needs: AffineNeeds
+    fc2_adapter: SavedLowRank | None
     dropout: Dropout | None
     has_residual: bool
 
@@ -59,38 +64,63 @@ class SavedMLP(Saved):
     def casts_gradients(self) -> tuple[bool, bool]:
         return self.first.casts_gradient, self.first.needs_gradient or self.fc2_needs.weight is not None
 
-    def input_values(self) -> Tensor:
-        return self.first.input_values()
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether the block's input or any of its parameters needs a gradient."""
+        return (
+            self.first.needs_gradient or any(self.fc2_needs) or bool(self.fc2_adapter and self.fc2_adapter.is_learned)
+        )
+
+    def input_values(self) -> list[Tensor]:
+        return [self.first.input_values()]
 
 
-def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tuple[Sequence[Tensor], SavedMLP]:
+def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tuple[Any, SavedMLP]:
     """Runs the block. `x_needs_grad` is for an `x` that an earlier pass of the same autograd node has made."""
     ops, (fc1, fc2), x, f = context.ops, context.gemms, inputs.x, inputs.activation
     dropout, needs = new_dropout(inputs.dropout, x.device), AffineNeeds.of(context, inputs.fc2)
     x_needs_grad = x_needs_grad or context.gradient_dtype(x) is not None
     bias = inputs.fc1.joined_bias()
-    a, b, first = norm_linear.operands(context, fc1, NormLinear(x, inputs.norm, inputs.fc1, inputs.comm, x_needs_grad))
+    step = NormLinear(x, inputs.norm, inputs.fc1, inputs.comm, x_needs_grad)
+    a, b, addend, first = norm_linear.operands(context, fc1, step)
 
     # With lean memory, backward makes fc2's input again from the activation's.
     spec = OutputSpec(fc2.input, columnwise=needs.weight is not None and not (context.lean and first.needs_gradient))
     save: SavePreact = "compressed" if context.lean and fc2.input is not None else "plain"
-    activate = partial(ops.gemm_activate, a, b, x.dtype, fc1.casts.accumulation.fprop, bias, f)
-    hidden, preact = activate(spec, save if first.needs_gradient else "nothing")
+    activate = partial(ops.gemm_activate, a, b, x.dtype, fc1.casts.accumulation.fprop, bias, f, addend=addend)
+    adapter, saved_adapter = inputs.fc2.adapter, None
+    wanted = spec if adapter is None else OutputSpec(next_cast=spec.cast)
+    hidden, preact = activate(wanted, save if first.needs_gradient else "nothing")
+    residual = None if not inputs.residual else as_matrix(x) if first.norm is None else first.norm.x
+    if adapter is not None:
+        assert dropout is None  # The adapter's product would escape it.
+        plain = required(hidden.rowwise)
+        residual, saved_adapter = low_rank.forward(context, adapter, plain.data, residual)
+        hidden = ops.cast(plain.data, x.dtype, spec.knowing(plain.amax))
     gemm.show(fc2, "input", hidden, lambda again=activate: again(OutputSpec(), "nothing")[0])  # type: ignore[misc]
-    del a, b, activate
+    del a, b, addend, activate
 
     a = required(hidden.rowwise)
     b, fc2_weight = gemm.cast_weight(context, fc2, inputs.fc2.weight, len(a.data), x.dtype, first.needs_gradient)
-    residual = None if not inputs.residual else as_matrix(x) if first.norm is None else first.norm.x
-    y = ops.gemm(a, b, x.dtype, fc2.casts.accumulation.fprop, inputs.fc2.joined_bias(), dropout, residual)
-    saved = SavedMLP(first, f, preact, SavedOperand.of(hidden), fc2_weight, needs, dropout, inputs.residual)
-    return [inputs.comm.reduce_output(ops, y).view(inputs.comm.output_shape(x.shape, y.shape[1]))], saved
+    arguments = a, b, x.dtype, fc2.casts.accumulation.fprop, inputs.fc2.joined_bias(), dropout, residual
+    second = SavedOperand.of(hidden), fc2_weight, needs, saved_adapter
+    saved = SavedMLP(first, f, preact, *second, dropout, inputs.residual)
+    shape = inputs.comm.output_shape(x.shape, len(b.data))
+    if inputs.defers:
+        return LastStep(_second_gemm, arguments, torch.Size(shape), x.dtype), saved
+    return [inputs.comm.reduce_output(ops, ops.gemm(*arguments)).view(shape)], saved
+
+
+def _second_gemm(ops: Ops, *arguments: Any) -> Tensor:
+    return ops.gemm(*arguments)
 
 
 def backward(context: Context, saved: SavedMLP, grads: Sequence[Tensor]) -> Grads:
     ops, (fc1, fc2), first, needs, f = context.ops, context.gemms, saved.first, saved.fc2_needs, saved.activation
     dy, dtype, weight_grad = first.comm.gather_output_grad(ops, as_matrix(grads[0])), first.dtype, None
-    grad = gemm.cast_gradient(ops, fc2, dy, needs.grad_spec(fc2, first.needs_gradient), saved.dropout)
+    grad = gemm.cast_gradient(
+        ops, fc2, dy, saved.dropout, needs.grad_spec(fc2, first.needs_gradient), saved.fc2_adapter
+    )
     last_bias = grad.sums, needs.bias and needs.bias.dtype
 
     if needs.weight is not None:
@@ -99,50 +129,57 @@ def backward(context: Context, saved: SavedMLP, grads: Sequence[Tensor]) -> Grad
             hidden = ops.activate(saved.preact, dtype, f, saved.hidden.columnwise_spec(fc2.input)).columnwise
         weight_grad = gemm.wgrad(ops, fc2, grad.columnwise, hidden, needs.weight)
         del hidden
-    del saved.hidden
+    addend, adapter_grads = gemm.adapter_backward(ops, saved.fc2_adapter, grad, first.needs_gradient)
+    del saved.hidden, saved.fc2_adapter
     grad.columnwise = None
 
     if saved.preact is not None:
         operands = required(grad.rowwise), gemm.columnwise_weight(ops, fc2, saved.fc2_weight, dtype)
-        product_grad = partial(
-            ops.gemm_activate_backward, *operands, dtype, fc2.casts.accumulation.dgrad, f, saved.preact
-        )
-        outputs = product_grad(first.grad_spec(fc1))
-        gemm.show(fc1, "grad", outputs, partial(product_grad, OutputSpec()))
-        grad = ProductGrad(*outputs)
-        del operands, product_grad, outputs, saved.preact, saved.fc2_weight
+        accumulate = fc2.casts.accumulation.dgrad
+        make = partial(ops.gemm_activate_backward, *operands, dtype, accumulate, f, saved.preact, addend=addend)
+        grad = gemm.product_grad(ops, fc1, make, first.grad_spec(fc1), first.adapter)
+        del operands, addend, make, saved.preact, saved.fc2_weight
     found = norm_linear.backward(context, fc1, first, grad, dy if saved.has_residual else None, last_bias)
-    return Grads(found.x, found.norm, found.affine, needs.grads(weight_grad, found.last_bias))
+    return Grads(found.x, found.norm, found.affine, needs.grads(weight_grad, found.last_bias, adapter_grads))
 
 
-def _formula(inputs: Inputs, saved: SavedMLP) -> Tensor:
+def formula(inputs: Inputs, saved: SavedMLP) -> list[Tensor]:
+    """Returns the block's output in differentiable PyTorch."""
     x, f = inputs.x, inputs.activation
     shape = *x.shape[:-1], inputs.fc2.weight.shape[1]
-    if saved.preact is None:
-        return inputs.fc2.plain(saved.hidden.values(shape, x.dtype, x.device))
-    product = inputs.fc1.plain(as_matrix(x)).float()
-    product = product + (expand(saved.preact, 1 + f.gated) - product).detach()  # `x` itself may not have been saved.
-    return inputs.fc2.plain(activations.apply(f, product).to(x.dtype).view(shape))
+    if saved.preact is not None:
+        product = inputs.fc1.plain(plain_norm(as_matrix(x), inputs.norm), saved.first.adapter).float()
+        product = product + (expand(saved.preact, 1 + f.gated) - product).detach()  # `x` may not have been saved.
+        hidden = activations.apply(f, product).to(x.dtype).view(shape)
+    elif saved.fc2_adapter is not None:
+        hidden = saved.fc2_adapter.x.view(shape)
+    else:
+        hidden = saved.hidden.values(shape, x.dtype, x.device)
+    y = inputs.fc2.plain(hidden, saved.fc2_adapter)
+    return [x + y if inputs.residual else y]
 
 
-_BLOCK = Block(forward, backward, _formula)
+_BLOCK = Block(forward, backward, formula)
 
 
 def call(plan: Plan, inputs: Inputs) -> BlockCall:
     """Returns the block ready to run. Its weights must need no padding."""
     height, width = inputs.fc1.weight.shape
     context = Context.of(_ops.select(inputs.x, plan.emulate or not height * width), plan)
-    return BlockCall(_BLOCK, context, flatten(inputs), is_small(inputs.x.shape[:-1].numel(), height * width))
+    small = is_small(inputs.x.shape[:-1].numel(), height * width)
+    return BlockCall(_BLOCK, context, flatten(inputs), small, [] if inputs.defers else None)
 
 
 def mlp(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
     """Returns `dropout(fc2(activation(fc1(norm(x)))))`, plus `x` if there is a residual.
 
-    With `twice`, which serves only without a norm, dropout, residual or padding, the result has a second derivative.
+    With `twice`, which serves only without dropout or padding, the result has a second derivative.
     """
     x, f = inputs.x, inputs.activation
     if not needs_padding(plan, x, inputs.fc2.weight):
-        return call(plan, inputs).apply(twice)
+        if may_be_checkpointed() and inputs.comm == NO_COMM:
+            inputs = inputs._replace(defers=True)
+        return call(plan, inputs).apply([x] if twice else (), are_kept=inputs.norm is not None)
     fc1, fc2 = padded_affine(inputs.fc1, sections=1 + f.gated), padded_affine(inputs.fc2)
     y = call(plan, Inputs(padded(normalize(x, inputs.norm)), None, fc1, f, fc2, inputs.comm)).apply()
     y = F.dropout(y[..., : x.shape[-1]], inputs.dropout)

@@ -15,6 +15,7 @@ from ottava._core.operands import Outputs, OutputSpec, required
 from ottava._core.specs import Norm
 from ottava._core.tensors import as_matrix
 from ottava._ops import Ops
+from ottava._ops.reference.norm import norm_of
 from ottava._scaling.plan import Plan
 
 
@@ -56,8 +57,8 @@ class SavedNorm(Saved):
         sums.add("norm bias", bias_sums, self.bias_dtype)
         return dx
 
-    def input_values(self) -> Tensor:
-        return self.x.view(self.shape)
+    def input_values(self) -> list[Tensor]:
+        return [self.x.view(self.shape)]
 
 
 def run_norm(context: Context, x: Tensor, norm: Norm, spec: OutputSpec) -> tuple[Outputs, SavedNorm]:
@@ -80,19 +81,18 @@ def _backward(context: Context, saved: SavedNorm, grads: Sequence[Tensor]) -> Gr
     return Grads(dx.view(saved.shape), NormGrads.of(sums))
 
 
-def _formula(inputs: Inputs, saved: SavedNorm) -> Tensor:
-    wide, norm = inputs.x.float(), inputs.norm
-    centered = wide - wide.mean(-1, keepdim=True) if norm.centered else wide
-    gain = norm.weight.float() + norm.zero_centered_gamma
-    y = centered * (centered.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * gain
-    return (y if norm.bias is None else y + norm.bias).to(inputs.x.dtype)
+def plain_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    """Returns `norm(x)` in differentiable PyTorch, or `x` if there is no norm."""
+    return x if norm is None else norm_of(x, norm).to(x.dtype)
 
 
-_BLOCK = Block(_forward, _backward, _formula)
+_BLOCK = Block(_forward, _backward, lambda inputs, saved: [plain_norm(*inputs)])
 
 
 def normalize(x: Tensor, norm: Norm | None, twice: bool = False) -> Tensor:
     """Returns `norm(x)`, or `x` if there is no norm. With `twice` the result has a second derivative."""
     if norm is None:
         return x
-    return BlockCall(_BLOCK, Context.of(_ops.select(x), Plan()), flatten(Inputs(x, norm))).apply(twice)
+    return BlockCall(_BLOCK, Context.of(_ops.select(x), Plan()), flatten(Inputs(x, norm))).apply(
+        [x] if twice else (), are_kept=True
+    )

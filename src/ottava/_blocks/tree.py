@@ -16,7 +16,7 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 
 
 class Saved:
-    """The base of the dataclasses that a forward pass saves. Backward deletes each field once it has been used."""
+    """The base of the dataclasses that a forward pass saves. Backward may delete a field to free it early."""
 
 
 class Flat(NamedTuple):

@@ -176,7 +176,8 @@ def _forward(
 ) -> list[Tensor]:
     """Runs a module, and returns the ticket and then the results.
 
-    `x` is empty. It tells a recompute whose random numbers to replay, and keeps two equal calls from being merged.
+    `mixed` is the dtype of `torch.autocast`, if that is on. `x` is an empty tensor on the input's device. It tells
+    a recompute whose random numbers to replay, and keeps two equal calls from being merged.
     """
     module, parsed = _modules[int(handle)], _parsed(call)
     if has_hooks_inside(module):

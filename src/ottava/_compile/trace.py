@@ -78,7 +78,7 @@ def one_operator(forward: _F) -> _F:
             require_dense(positional[0], first)
         if not torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)
-        if torch_internals.graph_is_recorded():
+        if torch_internals.graph_is_traced():
             raise NotImplementedError(
                 f"An Ottava {type(self).__name__} cannot be exported, because the graph would run only in this "
                 "process. Use torch.compile, or export a model of PyTorch's own layers, which may be converted"
@@ -105,6 +105,11 @@ def one_operator(forward: _F) -> _F:
 
     wrapper.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__)  # Recompiles are limited for each code.
     return cast(_F, functools.wraps(forward)(wrapper))
+
+
+def fits_one_operator(module: Compilable) -> bool:
+    """Returns whether a graph can hold a call of this module, given arguments that it can hold."""
+    return _parameter_names(module) is not None
 
 
 def _encode(value: Any, tensors: list[Tensor], integers: list[int]) -> Any:

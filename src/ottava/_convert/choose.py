@@ -56,8 +56,11 @@ class Choice:
         patterns = (self._include or []) + self._exclude
         return [pattern for pattern in patterns if not any(matches(name, pattern) for name in names)]
 
-    def objection(self, module: nn.Module) -> str | None:
-        """Returns why a linear layer, norm or MLP is to be left as it is, or None if it is to be converted."""
+    def objection(self, module: nn.Module, outputs: int | None = None) -> str | None:
+        """Returns why a linear layer, norm or MLP is to be left as it is, or None if it is to be converted.
+
+        `outputs` are those of the GEMM that a linear layer would share with others.
+        """
         names = self._names[module]
         for pattern in self._exclude:
             if any(matches(name, pattern) for name in names):
@@ -72,7 +75,7 @@ class Choice:
             return obstacle
         if recognize.is_linear(module):
             sizes = recognize.features(module)
-            if min(sizes) < max(self._min_features, 1):
+            if min(sizes[0], outputs or sizes[1]) < max(self._min_features, 1):
                 return f"{sizes[0]} to {sizes[1]} features is too small to gain (min_features={self._min_features})"
             if sizes[0] % ALIGNMENT or sizes[1] % ALIGNMENT:
                 return f"{sizes[0]} to {sizes[1]} features would need padding to multiples of {ALIGNMENT}"

@@ -5,32 +5,38 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ottava._blocks import linear, mlp
 from ottava._blocks.function import BlockCall
 from ottava._blocks.gemm import Affine
+from ottava._blocks.low_rank import LowRank
 from ottava._blocks.norm import normalize
 from ottava._blocks.padding import suits_fp8
 from ottava._compile import operators
 from ottava._compile.trace import Compilable, one_operator
+from ottava._convert import adapters
 from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
 from ottava._core.specs import Activation, Norm
+from ottava._core.tensors import autocast_dtype
 from ottava._nn import checks, fusion
 from ottava._nn.fusion import Child, Feature, LayerParts, in_use
 from ottava._nn.scaled import Scaled
 from ottava._ops import admission
-from ottava._scaling.plan import Plan, SharedInput
+from ottava._scaling.plan import GemmPlan, Plan, SharedInput
 from ottava._scaling.region import Settings, autocast, current_region
 from ottava._scaling.state import ModuleScaling
-from ottava._weights.weight import is_stored
+from ottava._weights.weight import can_join
 from ottava.recipe import DelayedScaling
 
-MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
+# The Python modules whose hooks do nothing in a fused call. Those of transformers collect attention weights, which
+# SDPA does not give.
+IDLE_HOOKS = ("transformers.utils.output_capturing", "ottava._convert.neighbours")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -52,7 +58,8 @@ class Converted(Compilable):
 
 
 @functools.cache
-def _subclass(mixin: Any, original: Any) -> Any:
+def converted_class(mixin: Any, original: Any) -> Any:
+    """Returns the class that a module of the `original` class gets when it is converted."""
     attributes = {"_mixin": mixin, "_original": original}
     ours, theirs = (list(inspect.signature(kind.forward).parameters)[1] for kind in (mixin, original))
     if ours != theirs:
@@ -64,7 +71,7 @@ def _subclass(mixin: Any, original: Any) -> Any:
             return mixin.forward(self, *args, **kwargs)
 
         attributes["forward"] = forward
-    if issubclass(mixin, _WithGemms) and hasattr(original, "reset_parameters"):
+    if issubclass(mixin, WithGemms) and hasattr(original, "reset_parameters"):
 
         def reset_parameters(self: Any, *args: Any, **kwargs: Any) -> None:
             original.reset_parameters(self, *args, **kwargs)
@@ -75,7 +82,7 @@ def _subclass(mixin: Any, original: Any) -> Any:
 
 
 def _blank(mixin: type, original: type) -> Converted:
-    return object.__new__(_subclass(mixin, original))
+    return object.__new__(converted_class(mixin, original))
 
 
 def original_class(module: nn.Module) -> Any:
@@ -85,7 +92,7 @@ def original_class(module: nn.Module) -> Any:
 
 def become(module: Any, mixin: type, **attributes: Any) -> None:
     """Gives a module `mixin` as a base class, and these attributes."""
-    module.__class__ = _subclass(mixin, original_class(module))
+    module.__class__ = converted_class(mixin, original_class(module))
     module.__dict__.update(attributes)
     module._handle = operators.handle_for(module)
 
@@ -101,9 +108,9 @@ def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
     return {"_scaling": ModuleScaling(gemms, settings), "_own_region": None}
 
 
-def _beyond_kernels(x: object) -> str:
+def beyond_kernels(x: object) -> str:
     """Returns what keeps Ottava's kernels from running on this input, or an empty string if nothing does."""
-    if torch_internals.is_traced() or isinstance(x, fx.Proxy):
+    if torch_internals.is_transformed_or_traced() or isinstance(x, fx.Proxy):
         return "torch.func, forward-mode AD, tracing and export cannot see inside Ottava's kernels"
     if not isinstance(x, Tensor):
         return ""
@@ -116,7 +123,14 @@ def _beyond_kernels(x: object) -> str:
     return ""
 
 
-@torch_internals.not_traced
+def is_decoding(x: Any) -> bool:
+    """Returns whether `x` has one token of each sequence, and no backward pass or compiler is in play."""
+    if type(x) is not Tensor or torch.compiler.is_compiling() or x.ndim < 3 or x.is_nested:
+        return False
+    return x.shape[1] == 1 and not torch_internals.may_have_backward()
+
+
+@torch_internals.constant_under_dynamo
 def _report_fallback(fp8_by_default: bool, reason: str) -> None:
     """Warns that a call leaves FP8, if it was to run in FP8. An export, which outlives the warning, is refused."""
     region = current_region()
@@ -131,24 +145,72 @@ def _report_fallback(fp8_by_default: bool, reason: str) -> None:
 
 
 def _or_own_forward(forward: _F) -> _F:
-    """Makes a module with GEMMs run the `forward` of its original class on an input that is `_beyond_kernels`."""
+    """Makes a module with GEMMs run the `forward` of its original class in decoding, and `beyond_kernels`."""
     first = forward.__wrapped__.__code__.co_varnames[1]  # type: ignore[attr-defined]
 
-    def wrapper(self: "_WithGemms", *args: Any, **kwargs: Any) -> Any:
-        if not (reason := _beyond_kernels(args[0] if args else kwargs.get(first))):
-            return forward(self, *args, **kwargs)
-        self._leave_fp8(reason)
+    def wrapper(self: "WithGemms", *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get(first)
+        if not self._skips_decoding(x):
+            if not (reason := beyond_kernels(x)):
+                return forward(self, *args, **kwargs)
+            self._leave_fp8(reason)
         return self._original.forward(self, *args, *kwargs.values())
 
     wrapper.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__)  # Recompiles are limited for each code.
     return cast(_F, functools.wraps(forward)(wrapper))
 
 
-class _WithGemms(Converted, Scaled):
+class Projection(NamedTuple):
+    """The parameters of linear layers that run as one GEMM."""
+
+    weights: list[Tensor]
+    biases: tuple[Tensor, ...]
+    adapter: LowRank | None
+
+
+class WithGemms(Converted, Scaled):
+    """The base of the converted modules that run GEMMs."""
+
     _own_region: autocast | None
-    _fused_scaling: ModuleScaling | None = None  # That of the MLP which runs this layer's GEMM.
+    _fused_scaling: ModuleScaling | None = None  # That of the MLP or the decoder layer which runs this layer's GEMM.
     _stores_fp8 = False  # Export puts plain fake tensors in place of the weights, so they cannot tell.
     _casts_input = True
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the latest forward rounded its inputs to FP8, be that its own or that of the layer which runs it."""
+        latest = self._scaling.latest or (self._fused_scaling or self._scaling).latest
+        return latest is not None and latest.recipe is not None
+
+    def _length(self, x: Tensor) -> int | None:
+        return x.shape[1] if x.ndim == 3 else None
+
+    def _skips_decoding(self, x: Any) -> bool:
+        """Returns whether this is a step of decoding with weights in high precision, which PyTorch runs fastest."""
+        if self._stores_fp8 or not is_decoding(x) or x.ndim != 3:
+            return False
+        return self._scaling.skips_decoding(x.device, x.shape[0])
+
+    def _checked(self, layers: Sequence[Any], x: Tensor, width: int, height: int) -> Projection:
+        """Returns the parameters of linear layers, and of their adapters, as one map from `width` to `height` features.
+
+        It raises unless they fit those sizes, and the device and the dtype of `x`.
+        """
+        bases, mixed = [adapters.base_of(layer) for layer in layers], autocast_dtype(x)
+        weights, biases = [base.weight for base in bases], [bias for base in bases if (bias := base.bias) is not None]
+        checks.fits(self, x, x.shape[-1], *weights, *biases, any_dtype=mixed is not None)
+        for parts, shape in ((weights, (height, width)), (biases, (height,))):
+            if parts and (any(part.shape[1:] != shape[1:] for part in parts) or sum(map(len, parts)) != height):
+                checks.stacked(" with ".join(checks.name_of(self, part) for part in parts), parts, *shape)
+        if (adapter := adapters.low_rank(layers, mixed or x.dtype)) is not None:
+            checks.fits(self, x, x.shape[-1], *adapter.downs, adapter.up, any_dtype=True)
+            checks.shaped("lora_B", adapter.up, height, sum(map(len, adapter.downs)))
+            for down in adapter.downs:
+                checks.shaped("lora_A", down, len(down), width)
+        return Projection(weights, tuple(biases), adapter)
+
+    def _affine(self, plan: GemmPlan, projection: Projection) -> Affine:
+        return Affine(self._weight(plan, projection.weights), projection.biases, projection.adapter)
 
     def _region(self) -> AbstractContextManager[None]:
         if self._own_region is None or current_region() is not None or self._scaling.recomputes_a_region():
@@ -167,7 +229,7 @@ class _WithGemms(Converted, Scaled):
 
     def _leave_fp8(self, reason: str) -> None:
         """Warns that this call runs in high precision, if it would otherwise have run in FP8."""
-        if self._stores_fp8 and torch_internals.graph_is_recorded():
+        if self._stores_fp8 and torch_internals.graph_is_traced():
             raise NotImplementedError(
                 "A model with weights that are stored in FP8 cannot be traced or exported, because the graph would "
                 "need Ottava to run. Load its state dict into a model that was not converted, and use that one"
@@ -180,7 +242,7 @@ class _WithGemms(Converted, Scaled):
             self._fused_scaling.forget()
 
 
-class ConvertedLinear(_WithGemms):
+class ConvertedLinear(WithGemms):
     """An `nn.Linear` or a Hugging Face `Conv1D` that runs as the linear block."""
 
     weight: Tensor
@@ -225,20 +287,38 @@ class ConvertedLinear(_WithGemms):
         return [(*x.shape[:-1], self.weight.shape[1 if self._transposed else 0])]
 
 
-class ConvertedMLP(_WithGemms):
+def linear_parts(owner: nn.Module, *groups: Sequence[str]) -> LayerParts:
+    """Returns what limits the fusion of these linear layers of `owner`. The layers of each group share a GEMM."""
+    children, features, matrices = [], [], []
+    for names in groups:
+        layers = [owner._modules.get(name) for name in names]
+        for name, layer in zip(names, layers, strict=True):
+            children += adapters.children(name, layer, ConvertedLinear)
+        if not all(map(adapters.is_plain, layers)):
+            features.append(Feature.OTHER_ADAPTER)
+        bases = [adapters.base_of(layer) for layer in layers]
+        if not all(isinstance(base, ConvertedLinear) for base in bases):
+            continue
+        matrices += (weights := [base.weight for base in bases])
+        if len(bases) > 1:
+            kinds = {(weight.dtype, base.bias is None) for weight, base in zip(weights, bases, strict=True)}
+            features += in_use({Feature.UNLIKE_PARTS: len(kinds) > 1, Feature.STORED_PARTS: not can_join(weights)})
+    return LayerParts(children, features, matrices)
+
+
+class ConvertedMLP(WithGemms):
     """A module that computes `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and runs as the MLP block."""
 
-    gate_proj: Any
-    up_proj: Any
     down_proj: Any
-    act_fn: Any
+    _first: tuple[str, ...] = ("gate_proj", "up_proj")  # The names of the layers whose results are gated.
+    _act_name = "act_fn"
     _activation: Activation
     _act_kind: type
 
     @_or_own_forward
     @one_operator
     def forward(self, x: Tensor) -> Tensor:
-        if (decision := fusion.note(self, fusion.choose(self._parts()))).path == fusion.Path.MODULES:
+        if (decision := self._decide()).path == fusion.Path.MODULES:
             warn_once(
                 f"A converted MLP calls its layers one by one, which is slower than fused, because {decision.reason}."
             )
@@ -247,38 +327,35 @@ class ConvertedMLP(_WithGemms):
             return mlp.mlp(*self._block_inputs(x), twice=True)
 
     def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
-        if fusion.note(self, fusion.choose(self._parts())).path == fusion.Path.MODULES:
+        if self._decide().path == fusion.Path.MODULES:
             return None
-        return mlp.call(*self._block_inputs(arguments["x"])) if suits_fp8(*self.down_proj.weight.shape) else None
+        if any(map(adapters.is_lora, self._layers())) or not suits_fp8(*self.down_proj.weight.shape):
+            return None
+        return mlp.call(*self._block_inputs(arguments["x"]))
+
+    def _decide(self) -> fusion.Decision:
+        """Returns how it runs when it is called itself, and notes that. With no weights given, that is one block."""
+        return fusion.note(self, fusion.choose(self._parts()._replace(weights=())))
 
     def _block_inputs(self, x: Tensor) -> tuple[Plan, mlp.Inputs]:
         """Returns the plan of a call and the inputs of its block, once those are known to fit each other."""
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        ffn, hidden = gate.weight.shape
-        bias1, bias2 = () if gate.bias is None else (gate.bias, up.bias), () if down.bias is None else (down.bias,)
-        checks.shaped("up_proj.weight", up.weight, ffn, hidden)
-        checks.stacked("gate_proj.bias and up_proj.bias together", bias1, 2 * ffn)
-        checks.shaped("down_proj.weight", down.weight, hidden, ffn)
-        checks.stacked("down_proj.bias", bias2, hidden)
-        x = checks.block_input(self, x, hidden, gate.weight, up.weight, *bias1, down.weight, *bias2)
-        plan = self._plan(x, gate.weight)
-        fc1 = Affine(self._weight(plan.gemms[0], [gate.weight, up.weight]), bias1)
-        return plan, mlp.Inputs(
-            x, None, fc1, self._activation, Affine(self._weight(plan.gemms[1], [down.weight]), bias2)
-        )
+        *first, down = self._layers()
+        weight = adapters.base_of(first[0]).weight
+        hidden, ffn = weight.shape[-1], len(weight) * len(first) // 2
+        x = checks.block_input(self, x, hidden)
+        projections = self._checked(first, x, hidden, 2 * ffn), self._checked([down], x, ffn, hidden)
+        plan = self._plan(x, weight)
+        fc1, fc2 = map(self._affine, plan.gemms, projections)
+        return plan, mlp.Inputs(x, None, fc1, self._activation, fc2)
+
+    def _layers(self) -> list[Any]:
+        """Returns the linear layers whose GEMMs it runs, or the adapters that wrap them."""
+        return [self._modules[name] for name in (*self._first, "down_proj")]
 
     def _parts(self) -> LayerParts:
         """Returns what limits the fusion of this MLP."""
-        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        children = [Child(name, layer, ConvertedLinear) for name, layer in zip(MLP_LAYERS, layers, strict=True)]
-        children.append(Child("act_fn", self.act_fn, self._act_kind))
-        if not all(isinstance(layer, ConvertedLinear) for layer in layers):
-            return LayerParts(children)
-        features = {
-            Feature.UNLIKE_PARTS: (gate.weight.dtype, gate.bias is None) != (up.weight.dtype, up.bias is None),
-            Feature.STORED_PARTS: is_stored(gate.weight) or is_stored(up.weight) or is_stored(down.weight),
-        }
-        return LayerParts(children, in_use(features))
+        activation = Child(self._act_name, getattr(self, self._act_name), self._act_kind)
+        return linear_parts(self, self._first, ["down_proj"]).plus(LayerParts([activation]))
 
 
 class ConvertedNorm(Converted):
@@ -291,10 +368,22 @@ class ConvertedNorm(Converted):
 
     def forward(self, x: Tensor) -> Tensor:
         # The compiler fuses a norm with its neighbours. And each kind has its own rule for mixed dtypes.
-        if torch.compiler.is_compiling() or _beyond_kernels(x) or x.dtype != self.weight.dtype:
+        if torch.compiler.is_compiling() or beyond_kernels(x) or x.dtype != self.weight.dtype:
             return self._original.forward(self, x)
-        weight, bias, eps = self.weight, getattr(self, "bias", None), getattr(self, self._eps_name)
+        if not is_decoding(x):
+            return normalize(x, self._spec(x), twice=True)
+        if self._centered or self._zero_centered_gamma or "bias" in self._parameters:
+            return self._original.forward(self, x)
+        weight = self.weight
+        return F.rms_norm(x, weight.shape, weight, self._eps())  # One operator costs the host less than a block.
+
+    def _spec(self, x: Tensor) -> Norm:
+        """Returns the norm as a block takes it, once it is known to fit the width and the device of `x`."""
+        weight, bias = self.weight, self._parameters.get("bias")
         checks.shaped("bias", bias, len(weight))
-        checks.fits(self, x, len(weight), weight, bias)
-        eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
-        return normalize(x, Norm(weight, bias, eps, self._centered, self._zero_centered_gamma), twice=True)
+        checks.fits(self, x, len(weight), weight, bias, any_dtype=True)
+        return Norm(weight, bias, self._eps(), self._centered, self._zero_centered_gamma)
+
+    def _eps(self) -> float:
+        eps = getattr(self, self._eps_name)
+        return torch.finfo(torch.float32).eps if eps is None else float(eps)

@@ -5,7 +5,9 @@ differ. So a name only suggests a candidate. Its code is then run on small stand
 """
 
 import inspect
+import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,9 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from ottava._convert.modules import MLP_LAYERS, original_class
+from ottava._convert import published
+from ottava._convert.adapters import base_of
+from ottava._convert.modules import original_class
 from ottava._core.operands import OutputSpec
 from ottava._core.specs import Activation, Norm
 from ottava._nn.mlp import ACTIVATIONS
@@ -21,6 +25,7 @@ from ottava._ops import reference
 from ottava._ops.reference import activations
 
 _GATES = [ACTIVATIONS[name] for name in ("swiglu", "geglu", "qgeglu", "reglu", "sreglu")]
+_MLP_LAYOUTS = (("gate_proj", "up_proj"), "act_fn"), (("gate_up_proj",), "activation_fn")
 _EPS_NAMES = ("eps", "variance_epsilon")
 
 
@@ -54,8 +59,16 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.LayerNorm | nn.RMSNorm) or type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
 
 
+def mlp_names(module: nn.Module) -> tuple[tuple[str, ...], str] | None:
+    """Returns the names of a gated MLP's first layers and of its activation, or None if it does not look like one."""
+    for first, act_name in _MLP_LAYOUTS:
+        if module._modules.keys() >= {*first, "down_proj"} and hasattr(module, act_name):
+            return first, act_name
+    return None
+
+
 def is_mlp(module: nn.Module) -> bool:
-    return all(name in module._modules for name in MLP_LAYERS) and hasattr(module, "act_fn")
+    return mlp_names(module) is not None
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -64,6 +77,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "its forward has been replaced"
     if parametrize.is_parametrized(module):
         return "it has a parametrization"
+    if published.is_foreign(module):
+        return "transformers holds it in FP8. Ottava takes that over only for a whole dense model, in 128x128 blocks"
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return "its parent reads its weight and never calls it"
     if isinstance(module, nn.Linear) and original_class(module).forward is not nn.Linear.forward:
@@ -95,7 +110,7 @@ def norm_kind(module: nn.Module) -> NormKind | None:
         return None
     if getattr(module, "bias", None) is not module._parameters.get("bias"):  # A flag, perhaps.
         return None
-    eps, draw = getattr(module, eps_name), _drawer()
+    eps, draw = getattr(module, eps_name), drawer()
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     parameters = {name: None if given is None else draw(*shape) for name, given in module._parameters.items()}
     # The smallest row shows where eps goes.
@@ -109,28 +124,58 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     return None
 
 
-def has_mlp_layout(module: nn.Module) -> bool:
-    """Returns whether its weights have the shapes that the fused block takes."""
-    gate, up, down = layers = [module.get_submodule(name) for name in MLP_LAYERS]
-    return not any(map(is_conv1d, layers)) and features(gate) == features(up) == features(down)[::-1]
+def has_mlp_layout(module: nn.Module, first: tuple[str, ...]) -> bool:
+    """Returns whether a gated MLP's weights have the shapes that the fused block takes."""
+    *gated, down = layers = [base_of(module._modules[name]) for name in (*first, "down_proj")]
+    ffn, hidden = features(down)
+    return not any(map(is_conv1d, layers)) and all(features(x) == (hidden, 2 * ffn // len(gated)) for x in gated)
 
 
-def mlp_activation(module: nn.Module) -> Activation | None:
+def mlp_activation(module: nn.Module, first: tuple[str, ...], act_name: str) -> Activation | None:
     """Returns the activation of a gated MLP, or None if the module computes something else."""
-    act = module.act_fn
+    act = getattr(module, act_name)
     if module._parameters or module._buffers or (isinstance(act, nn.Module) and list(act.parameters())):
         return None
-    draw = _drawer()
-    gate, up, down = draw(3, 8, 8)
-    layers = {name: lambda x, w=w: x @ w for name, w in zip(MLP_LAYERS, (gate, up, down), strict=True)}
+    draw = drawer()
+    up, down = draw(8, 16), draw(8, 8)
+    weights = zip((*first, "down_proj"), (*up.chunk(len(first), 1), down), strict=True)
+    layers = {name: lambda x, w=w: x @ w for name, w in weights}
     x = draw(5, 8) * torch.tensor([[0.03], [0.3], [1.0], [30.0], [3000.0]], device="cpu")  # Large rows show clamps.
     result = _run(module, x, _modules=module._modules | layers)
-    return next((f for f in _GATES if _agree(result, activations.apply(f, x @ torch.cat((gate, up), 1)) @ down)), None)
+    return next((f for f in _GATES if _agree(result, activations.apply(f, x @ up) @ down)), None)
 
 
-def _drawer() -> Callable[..., Tensor]:
+def drawer() -> Callable[..., Tensor]:
+    """Returns a function that draws the same normal numbers on the CPU each time, from a generator of its own."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def stand_in(module: nn.Module, **replaced: Any) -> Callable[..., Any]:
+    """Returns the original forward of a copy of `module` that is in training mode and has these attributes."""
+    kind = original_class(module)
+    copy = object.__new__(kind)
+    copy.__dict__.update(module.__dict__ | replaced | {"training": True})
+    return partial(kind.forward, copy)
+
+
+def tried(run: Callable[[], Any]) -> Any:
+    """Returns the result of foreign code, or None if it raises or draws random numbers, which are then put back."""
+    before = torch.get_rng_state(), random.getstate()
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            result = run()
+        return result if torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate() else None
+    except Exception:  # The account says that the module was not recognized.
+        return None
+    finally:
+        torch.set_rng_state(before[0])
+        random.setstate(before[1])
+
+
+def has_dropout(module: nn.Module) -> bool:
+    """Returns whether a child drops values. In eval mode it would do nothing on a stand-in."""
+    return any(isinstance(child, nn.Dropout) and child.p for child in module.children())
 
 
 def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
@@ -142,18 +187,10 @@ def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
     kind = original_class(module)
     if len(inspect.signature(kind.forward).parameters) != 2:
         return None
-    stand_in = object.__new__(kind)
-    stand_in.__dict__.update(module.__dict__ | replaced | {"training": True})
-    random_state, inputs = torch.get_rng_state(), [x[(None,) * extra] for extra in range(4)]
-    try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = [kind.forward(stand_in, given.clone()) for given in inputs]
-    except Exception:  # The account says that the module was not recognized.
+    forward, inputs = stand_in(module, **replaced), [x[(None,) * extra] for extra in range(4)]
+    results = tried(lambda: [forward(given.clone()) for given in inputs])
+    if results is None or has_dropout(module):
         return None
-    finally:
-        torch.set_rng_state(random_state)
-    if any(isinstance(child, nn.Dropout) and child.p for child in module.children()):
-        return None  # In eval mode it did nothing just now.
     if not all(isinstance(y, Tensor) and y.shape == given.shape for y, given in zip(results, inputs, strict=True)):
         return None
     return results[0] if all(_agree(y.reshape(x.shape), results[0]) for y in results) else None

@@ -7,19 +7,12 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ottava._convert import recognize
+from ottava._convert import adapters, fuse, published, recognize, recognize_decoder
 from ottava._convert.account import Account
 from ottava._convert.choose import Choice, Patterns, split_name
-from ottava._convert.modules import (
-    MLP_LAYERS,
-    Converted,
-    ConvertedLinear,
-    ConvertedMLP,
-    ConvertedNorm,
-    become,
-    original_class,
-    scaling,
-)
+from ottava._convert.decoder import ConvertedDecoderLayer, Layout
+from ottava._convert.fused_loss import FusedLoss, language_models, set_fused_loss
+from ottava._convert.modules import Converted, ConvertedLinear, ConvertedMLP, ConvertedNorm, become, scaling
 from ottava._convert.neighbours import can_share, share_input
 from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
@@ -28,10 +21,9 @@ from ottava._core import torch_internals
 from ottava._core.formats import Cast
 from ottava._nn.module import Composite, Module
 from ottava._scaling.model_init import stored_cast
-from ottava._scaling.plan import SharedInput
 from ottava._scaling.region import Settings, checked_recipe, is_lean
 from ottava._weights.fp8_weight import Fp8Weight, replace_contents
-from ottava.recipe import Float8CurrentScaling, Recipe
+from ottava.recipe import Float8BlockScaling, Float8TokenScaling, Recipe
 
 # Neighbours with these names are likely to be called on one tensor. Each call checks whether they are.
 _SAME_INPUT = (
@@ -52,53 +44,63 @@ def convert(
     exclude: Patterns = None,
     min_features: int = 512,
     fp8_weights: bool = False,
+    fused_loss: bool = False,
 ) -> Account:
-    """Makes a model's linear layers run in FP8 and fuses its norms and MLPs, in place. Print the result to see how.
+    """Makes a model's linear layers run in FP8 and fuses its decoder layers, in place. Print the result to see how.
 
     `recipe`, `enabled`, `memory` and `emulate` are those of `autocast`, and hold wherever no `autocast` is entered.
-    The default recipe is `Float8CurrentScaling`, which has no state. `include` and `exclude` are shell patterns for
-    module names. A linear layer with a side under `min_features` is left. `fp8_weights` stores weights in FP8 alone.
+    The default recipe is `Float8TokenScaling`, or `Float8BlockScaling` for weights that come in FP8 blocks. `include`
+    and `exclude` are shell patterns for module names. A GEMM with a side under `min_features` is left. `fp8_weights`
+    stores weights in FP8 alone. With `fused_loss`, a language model's training loss never holds all the logits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    recipe = copy.copy(checked_recipe(enabled, Float8CurrentScaling() if recipe is None else recipe))
-    settings = Settings(recipe if enabled else None, is_lean(memory), emulate)
-    choice = Choice(model, include, exclude, min_features)
+    given, lean = recipe and copy.copy(checked_recipe(enabled, recipe)), is_lean(memory)
+    choice, heads = Choice(model, include, exclude, min_features), language_models(model)
+    if fused_loss and not heads:
+        raise ValueError(
+            "fused_loss needs a Hugging Face model that takes labels and has a linear lm_head. With any other model, "
+            "call ottava.linear_cross_entropy yourself"
+        )
+    if fused_loss and any("forward" in vars(x) and not isinstance(x, FusedLoss) for x in heads.values()):
+        raise ValueError(
+            "fused_loss cannot reach a model whose forward has been replaced. Convert it before you wrap it"
+        )
+    adopted = published.adopt(model)
+    has_blocks = any(isinstance(weight, Fp8Weight) and weight.format.block for weight in model.parameters())
+    recipe = given or checked_recipe(enabled, Float8BlockScaling() if has_blocks else Float8TokenScaling())
+    settings = Settings(recipe if enabled else None, lean, emulate)
     precision = f"They run in FP8 with {type(recipe).__name__}." if enabled else "They run in FP8 inside autocast only."
     account = Account(precision, unmatched=choice.unmatched())
     if account.unmatched:
         warnings.warn(f"These patterns match no module: {', '.join(map(repr, account.unmatched))}", stacklevel=2)
 
-    layers, mlps, norms = {}, {}, {}
-    for name, module in model.named_modules():
-        if isinstance(module, Module) and not isinstance(module, Composite):
-            account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
-        elif not (recognize.is_linear(module) or recognize.is_norm(module) or recognize.is_mlp(module)):
-            if reason := other_work(module):
-                account.left[name] = reason
-        elif objection := choice.objection(module):
-            account.left[name] = (
-                f"converted before, and now {objection}" if isinstance(module, Converted) else objection
-            )
-        elif recognize.is_linear(module):
-            layers[name] = module
-        elif recognize.is_mlp(module):
-            mlps[name] = module
-        else:
-            norms[name] = module
-    for name, module in model.named_modules():  # A fused MLP would go on running its layers with its own settings.
-        if isinstance(module, ConvertedMLP) and name in account.left and not layers.keys().isdisjoint(_layers_of(name)):
-            del account.left[name]
-            mlps[name] = module
-
+    decoders = {name: module for name, module in model.named_modules() if recognize_decoder.is_decoder_layer(module)}
+    layouts = {layer: recognize_decoder.layout_of(layer) for layer in decoders.values()}
+    layers, mlps, norms = _sorted_out(model, choice, _joint_outputs(layouts, choice), account)
     if fp8_weights:
         _check_storable(layers)
-    _convert_layers(model, layers, settings, stored_cast(recipe) if fp8_weights else None, account)
+    for layer in set(adopted) - set(layers.values()):  # Its own forward would widen it on every call.
+        published.widen(layer)
+    _convert_layers(model, layers, settings, _storage(recipe) if fp8_weights else None, account)
     for name, module in mlps.items():
-        _convert_mlp(name, module, settings, account)
+        fuse.fuse_mlp(name, module, settings, account)
     for name, module in norms.items():
         _convert_norm(name, module, account)
-    if fp8_weights:
+    for name, module in decoders.items():
+        is_untouched = not any(f"{part}.".startswith(f"{name}.".lstrip(".")) for part in account.converted)
+        if is_untouched and isinstance(module, ConvertedDecoderLayer):
+            account.left[name] = "converted before, and now none of its parts is included"
+        else:
+            fuse.fuse_decoder_layer(name, module, layouts[module], settings, account)
+    _share_inputs(model, layers, account)
+    for module in heads.values():
+        set_fused_loss(module, fused_loss)
+    if fused_loss:
+        account.notes.append("In training with labels, the loss is fused with the output head.")
+    if not set(adopted).isdisjoint(layers.values()):
+        account.notes.append(published.FROZEN)
+    if fp8_weights or adopted:
         mend_saving(model)
     account.share = fp8_share(model)
     if layers and any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
@@ -112,6 +114,54 @@ def convert(
             "extra kernels than the GPU saves, so expect a gain only with very many tokens, or in a CUDA graph."
         )
     return account
+
+
+def _joint_outputs(layouts: dict[Any, Layout | None], choice: Choice) -> dict[nn.Module, int]:
+    """Returns, for each projection that will be part of a fused layer's QKV GEMM, the outputs of that GEMM."""
+    found: dict[nn.Module, int] = {}
+    for layer, layout in layouts.items():
+        if layout and recognize.is_mlp(layer.mlp) and layer.self_attn.config._attn_implementation == "sdpa":
+            joint = {adapters.base_of(layer.self_attn._modules[name]): layout.heads.width for name in layout.qkv}
+            parts = [x for x in layer.modules() if recognize.is_norm(x) or recognize.is_mlp(x) or x in joint]
+            parts += [adapters.base_of(x) for x in (layer.self_attn.o_proj, layer.mlp.down_proj)]
+            if not any(choice.objection(part, joint.get(part)) for part in parts):
+                found |= joint
+    return found
+
+
+def _sorted_out(
+    model: nn.Module, choice: Choice, joint_outputs: dict[nn.Module, int], account: Account
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Returns the linear layers, the MLPs and the norms to convert, by name. The account gets those that are left."""
+    layers, mlps, norms = {}, {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, Module) and not isinstance(module, Composite):
+            account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
+        elif not (recognize.is_linear(module) or recognize.is_norm(module) or recognize.is_mlp(module)):
+            if reason := other_work(module):
+                account.left[name] = reason
+        elif objection := choice.objection(module, joint_outputs.get(module)):
+            account.left[name] = (
+                f"converted before, and now {objection}" if isinstance(module, Converted) else objection
+            )
+        elif recognize.is_linear(module):
+            layers[name] = module
+        elif recognize.is_mlp(module):
+            mlps[name] = module
+        else:
+            norms[name] = module
+    for name, module in model.named_modules():  # A fused MLP would go on running its layers with its own settings.
+        is_left = isinstance(module, ConvertedMLP) and name in account.left
+        if is_left and not layers.keys().isdisjoint(fuse.mlp_layer_names(name, module)):
+            del account.left[name]
+            mlps[name] = module
+    return layers, mlps, norms
+
+
+def _storage(recipe: Recipe) -> Cast:
+    """Returns the cast of stored weights. With scales that are powers of two, neighbours can share a GEMM exactly."""
+    format = stored_cast(recipe).format
+    return Cast.to(format._replace(power_of_two=True) if format.per_tensor else format)
 
 
 def _check_storable(layers: dict[str, Any]) -> None:
@@ -142,16 +192,6 @@ def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
 def _convert_layers(
     model: nn.Module, layers: dict[str, Any], settings: Settings, storage: Cast | None, account: Account
 ) -> None:
-    readers = {name: _input_of(name, layer) for name, layer in layers.items()}
-    neighbours = defaultdict(list)
-    for name, key in readers.items():
-        if key is not None:
-            neighbours[key].append(split_name(name)[1])
-    shared: dict[Any, SharedInput] = {
-        key: share_input(parent, members)
-        for key, members in neighbours.items()
-        if len(members) > 1 and can_share(parent := model.get_submodule(key[0]), members)
-    }
     converted = set(layers.values())
     read_elsewhere = {id(p) for module in model.modules() if module not in converted for p in module.parameters(False)}
     for name, layer in layers.items():
@@ -161,12 +201,11 @@ def _convert_layers(
         elif storage is not None and not isinstance(layer.weight, Fp8Weight):
             replace_contents(layer.weight, Fp8Weight.of(layer.weight, storage, transposed))
         text += ", weight stored in FP8" if isinstance(layer.weight, Fp8Weight) else ""
-        text += ", input quantized once with its neighbours'" if readers[name] in shared else ""
         become(
             layer,
             ConvertedLinear,
             _transposed=transposed,
-            _shared=shared.get(readers[name]),
+            _shared=None,
             _fused_scaling=None,
             _stores_fp8=isinstance(layer.weight, Fp8Weight),
             **scaling(1, settings),
@@ -174,33 +213,22 @@ def _convert_layers(
         account.converted[name] = text
 
 
+def _share_inputs(model: nn.Module, layers: dict[str, Any], account: Account) -> None:
+    """Lets neighbouring layers that are not part of one GEMM quantize their input once."""
+    neighbours = defaultdict(list)
+    for name, layer in layers.items():
+        if layer._fused_scaling is None and (key := _input_of(name, layer)) is not None:
+            neighbours[key].append(name)
+    for (parent_name, *_), names in neighbours.items():
+        parent, members = model.get_submodule(parent_name), [split_name(name)[1] for name in names]
+        if len(members) > 1 and can_share(parent, members):
+            shared = share_input(parent, members)
+            for name in names:
+                layers[name]._shared = shared
+                account.converted[name] += ", input quantized once with its neighbours'"
+
+
 def _input_of(name: str, layer: nn.Module) -> tuple[str, int, int] | None:
     """Returns a key that is equal for layers which may share an input."""
     parent, own = split_name(name)
     return next(((parent, i, features(layer)[0]) for i, names in enumerate(_SAME_INPUT) if own in names), None)
-
-
-def _layers_of(mlp: str) -> list[str]:
-    return [f"{mlp}.{child}".lstrip(".") for child in MLP_LAYERS]
-
-
-def _convert_mlp(name: str, module: Any, settings: Settings, account: Account) -> None:
-    children = _layers_of(name)
-    if not all(child in account.converted for child in children):
-        account.left[name] = "not fused: one of its layers is left, or has an adapter"
-    elif any(isinstance(parameter, Fp8Weight) for parameter in module.parameters()):
-        account.left[name] = "not fused: its weights are stored in FP8, each with its own scale"
-    elif any(map(recognize.is_partitioned, module.parameters())):
-        account.left[name] = "not fused: ZeRO-3 gathers each weight only for the call of its own layer"
-    elif not recognize.has_mlp_layout(module):
-        account.left[name] = "not fused: its output is not as wide as its input, or a layer is not an nn.Linear"
-    elif (activation := recognize.mlp_activation(module)) is None:
-        account.left[name] = "not fused: it does not compute a gated MLP that Ottava has"
-    else:
-        become(module, ConvertedMLP, _activation=activation, _act_kind=type(module.act_fn), **scaling(2, settings))
-        for child in MLP_LAYERS:
-            getattr(module, child)._fused_scaling = module._scaling
-        account.converted[name] = "fused gated MLP in FP8"
-        account.converted.update(dict.fromkeys(children, "FP8, as part of its MLP"))
-        return
-    module.__class__ = original_class(module)  # An earlier call may have fused it.

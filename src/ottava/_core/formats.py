@@ -22,6 +22,17 @@ class QuantFormat(NamedTuple):
     block: tuple[int, int] | None = None  # The rows and columns that share a scale. None means the whole tensor.
     power_of_two: bool = False  # Whether the scales are rounded down to powers of two.
     scale_dtype: torch.dtype = torch.float32
+    per_row: bool = False  # Whether each row has a scale. The columnwise copy then has one for the whole tensor.
+
+    @property
+    def per_tensor(self) -> bool:
+        """Whether the whole matrix has one scale."""
+        return self.block is None and not self.per_row
+
+    @property
+    def columnwise(self) -> "QuantFormat":
+        """The format of a matrix's columnwise copy. A GEMM cannot take scales along the dimension that it sums over."""
+        return self._replace(per_row=False) if self.per_row else self
 
     @property
     def max(self) -> float:
@@ -30,18 +41,21 @@ class QuantFormat(NamedTuple):
 
     @property
     def granularity(self) -> str:
-        """The name by which the kernels know the block: "tensor", "1x128" or "128x128"."""
-        return "tensor" if self.block is None else "{}x{}".format(*self.block)
+        """The name by which the kernels know what shares a scale: "tensor", "row", "1x128" or "128x128"."""
+        if self.block is None:
+            return "row" if self.per_row else "tensor"
+        return "{}x{}".format(*self.block)
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         """Returns the shape of a matrix's scales, in the layout that cuBLAS reads.
 
         tensor    `[inverse scale, scale]`
+        row       inverse scales `[rows]`
         1x128     inverse scales `[columns / 128, aligned(rows)]`
         128x128   inverse scales `[rows / 128, columns / 128]`
         """
         if self.block is None:
-            return (2,)
+            return (rows,) if self.per_row else (2,)
         height, width = self.block
         if height == 1:
             return ceil_div(columns, width), aligned(rows)
@@ -60,6 +74,7 @@ class Cast(NamedTuple):
     epsilon: float = 0.0
     scale: Tensor | None = None
     amax: Tensor | None = None
+    known_amax: Tensor | None = None  # The current amax if a pass has found it, followed by those of any rows.
 
     @staticmethod
     def to(format: QuantFormat) -> "Cast":

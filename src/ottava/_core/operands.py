@@ -19,6 +19,12 @@ class Operand(NamedTuple):
     scales: Tensor | None = None  # In the layout of `format.scale_shape`.
     format: QuantFormat | None = None
     is_stored: bool = False  # A weight that is stored in FP8. With one scale, it holds only the inverse.
+    amax: Tensor | None = None  # For a later cast: of the columnwise copy, or of a result in high precision.
+
+    @property
+    def per_row(self) -> bool:
+        """Whether each row has a scale of its own."""
+        return self.format is not None and self.format.per_row
 
     @property
     def block(self) -> tuple[int, int] | None:
@@ -33,11 +39,16 @@ class OutputSpec(NamedTuple):
     rowwise: bool = True
     columnwise: bool = False
     sums: bool = False
+    next_cast: Cast | None = None  # One that will follow. The result may then come with its `known_amax`, as `amax`.
 
     @property
     def block(self) -> tuple[int, int] | None:
         """The block that shares a scale, or None unless the outputs are block-scaled."""
         return None if self.cast is None else self.cast.format.block
+
+    def knowing(self, amax: Tensor | None) -> "OutputSpec":
+        """Returns this spec for a result whose amax may have been found already."""
+        return self._replace(cast=self.cast and self.cast._replace(known_amax=amax))
 
 
 class Outputs(NamedTuple):
@@ -52,9 +63,9 @@ class Outputs(NamedTuple):
     sums: Tensor | None = None
 
     @staticmethod
-    def plain(data: Tensor, spec: OutputSpec, sums: Tensor | None = None) -> "Outputs":
+    def plain(data: Tensor, spec: OutputSpec, sums: Tensor | None = None, amax: Tensor | None = None) -> "Outputs":
         """Returns the outputs of a result in high precision, whose transpose is a view."""
-        return Outputs(Operand(data), Operand(data.t()) if spec.columnwise else None, sums)
+        return Outputs(Operand(data, amax=amax), Operand(data.t()) if spec.columnwise else None, sums)
 
 
 class SavedPreact(NamedTuple):

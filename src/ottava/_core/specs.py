@@ -40,6 +40,42 @@ class Rotary(NamedTuple):
     interleaved: bool  # Whether neighbouring channels rotate together, and not those half a head apart.
 
 
+class RotaryTables(NamedTuple):
+    """A rotary embedding as its cosines and sines `[batch or 1, sequence, rotated channels]`, which may be scaled.
+
+    Each channel rotates with the one that is half of the rotated channels away.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+
+class QKNorm(NamedTuple):
+    """An RMSNorm over each head of the queries, and another over each head of the keys."""
+
+    query: Tensor  # The weights `[dim]`.
+    key: Tensor
+    eps: float
+    zero_centered_gamma: bool
+
+
+class QKSteps(NamedTuple):
+    """What is done to queries and keys between their projection and attention: a norm, and then a rotation."""
+
+    norm: QKNorm | None
+    rotary: RotaryTables | None
+
+
+class CrossEntropy(NamedTuple):
+    """The cross-entropy of `softcap * tanh(scale * logits / softcap)`, plus `z_loss` times its squared log-sum-exp."""
+
+    ignore_index: int = -100
+    scale: float = 1.0
+    softcap: float | None = None
+    label_smoothing: float | None = None
+    z_loss: float | None = None
+
+
 class Heads(NamedTuple):
     """How a packed projection `[batch, sequence, width]`, or sequence first, holds its queries, keys and values."""
 

@@ -1,4 +1,7 @@
-"""Every use of a private part of PyTorch. Each has a test, so that a release which moves one is noticed."""
+"""The private parts of PyTorch that Ottava uses, apart from a module's `_parameters` and `_modules`.
+
+Each has a test, so that a release which moves one is noticed.
+"""
 
 import functools
 import inspect
@@ -81,6 +84,18 @@ def has_hooks(*modules: nn.Module) -> bool:
     return bool(modules and nn.modules.module._has_any_global_hook())
 
 
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that a call of this module runs, its own and the global ones."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    owners = (module, "_"), (nn.modules.module, "_global_")
+    return [hook for owner, prefix in owners for kind in kinds for hook in getattr(owner, prefix + kind).values()]
+
+
+def sdpa_is_replaced() -> bool:
+    """Returns whether something, such as context parallelism, has put its own function in the place of SDPA."""
+    return nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
+
+
 def descendants(module: nn.Module) -> list[nn.Module]:
     """Returns the modules inside `module`, in the order of `modules()`, but faster and with any that come twice."""
     found = []
@@ -129,7 +144,7 @@ def dense_attention_backward(
     return operator(grad, query, key, value, *made, dropout, causal, scale=scale)
 
 
-def not_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+def constant_under_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes Dynamo call `function` and keep its result, as `assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -150,12 +165,12 @@ def transforms_are_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def is_traced() -> bool:
+def is_transformed_or_traced() -> bool:
     """Returns whether `torch.func`, forward-mode AD or a tracer is at work. None of them can see inside a kernel."""
-    return transforms_are_active() or forward_ad._current_level >= 0 or graph_is_recorded()
+    return transforms_are_active() or forward_ad._current_level >= 0 or graph_is_traced()
 
 
-def graph_is_recorded() -> bool:
+def graph_is_traced() -> bool:
     """Returns whether `torch.export`, `torch.jit.trace`, `make_fx` or a fake tensor mode is at work."""
     # PyTorch 2.11's Dynamo takes `is_exporting()` to be always true, but can read the flag behind it.
     exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
@@ -183,19 +198,19 @@ def is_lazy(x: Tensor) -> bool:
 
 def graph_alias(x: Tensor) -> Tensor:
     """Returns an alias whose gradient goes to `x`. It is no view, so it holds no memory once its `.data` is swapped."""
-    return torch.ops.aten._unsafe_view.default(x.contiguous(), x.shape)
+    return torch.ops.aten._unsafe_view.default(x, x.shape)
 
 
 class Function(torch.autograd.Function):
-    """An autograd function that is applied without PyTorch's pass over the arguments for `torch.func`, unless that is
-    in use.
-    """
+    """An autograd function that is applied without PyTorch's pass over the arguments for `torch.func`."""
 
     @classmethod
     def apply(cls, *args: Any) -> Any:  # type: ignore[override]
         """Runs the function."""
         if transforms_are_active():
-            return super().apply(*args)
+            raise NotImplementedError(
+                "Ottava's own modules do not work under torch.func. A model of PyTorch's layers does, even if converted"
+            )
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
@@ -363,6 +378,12 @@ def wrapper_like(kind: type[_T], model: Tensor, dtype: torch.dtype) -> _T:
     """Returns an instance of a tensor subclass that has the geometry of `model` and no memory of its own."""
     with torch.inference_mode(False):  # It may stand for a view, which must share the version of its base.
         return Tensor._make_wrapper_subclass(kind, model.shape, model.stride(), dtype=dtype, device=model.device)
+
+
+def without_torch_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Returns the result of a call in which no tensor subclass's `__torch_function__` runs."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -141,7 +141,7 @@ class Capture:
             if isinstance(call.recipe, DelayedScaling):
                 for scales, fp8_max in zip(scaling.both_scales(), call.recipe.fp8_format.value, strict=True):
                     warm, update = scales.warm_slots, PendingUpdate(call.recipe, fp8_max, emulate=False)
-                    if warm and not scales.is_stale and scales.suit(update):
+                    if warm and not scales.is_stale and scales.match_format(update):
                         yield scales, warm, update
 
     def _run_forward(self) -> None:

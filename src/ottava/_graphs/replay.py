@@ -80,7 +80,9 @@ class Replay:
         if difference := self._difference(leaves, structure, modes):
             warn_once(f"A graphed callable runs without its graph, because {difference}.")
             return self._eagerly(args, kwargs)
-        if not all(scales.are_warm(slots) and scales.suit(update) for scales, slots, update in capture.delayed_slots):
+        if not all(
+            scales.are_warm(slots) and scales.match_format(update) for scales, slots, update in capture.delayed_slots
+        ):
             return self._eagerly(args, kwargs)  # This step gives the scales the history that the graph relies on.
 
         for scaling, call in capture.calls:

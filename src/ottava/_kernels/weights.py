@@ -32,6 +32,7 @@ def widen_kernel(
 @Kernel
 def stack_kernel(
     parts: tl.tuple,
+    scales: tl.tuple,
     starts: tl.tuple,
     out: QuantOutput,
     height: tl.tensor,
@@ -42,13 +43,18 @@ def stack_kernel(
 ) -> None:
     """Casts several matrices as if they were one, in which each begins at its row of `starts`.
 
-    A tile lies within one matrix.
+    Matrices in FP8 come with their inverse `scales`. A tile lies within one matrix.
     """
     coords = program_tile(height, width, ROWS, COLUMNS, WARPS)
     source = parts[0]
     for index in tl.static_range(1, len(parts)):
         if coords.row >= starts[index]:
             source = parts[index] - starts[index].to(tl.int64) * width
-    store_amax(
-        out, write_output(out, coords, load_tile(source, coords).to(tl.float32), load_scale(out), zero_amax(coords))
-    )
+    tile = load_tile(source, coords).to(tl.float32)
+    if scales is not None:
+        inverse = scales[0]
+        for index in tl.static_range(1, len(parts)):
+            if coords.row >= starts[index]:
+                inverse = scales[index]
+        tile *= tl.load(inverse)
+    store_amax(out, write_output(out, coords, tile, load_scale(out), zero_amax(coords)))

@@ -152,7 +152,7 @@ class DotProductAttention(Module):
         query, key, value = (heads_first(aligned(x.to(dtype)), qkv_format) for x in inputs)
         if not (self.training and self.attention_dropout):
             return self._attend(query, key, value, pattern, qkv_format, inference_params)
-        with self._own_randomness():
+        with self._rank_rng():
             return self._attend(query, key, value, pattern, qkv_format, inference_params)
 
     def _check_slopes(self, bias_type: str, slopes: Tensor | None) -> None:

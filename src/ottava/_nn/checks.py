@@ -75,18 +75,18 @@ def fits(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None, an
             continue
         if parameter.device != device:
             raise RuntimeError(
-                f"The input is on {device}, but {_named(owner, parameter)} is on {parameter.device}. Move one"
+                f"The input is on {device}, but {name_of(owner, parameter)} is on {parameter.device}. Move one"
             )
         if type(parameter) not in _WITH_DATA and parameter.data_ptr() == 0:
             raise TypeError(f"A parameter is a {type(parameter).__name__}, and Ottava needs a tensor with its own data")
         if parameter.dtype != dtype and not (any_dtype and parameter.dtype in _FLOATS):
             raise TypeError(
-                f"The input is {dtype}, but {_named(owner, parameter)} is {parameter.dtype}. "
+                f"The input is {dtype}, but {name_of(owner, parameter)} is {parameter.dtype}. "
                 "Cast one, or use torch.autocast"
             )
 
 
-def _named(owner: nn.Module, parameter: Tensor) -> str:
+def name_of(owner: nn.Module, parameter: Tensor) -> str:
     return next((f"the parameter {name}" for name, own in owner.named_parameters() if own is parameter), "a parameter")
 
 

@@ -49,7 +49,7 @@ def hidden_by(mask: Tensor) -> Tensor:
 
 
 def check_two_dimensional(batch: int, queries: int) -> None:
-    """Refuses, or warn of, a boolean mask `[batch, keys]` under a mask type that reads it as `[queries, keys]`."""
+    """Refuses, or warns of, a boolean mask `[batch, keys]` under a mask type that reads it as `[queries, keys]`."""
     advice = (
         "A 2-D boolean attention_mask is read as [queries, keys], and True hides. Pass `~mask[:, None, None]` for "
         "Hugging Face's [batch, keys], in which True attends. Any mask of 4 dimensions is unambiguous"

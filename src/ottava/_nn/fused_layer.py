@@ -1,6 +1,6 @@
 """Prepares a small `TransformerLayer` to run as one autograd node, if `fusion` allows that.
 
-The host bounds such a layer. So the outcome of its checks is cached, under a key with all that they depend on.
+Host time limits such a layer's speed. So the outcome of its checks is cached, under a key with all that they depend on.
 """
 
 import itertools
@@ -35,7 +35,7 @@ _FEATURES = {
     "inference_params": Feature.KV_CACHE,
     "core_attention_bias": Feature.LEARNED_SCORES,
 }
-_SHAPE_ATTENTION = {
+_PATTERN_ARGUMENTS = {
     *("self_attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"),
     *("alibi_slopes", "attention_mask", "cu_seqlens_q", "cu_seqlens_q_padded"),
 }
@@ -49,7 +49,8 @@ class _Checked:
     sizes: Sizes
     structure: Structure  # That of the block's `Parameters`.
     pick: Callable[[list[Tensor]], Any]  # Takes their tensors out of all the layer's parameters.
-    usual: dict[Allowed, tuple[Pattern, Flat | None]] = field(default_factory=dict)  # Its attention as it was built.
+    # The pattern and the backend of a call that has no attention options.
+    default_attention: dict[Allowed, tuple[Pattern, Flat | None]] = field(default_factory=dict)
 
 
 _cache: dict[Hashable, tuple[Decision, _Checked | None]] = {}
@@ -71,12 +72,12 @@ def prepare(layer: Any, arguments: dict[str, Any], dropout: float) -> BlockCall 
 
     children = layer._modules
     attention, mlp, allowed = children["self_attention"], children["layernorm_mlp"], Allowed.now()
-    if arguments.get("core_attention_bias_type", "no_bias") != "no_bias" or not given.isdisjoint(_SHAPE_ATTENTION):
+    if arguments.get("core_attention_bias_type", "no_bias") != "no_bias" or not given.isdisjoint(_PATTERN_ARGUMENTS):
         pattern, how = _attention(attention, x, checked.sizes, arguments)
     else:
-        if allowed not in checked.usual:
-            checked.usual[allowed] = _attention(attention, x, checked.sizes, {})
-        pattern, how = checked.usual[allowed]
+        if allowed not in checked.default_attention:
+            checked.default_attention[allowed] = _attention(attention, x, checked.sizes, {})
+        pattern, how = checked.default_attention[allowed]
     if how is None:
         return _refuse(layer, Feature.SDPA)
     rotary = None
@@ -89,7 +90,9 @@ def prepare(layer: Any, arguments: dict[str, Any], dropout: float) -> BlockCall 
     owners = attention._modules["layernorm_qkv"], attention._modules["proj"], mlp
     qkv, proj, both = [owner._plan(x, tensors[0], arguments.get("is_first_microbatch")) for owner in owners]
     plan = qkv._replace(gemms=qkv.gemms + proj.gemms + both.gemms)
-    return layer_block.call(plan, x, Flat(checked.structure, checked.pick(tensors)), how, rotary, dropout)
+    return layer_block.call(
+        plan, layer_block.Inputs(x, Flat(checked.structure, checked.pick(tensors)), how, rotary, dropout)
+    )
 
 
 def _refuse(layer: nn.Module, feature: Feature) -> BlockCall | None:

@@ -38,9 +38,15 @@ class Feature(Enum):
     PARALLEL_BRANCHES = Path.MODULES, "its attention and its MLP run in parallel"
     DROP_PATH = Path.MODULES, "it uses drop-path"
     UNLIKE_PARTS = Path.MODULES, "weights that would share a GEMM differ in dtype or in having a bias"
-    STORED_PARTS = Path.MODULES, "weights that would share a GEMM are stored in FP8, each with its own scale"
+    STORED_PARTS = Path.MODULES, "weights that would share a GEMM are stored in FP8 with scales that cannot be joined"
+    OTHER_ADAPTER = Path.MODULES, "it has an adapter that is not plain LoRA"
+    OTHER_ATTENTION = Path.MODULES, "its attention is not SDPA with the flash backend allowed"
+    OTHER_ARGUMENTS = Path.MODULES, "it is given an argument of a kind that it was not recognized with"
+    CHANGED = Path.MODULES, "its code, its heads or its dropout have changed since it was converted"
     CROSS_ATTENTION = Path.BLOCKS, "it has cross-attention"
     POST_NORM = Path.BLOCKS, "its norm follows its attention"
+    WIDE_RESIDUAL = Path.BLOCKS, "torch.autocast computes in another dtype than that of its input"
+    PACKED_ROWS = Path.BLOCKS, "it has packed documents in several rows"
     QK_NORM = Path.BLOCKS, "it has QK norm"
     KV_CACHE = Path.BLOCKS, "it uses a KV cache"
     LEARNED_SCORES = Path.BLOCKS, "its attention has a bias, a softmax offset or learned angles"
@@ -65,6 +71,7 @@ class Child(NamedTuple):
     name: str
     module: Any
     kind: type
+    idle_hooks: tuple[str, ...] = ()  # The Python modules whose hooks on it would do nothing in a fused call.
 
 
 class LayerParts(NamedTuple):
@@ -76,18 +83,21 @@ class LayerParts(NamedTuple):
     tokens: int = 0
 
     def plus(self, other: "LayerParts") -> "LayerParts":
-        """Returns these parts together with the children and the features of `other`."""
-        return self._replace(children=[*self.children, *other.children], features=[*self.features, *other.features])
+        """Returns these parts together with the children, the features and the weights of `other`."""
+        children, features = [*self.children, *other.children], [*self.features, *other.features]
+        return LayerParts(children, features, [*self.weights, *other.weights], self.tokens)
 
 
+# Four blocks can cost the host 8 ms a step, in which the GPU trains this many of the largest GEMMs that are small.
+_SMALL_GEMMS_IN_ONE_NODE = 7
 _BLOCKS, _ONE_NODE = Decision(Path.BLOCKS), Decision(Path.ONE_NODE)
 _LARGE = Decision(Path.BLOCKS, "it is large enough for the host to keep up, and separate nodes free memory sooner")
 
 
 def choose(parts: LayerParts) -> Decision:
     """Returns the most fused path that a layer with these parts can take."""
-    for name, module, kind in parts.children:
-        if problem := _must_be_called(module, kind):
+    for name, module, kind, idle_hooks in parts.children:
+        if problem := _must_be_called(module, kind, idle_hooks):
             return Decision(Path.MODULES, f"{name} {problem}")
     if parts.features:
         return min([feature.decision for feature in parts.features])
@@ -97,8 +107,8 @@ def choose(parts: LayerParts) -> Decision:
         return Decision(Path.BLOCKS, "its weights are stored in FP8")
     if not (parts.tokens and all(weight.numel() and suits_fp8(*weight.shape) for weight in parts.weights)):
         return Decision(Path.BLOCKS, "a size is zero, or a width is not a multiple of 16")
-    # One node pays up to 8 ms for both passes, which is what four blocks can cost the host: 7 small GEMMs' worth.
-    return _ONE_NODE if is_small(parts.tokens, sum(map(Tensor.numel, parts.weights)) // 7) else _LARGE
+    weights = sum(map(Tensor.numel, parts.weights))
+    return _ONE_NODE if is_small(parts.tokens, weights // _SMALL_GEMMS_IN_ONE_NODE) else _LARGE
 
 
 def can_fuse(parts: LayerParts) -> bool:
@@ -106,10 +116,10 @@ def can_fuse(parts: LayerParts) -> bool:
     return choose(parts).path > Path.MODULES
 
 
-def _must_be_called(module: Any, kind: type) -> str:
+def _must_be_called(module: Any, kind: type, idle_hooks: tuple[str, ...]) -> str:
     """Returns why a child may not be skipped, or an empty string if it may.
 
-    A subclass may, if it runs the same code.
+    A subclass can be skipped if it overrides neither `forward` nor `__call__`.
     """
     own: Any = type(module)
     if own is not kind:
@@ -121,7 +131,8 @@ def _must_be_called(module: Any, kind: type) -> str:
         return ""
     if "forward" in module.__dict__:
         return "has a forward of its own"
-    return "has a hook" if torch_internals.has_hooks(module) else ""
+    hooks = torch_internals.hooks_of(module) if torch_internals.has_hooks(module) else ()
+    return "has a hook" if any(getattr(hook, "__module__", "") not in idle_hooks for hook in hooks) else ""
 
 
 def note(layer: nn.Module, decision: Decision) -> Decision:

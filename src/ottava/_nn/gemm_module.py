@@ -39,7 +39,7 @@ class GemmModule(Scaled, Module):
 
     @property
     def primary_weights_in_fp8(self) -> bool:
-        """Whether the module was built under `quantized_model_init`."""
+        """Whether any of its weights is stored in FP8."""
         return any(map(is_stored, self.parameters()))
 
     def reset_parameters(self, defer_init: bool = False) -> None:

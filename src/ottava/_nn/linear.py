@@ -107,7 +107,7 @@ class LinearBase(GemmModule):
     def _checked(self, x: Tensor, stand_in: bool = False) -> LinearTensors:
         """Returns the input and the parameters, checked.
 
-        A `stand_in` is like the input that is to come, but for its width.
+        With `stand_in`, `x` only supplies the dtype and the device of the real input, so its width is not checked.
         """
         parts, norm = [getattr(self, name) for name in self.weight_names], self._norm()
         biases = [getattr(self, name) for name in self.bias_names] if self.use_bias else []
@@ -126,7 +126,7 @@ class LinearBase(GemmModule):
         plan = self._plan(x, weight[0], is_first_microbatch)
         affine = self._affine(plan.gemms[0], weight, bias, is_first_microbatch)
         comm = NO_COMM if parallel.size == 1 else Comm(row=parallel) if self._sums_over_ranks else Comm(column=parallel)
-        # Nothing else keeps the copy that `torch.autocast` asked for.
+        # If `torch.autocast` made a copy of the input, nothing else holds that, so saving it is not free.
         return plan, linear.Inputs(x, norm, affine, comm, x_is_kept=self.save_original_input and x is given)
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:

@@ -64,13 +64,13 @@ class Module(Compilable):
                 parameter = nn.Parameter(data, parameter.requires_grad)
                 setattr(self, name, parameter)
                 self._put_marks()
-            with torch.no_grad(), self._own_randomness():
+            with torch.no_grad(), self._rank_rng():
                 initialize(parameter)
 
     def _reset_stored(self, weight: Fp8Weight, initialize: Initializer) -> None:
         device = hardware.default_device() if weight.is_meta else weight.device
         data = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-        with self._own_randomness():
+        with self._rank_rng():
             initialize(data)
         if weight.is_meta:
             weight.move_like(data)
@@ -84,7 +84,7 @@ class Module(Compilable):
         checks.new_parameter(name, shape, dtype, initialize)
         data = torch.empty(shape, dtype=dtype, device=hardware.default_device() if device is None else device)
         if not data.is_meta:
-            with self._own_randomness():
+            with self._rank_rng():
                 initialize(data)
         self.register_parameter(name, nn.Parameter(data))
         self._initializers = {**self._initializers, name: initialize}
@@ -125,7 +125,7 @@ class Module(Compilable):
         self._is_sharded, self.get_rng_state_tracker = bool(wanted), tracker
         return parallel
 
-    def _own_randomness(self) -> AbstractContextManager[Any]:
+    def _rank_rng(self) -> AbstractContextManager[Any]:
         """Returns the context for what must differ between ranks: shards of a weight, and the dropout of heads."""
         if self.get_rng_state_tracker is None:
             return _SHARED_RANDOMNESS
@@ -146,7 +146,7 @@ class Module(Compilable):
         self._put_marks()
 
     def _put_marks(self) -> None:
-        """Puts the marks on the parameters. Copying, `to_empty` and loading by assignment make new ones without."""
+        """Puts the marks on the parameters. Those made by a copy, `to_empty` or an assigning load lack them."""
         for name, marks in self._marks.items():
             if (parameter := self._parameters.get(name)) is not None:
                 vars(parameter).update(marks)

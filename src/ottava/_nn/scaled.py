@@ -35,7 +35,13 @@ class Scaled(nn.Module):
         """Returns the plan of a call on `x`. `weight` is any one of the module's weights."""
         if torch_internals.is_fully_sharded(self):  # FSDP frees the weights, so no FP8 copy of them may be cached.
             is_first_microbatch = None
-        return self._scaling.plan(x.device, x.shape[:-1].numel(), is_first_microbatch, is_stored(weight))
+        return self._scaling.plan(
+            x.device, x.shape[:-1].numel(), is_first_microbatch, is_stored(weight), self._length(x)
+        )
+
+    def _length(self, x: Tensor) -> int | None:
+        """Returns the length of the sequences in an input, or None if the module cannot know its layout."""
+        return None
 
     def _weight(self, plan: GemmPlan, parameters: Sequence[Tensor], overwrite_main_grad: bool | None = None) -> Weight:
         """Returns the weight that has these parameters as its rows, as a block takes it in this call."""

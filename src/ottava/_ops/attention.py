@@ -122,7 +122,9 @@ def attend_densely(query: Tensor, key: Tensor, value: Tensor, causal: bool, drop
         return query @ key.mT @ value  # Empty or zero, and attached to autograd.
     dropout = dropout or dense.NO_DROPOUT
     y = F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=grouped)
-    if y.is_cuda and y.requires_grad and not torch_internals.is_traced():  # It may be cuDNN's. See `dense.backward`.
+    if (
+        y.is_cuda and y.requires_grad and not torch_internals.is_transformed_or_traced()
+    ):  # It may be cuDNN's. See `dense.backward`.
         strides = y.stride()
         y.register_hook(lambda grad: None if grad is None else admission.with_strides(grad, strides))
     return y

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
-from ottava._core.specs import Activation, Dropout, Heads, Norm, Rotary, ScaleUpdate
+from ottava._core.specs import Activation, CrossEntropy, Dropout, Heads, Norm, QKSteps, Rotary, ScaleUpdate
 from ottava._ops.pattern import AttentionResult, Cache, Gradients, Pattern
 from ottava._runtime.replay import PassResult
 
@@ -31,6 +31,12 @@ class Ops(Protocol):
 
     def transpose(self, weight: Operand) -> Operand:
         """Returns the columnwise copy of a stored weight, which has the same FP8 values."""
+
+    def join_stored(self, parts: Sequence[Operand]) -> Operand:
+        """Returns stored weights one below another, with the smallest of their scales.
+
+        Each has one scale, which is a power of two. So no value changes unless it becomes subnormal.
+        """
 
     def gemm(
         self,
@@ -57,8 +63,9 @@ class Ops(Protocol):
         f: Activation,
         spec: OutputSpec,
         save: SavePreact,
+        addend: Tensor | None = None,
     ) -> tuple[Outputs, SavedPreact | None]:
-        """Returns the outputs of `f(a @ b.T + bias)`, and the input of `f` as `save` asks."""
+        """Returns the outputs of `f(a @ b.T + bias + addend)`, and the input of `f` as `save` asks."""
 
     def activate(self, preact: SavedPreact, dtype: torch.dtype, f: Activation, spec: OutputSpec) -> Outputs:
         """Returns the outputs of `gemm_activate` again, from what it saved."""
@@ -72,8 +79,9 @@ class Ops(Protocol):
         f: Activation,
         preact: SavedPreact,
         spec: OutputSpec,
+        addend: Tensor | None = None,
     ) -> Outputs:
-        """Returns the outputs of the gradient of the input of `f`, given `a @ b.T` as the gradient of its result."""
+        """Returns the outputs of the gradient of the input of `f`, given `a @ b.T + addend` as that of its result."""
 
     def normalize(self, x: Tensor, norm: Norm, spec: OutputSpec) -> tuple[Outputs, Tensor]:
         """Returns the outputs of `norm(x)`, and statistics `[2, aligned(tokens)]`: reciprocal deviations, then means.
@@ -102,6 +110,26 @@ class Ops(Protocol):
     ) -> Outputs:
         """Returns the outputs of the gradient of the packed projection, from those of `split_heads`' results."""
 
+    def prepare_qk(self, packed: Tensor, heads: Heads, steps: QKSteps) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns what `split_heads` does, after these steps. `packed` is batch first, and not interleaved."""
+
+    def prepare_qk_backward(
+        self, grads: Sequence[Tensor], packed: Tensor | None, heads: Heads, steps: QKSteps, spec: OutputSpec
+    ) -> tuple[Outputs, Tensor | None, Tensor | None]:
+        """Returns the outputs of the gradient of `packed`, and partial sums of those of the norm's two weights.
+
+        `grads` are those of the queries, keys and values. Only a norm needs `packed` itself.
+        """
+
+    def cross_entropy(
+        self, logits: Tensor, target: Tensor, loss: CrossEntropy, grad: Tensor | None, upstream: Tensor | None
+    ) -> Tensor:
+        """Returns each row's loss in FP32, which is NaN if its target is out of range.
+
+        It writes the gradient of the logits to `grad`, which may be `logits` itself. `upstream` has the gradient of
+        each row's loss, or is None for ones.
+        """
+
     def update_scales(self, states: Sequence[tuple[Tensor, Tensor]], update: ScaleUpdate) -> Tensor:
         """Advances each `(scale [slots], history [length, slots])` in place, and returns the old scales end to end.
 
@@ -115,6 +143,7 @@ class Ops(Protocol):
         inputs: Sequence[Tensor],
         state: Sequence[Tensor | None],
         bundle: bool,
+        small: bool = True,
     ) -> PassResult:
         """Returns the result of `run()`, perhaps by repeating its recorded launches. See `_runtime/replay`."""
 

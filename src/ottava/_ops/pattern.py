@@ -37,6 +37,7 @@ class Pattern(NamedTuple):
     softcap: float = 0.0
     scale: float = 1.0
     batch_first: bool = True  # How results lie in memory: `[batch, tokens, heads, dim]`, or tokens first.
+    by_index: bool = False  # Whether the diagonal is the key at the query's own index, wherever padding lies.
 
 
 CacheScales = tuple[Tensor, Tensor] | None

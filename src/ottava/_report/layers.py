@@ -1,9 +1,12 @@
 """The GEMMs of a model, whichever kind of module runs them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ottava._convert.adapters import base_of
+from ottava._convert.decoder import ConvertedDecoderLayer
 from ottava._convert.modules import ConvertedLinear, ConvertedMLP
 from ottava._convert.recognize import features
 from ottava._nn.fusion import can_fuse
@@ -17,6 +20,7 @@ class Gemm(NamedTuple):
     inputs: int
     outputs: int
     weights: tuple[Tensor, ...]
+    owners: tuple[str, ...] = ()  # If it joins several layers, their names within its module.
 
 
 def scaled_modules(model: nn.Module) -> dict[str, Scaled]:
@@ -26,24 +30,25 @@ def scaled_modules(model: nn.Module) -> dict[str, Scaled]:
 
 
 def running_modules(model: nn.Module) -> dict[str, Scaled]:
-    """Returns the modules that run GEMMs. A converted MLP stands for its layers, unless it calls them one by one."""
+    """Returns the modules that run GEMMs. A fused module stands for its layers, unless it calls them one by one."""
     modules = scaled_modules(model)
     idle: set[Scaled] = set()
     for module in modules.values():
-        if isinstance(module, ConvertedMLP):
-            layers = [layer for layer in module.children() if isinstance(layer, Scaled)]
+        if isinstance(module, ConvertedMLP | ConvertedDecoderLayer):
+            layers = [layer for layer in map(base_of, module._layers()) if isinstance(layer, Scaled)]
             ran_apart = any(layer._scaling.latest is not None for layer in layers)
             ran_fused = module._scaling.latest is not None
             fused = can_fuse(module._parts()) if ran_apart == ran_fused else ran_fused
-            idle.update(layers if fused else [module])
+            idle.update(layers if fused and layers else [module])
     return {name: module for name, module in modules.items() if module not in idle}
 
 
 def gemms_of(module: Scaled) -> tuple[Gemm, ...]:
+    if isinstance(module, ConvertedDecoderLayer):
+        return (_joined("self_attn.qkv_proj", module._layers(), [f"self_attn.{name}" for name in module._layout.qkv]),)
     if isinstance(module, ConvertedMLP):
-        gate, up, down = map(_converted, (module.gate_proj, module.up_proj, module.down_proj))
-        first = Gemm("gate_up_proj", gate.inputs, gate.outputs + up.outputs, gate.weights + up.weights)
-        return first, down._replace(name="down_proj")
+        *gated, down = module._layers()
+        return _joined("gate_up_proj", gated, module._first), _converted(down)._replace(name="down_proj")
     if isinstance(module, ConvertedLinear):
         return (_converted(module),)
     if isinstance(module, LayerNormMLP):
@@ -54,8 +59,14 @@ def gemms_of(module: Scaled) -> tuple[Gemm, ...]:
     return (Gemm("", module.in_features, module.out_features, _parameters(module, *module.weight_names)),)
 
 
+def _joined(name: str, layers: list[Any], owners: Sequence[str]) -> Gemm:
+    parts = list(map(_converted, layers))
+    weights = tuple(weight for part in parts for weight in part.weights)
+    return Gemm(name, parts[0].inputs, sum(part.outputs for part in parts), weights, tuple(owners))
+
+
 def _converted(layer: Any) -> Gemm:
-    layer = getattr(layer, "base_layer", layer)  # An adapter may have been added since the MLP last ran.
+    layer = getattr(layer, "base_layer", layer)  # It may have an adapter of any kind.
     sizes = (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else features(layer)
     return Gemm("", *sizes, _parameters(layer, "weight"))
 

@@ -91,8 +91,12 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
         layer, why = layer_name(name, gemm.name), precision.why(latest, gemm)
         for role in ROLES:
             tally, slot = seen.tallies.get((index, role)), slots.get((index, role))
-            if role == "weight" and isinstance(stored := next(iter(gemm.weights), None), Fp8Weight):
-                yield Evidence(stored_row(layer, stored, precision.why_stored(latest, stored))), tally
+            if role == "weight" and (stored := [weight for weight in gemm.weights if isinstance(weight, Fp8Weight)]):
+                for owner, weight in zip(gemm.owners or [gemm.name], stored, strict=False):  # Each has its own scale.
+                    yield (
+                        Evidence(stored_row(layer_name(name, owner), weight, precision.why_stored(latest, weight))),
+                        tally,
+                    )
                 continue
             if role == "grad" and is_frozen and (seen.tallies or slots) and tally is slot is None:
                 yield Evidence(Row(layer=layer, tensor=role, precision=UNKNOWN, why=precision.UNREACHED)), None
@@ -101,7 +105,7 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
             dtype = cast.format.dtype if cast else grad_format if role == "grad" else E4M3
             rounding = tally.rounding() if tally else None
             history = _history(slot, tally, seen.latest is latest) or _weight_now(gemm, role)
-            scale = slot.scale if slot else rounding.scale if rounding and cast and not cast.format.block else None
+            scale = slot.scale if slot else rounding.scale if rounding and cast and cast.format.per_tensor else None
             room = headroom(history[-1], scale, dtype) if history else None
             row = Row(
                 layer=layer,

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from ottava._core.operands import Outputs
 from ottava._weights.fp8_weight import Fp8Weight
 
-_PIECE = (
-    2**24
-)  # Elements at a time. Counting widens each to eight bytes, and the model may have little memory to spare.
+# Elements at a time. Counting widens each to eight bytes, and the model may have little memory to spare.
+_PIECE = 2**24
 _MAGNITUDE_BITS = 0x7F
 
 
 class Measured(NamedTuple):
-    """Scalars on the device. `counts` is None in high precision, and `scale` also under block scaling."""
+    """Scalars on the device. `counts` is None in high precision, and `scale` also if there are several."""
 
     amax: Tensor
     finite: Tensor
@@ -35,7 +34,7 @@ def measure(exact: Tensor, outputs: Outputs | None = None) -> Measured:
     matrix = outputs.rowwise or outputs.columnwise
     assert matrix is not None and matrix.scales is not None
     codes = matrix.data.view(torch.uint8) if outputs.rowwise else matrix.data.view(torch.uint8)[:, : len(exact)].t()
-    scale = None if matrix.block else matrix.scales[1]
+    scale = None if matrix.block or matrix.per_row else matrix.scales[1]
     # `exact` may have been rounded once more than what the scale was taken from, and the scale is rounded too.
     limit = torch.finfo(matrix.data.dtype).max * (1 + max(torch.finfo(exact.dtype).eps, 2**-20))
     parts = []
@@ -44,7 +43,7 @@ def measure(exact: Tensor, outputs: Outputs | None = None) -> Measured:
         amax, finite = _extent(magnitudes)
         present = magnitudes > 0
         flushed = (present & (rounded & _MAGNITUDE_BITS == 0)).sum()
-        # A block takes its scale from its own amax, so it cannot saturate.
+        # A block or a row takes its scale from its own amax, so it cannot saturate.
         saturated = torch.zeros_like(flushed) if scale is None else (magnitudes.mul_(scale) > limit).sum()
         parts.append((amax, finite, torch.stack((saturated, flushed, present.sum()))))
     largest, all_finite, counts = map(torch.stack, zip(*parts, strict=True))

@@ -29,7 +29,9 @@ def why(latest: Latest | None, gemm: Gemm) -> str:
     if latest.recipe is None:
         if path.no_fp8 and not asked.emulate and latest.device.type != "cpu":
             return f"{wanted} was asked for, but {path.no_fp8}"
-        return f"with FP8 weights, no gradients and at most {SMALL_M} tokens, rounding the input would save no time"
+        stored = any(isinstance(weight, Fp8Weight) for weight in gemm.weights)
+        few = f"at most {SMALL_M} tokens" if stored else "one token of each sequence"
+        return f"it was decoding, where rounding would save no time: no gradients, and {few}"
     ran = type(latest.recipe).__name__
     notes = [ran if ran == wanted else f"{ran}: {wanted} was asked for, but {path.no_block_scaling}"]
     if is_emulated(latest):

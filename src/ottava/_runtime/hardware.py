@@ -129,7 +129,7 @@ def try_again(device: torch.device) -> trials.Outcomes:
     return _outcomes[capability]
 
 
-@torch_internals.not_traced
+@torch_internals.constant_under_dynamo
 def _trial_problems(index: int) -> tuple[str, ...]:
     """Returns, for each family of kernels, why it may not be used or else nothing. Each problem gets a warning."""
     capability, problems = chip(index).capability, dict.fromkeys(_INSTEAD, "")

@@ -1,4 +1,4 @@
-"""Compiles a kernel once for each kind of argument list, and launch it with little work on the host.
+"""Compiles a kernel once for each kind of argument list, and launches it with little work on the host.
 
 An argument's Python type says how it is passed:
 

@@ -87,5 +87,5 @@ def _claim_grad_slot(scales: Scales, update: PendingUpdate, outer_pass: int | No
     else:
         running_pass(outer_pass).pending[scales] = update
     scales.expect_amaxes((slot,))
-    is_usable = not scales.uses_current_amax(slot) and scales.suit(update)  # E5M2's scales would saturate E4M3.
+    is_usable = not scales.uses_current_amax(slot) and scales.match_format(update)  # E5M2's scales would saturate E4M3.
     return Slot(scales.slot_scales[slot] if is_usable else None, scales.slot_amaxes[slot])

@@ -12,7 +12,15 @@ from ottava._core.operands import Accumulate
 from ottava._runtime import hardware
 from ottava._scaling.plan import Accumulation, GemmCasts
 from ottava._scaling.region import Settings
-from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MMParams, Recipe
+from ottava.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8TokenScaling,
+    Format,
+    MMParams,
+    Recipe,
+)
 
 
 @functools.lru_cache(maxsize=64)
@@ -34,10 +42,19 @@ def _delayed(recipe: DelayedScaling) -> GemmCasts:
     return GemmCasts(forward, forward, grad)
 
 
-def _current(recipe: Float8CurrentScaling) -> GemmCasts:
+def _current(recipe: Float8CurrentScaling | Float8TokenScaling) -> GemmCasts:
     forward, grad = _casts(recipe.fp8_format, power_of_two=bool(recipe.use_power_2_scales))
     choices = recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad
     return GemmCasts(forward, forward, grad, Accumulation(*map(_accumulate, choices, Accumulation())))
+
+
+def _token(recipe: Float8TokenScaling) -> GemmCasts:
+    return _by_row(_current(recipe))
+
+
+@functools.lru_cache(maxsize=64)
+def _by_row(casts: GemmCasts) -> GemmCasts:
+    return casts._replace(input=casts.input and Cast.to(casts.input.format._replace(per_row=True)))
 
 
 def _block(recipe: Float8BlockScaling) -> GemmCasts:
@@ -49,6 +66,7 @@ def _block(recipe: Float8BlockScaling) -> GemmCasts:
 _QUANTIZERS: dict[type, Callable[[Any], GemmCasts]] = {
     DelayedScaling: _delayed,
     Float8CurrentScaling: _current,
+    Float8TokenScaling: _token,
     Float8BlockScaling: _block,
 }
 

@@ -84,7 +84,7 @@ class Region(NamedTuple):
     group: Any  # The ranks that they share them with.
     earlier_changes: int  # How many entries of `outer.undo` are from before this region.
     calibrating: bool  # Whether the scales that it leaves are to be kept for inference.
-    undecided: bool  # Whether it was entered where training cannot be told from validation.
+    undecided: bool  # Whether it was entered in a reentrant checkpoint's first pass, which hides the gradient mode.
 
     def may_recompute(self) -> bool:
         """Returns whether a call made now can have a backward pass, as one in a reentrant checkpoint can."""

@@ -116,10 +116,10 @@ class Scales:
         return self._stale or slot in self._cold
 
     def are_warm(self, slots: Iterable[int]) -> bool:
-        """Returns whether these slots can be used with no look at the tensors, in a format that they `suit`."""
+        """Returns whether these slots have usable scales, so that their tensors need not be read first."""
         return not (self._stale or self._collecting) and self._cold.isdisjoint(slots)
 
-    def suit(self, update: PendingUpdate) -> bool:
+    def match_format(self, update: PendingUpdate) -> bool:
         """Returns whether they were made for the format of `update`.
 
         A checkpoint does not name the format. But scales for E5M2 take their amaxes far beyond the range of E4M3.
@@ -238,7 +238,7 @@ class Scales:
 
         Until all slots in use are warm, the host waits here.
         """
-        if self._expected and (self._stale or not self.suit(update)):
+        if self._expected and (self._stale or not self.match_format(update)):
             self.assume_warm(False)  # A slot that sees only zeros keeps its outdated scale.
         if not self._cold.isdisjoint(self._expected):
             self._notice_warm_slots()

@@ -17,7 +17,7 @@ from ottava._scaling.quantizers import casts_of, runnable
 from ottava._scaling.recompute import CallLog, LoggedCall
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.scales import PendingUpdate, Scales, Undo, run_updates
-from ottava.recipe import DelayedScaling, Recipe
+from ottava.recipe import DelayedScaling, Float8TokenScaling, Recipe
 
 _NO_REGION = Settings()
 _HIGH_PRECISION = GemmPlan()
@@ -35,6 +35,25 @@ class Latest(NamedTuple):
     recipe: Recipe | None
     device: torch.device
     tokens: int
+
+
+class Size(NamedTuple):
+    """The facts about a call that tell whether it is a step of decoding. See `ModuleScaling.plan`."""
+
+    tokens: int
+    length: int | None
+    stored: bool
+
+    def is_decoding(self, recipe: Recipe | None) -> bool:
+        """Returns whether the call takes as long as reading the weights does, so that rounding would save no time.
+
+        Under token scaling a short sequence does not count, because its result would then depend on its batch.
+        """
+        if torch_internals.may_have_backward():
+            return False
+        if not self.stored:
+            return self.length == 1
+        return self.tokens <= SMALL_M and (self.length in (None, 1) or not isinstance(recipe, Float8TokenScaling))
 
 
 class _KeptPlan(NamedTuple):
@@ -78,11 +97,22 @@ class ModuleScaling:
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
-        self._undecided = False  # Whether the latest call in another precision could not tell if it was training.
+        # A reentrant checkpoint's first pass hides the gradient mode, so its recompute decides if the call trained.
+        self._undecided = False
         amax_reduction.enroll(self, sum(slot_counts(gemms)))
 
-    def plan(self, device: torch.device, tokens: int, is_first_microbatch: bool | None, stored: bool = False) -> Plan:
-        """Returns the plan of a call on this many tokens. `stored` says that the weights are in FP8 already."""
+    def plan(
+        self,
+        device: torch.device,
+        tokens: int,
+        is_first_microbatch: bool | None,
+        stored: bool = False,
+        length: int | None = None,
+    ) -> Plan:
+        """Returns the plan of a call on this many tokens.
+
+        `stored` says that the weights are in FP8 already. `length` is that of each sequence, if it is known.
+        """
         region, kept = current_region(), self._kept
         original = self._original(region)
         if original is None and region is not None and kept is not None and kept.holds(region, device):
@@ -90,7 +120,7 @@ class ModuleScaling:
             self._log.add(LoggedCall(region.outer, region.settings, _NO_SLOTS, None))
             _expect_amaxes(region, kept.forward, kept.slots, kept.update)
         else:
-            plan = self._new_plan(device, tokens, stored, region, original)
+            plan = self._new_plan(device, Size(tokens, length, stored), region, original)
         if is_first_microbatch:
             self.clear_caches()
         if is_first_microbatch is not None and plan.is_quantized:
@@ -100,16 +130,14 @@ class ModuleScaling:
             self.leave_unused("weight")
         return plan if self.observer is None else self.observer(plan, original is not None)
 
-    def _new_plan(
-        self, device: torch.device, tokens: int, stored: bool, region: Region | None, original: LoggedCall | None
-    ) -> Plan:
+    def _new_plan(self, device: torch.device, size: Size, region: Region | None, original: LoggedCall | None) -> Plan:
         if original is None:
             self._kept = None
         settings = original.settings if original else region.settings if region else self.default
         recipe = runnable(settings, device)
-        if stored and tokens <= SMALL_M and not (torch.is_grad_enabled() or torch_internals.inside_autograd_function()):
-            recipe = None  # In decoding, rounding the input would save no time.
-        self.latest = Latest(settings, recipe, device, tokens)
+        if size.is_decoding(recipe):
+            recipe = None
+        self.latest = Latest(settings, recipe, device, size.tokens)
         if recipe is not None:
             self.meta["recipe"] = recipe
         if isinstance(recipe, DelayedScaling):
@@ -161,7 +189,7 @@ class ModuleScaling:
                 unrecorded = None if recording else forward.scale.clone().unbind()
                 reentrant = not inference and torch_internals.inside_autograd_function()
                 self._log.add(LoggedCall(region.outer, settings, current, unrecorded, reentrant))
-        if inference:  # The log's entry also stands for the region's calls with gradients, so this stays out of it.
+        if inference:  # This follows the logging, because the region's calls with gradients share that entry.
             current = scales.current_amax_slots(inference=True)
         if region is not None and training:
             _expect_amaxes(region, forward, slots, update)
@@ -180,9 +208,18 @@ class ModuleScaling:
             self._kept = _KeptPlan(plan, settings, region.group, forward, values, slots, update)
         return plan
 
+    def skips_decoding(self, device: torch.device, tokens: int) -> bool:
+        """Notes a step of decoding that needs no plan, and returns True, unless its tensors are being watched."""
+        region = current_region()
+        settings = self.default if region is None else region.settings
+        if self.observer is not None or settings.calibrating is not None:
+            return False
+        self.latest = Latest(settings, None, device, tokens)
+        return True
+
     def note_replay(self, captured: Latest, inference: bool = False) -> None:
         """Notes that a CUDA graph repeats the call that was `captured`, with weights that it quantizes itself."""
-        self.latest = Latest(*captured)  # A capture tells that a module has run by a new object here.
+        self.latest = Latest(*captured)  # A new object, because a capture detects by identity that a module has run.
         self.clear_caches()
         if captured.recipe is None or not captured.recipe.delayed():
             self._make_stale(current_region())

@@ -213,6 +213,8 @@ class Fp8Weight(_Wrapper):
         if isinstance(source, Fp8Weight) and (same := self._same_scales(source)) is not None:
             self.codes.copy_(source.codes)
             self.inverse_scales.copy_(same)
+            if self.format.power_of_two and self.format.per_tensor and same.frexp().mantissa.item() != 0.5:
+                self.cast = self.cast._replace(format=self.format._replace(power_of_two=False))
         elif not self.codes.is_contiguous():
             self._transposed()._write(_read(source).expand(self.shape).t())
         else:

@@ -11,6 +11,7 @@ from ottava._core.formats import BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
+_SCALE_DTYPES = torch.float32, torch.bfloat16  # Some published checkpoints have the second.
 SAVED_IN_BLOCKS = QuantFormat(E4M3, BLOCK_2D, power_of_two=True)
 
 
@@ -38,13 +39,13 @@ def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) ->
     if not isinstance(scales, Tensor):
         raise ValueError(f"{key} is in FP8, and its scales, {key}{SCALES}, are missing")
     format = SAVED_IN_BLOCKS if scales.ndim == 2 else QuantFormat(E4M3)  # The file format says it in no other way.
-    if scales.shape != stored_scale_shape(format, values.shape) or scales.dtype != format.scale_dtype:
+    if scales.shape != stored_scale_shape(format, values.shape) or scales.dtype not in _SCALE_DTYPES:
         raise ValueError(
             f"{key}{SCALES} is {scales.dtype} {list(scales.shape)}, which cannot scale {list(values.shape)}"
         )
     if not scales.is_meta and not (scales.isfinite() & (scales > 0)).all():
         raise ValueError(f"{key}{SCALES} has a scale that is not finite and positive")
-    return Fp8Weight(values, scales.to(values.device), Cast.to(format), dtype)
+    return Fp8Weight(values, scales.to(values.device, format.scale_dtype), Cast.to(format), dtype)
 
 
 def prepare_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:

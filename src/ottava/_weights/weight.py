@@ -2,7 +2,8 @@
 
 A module resolves its parameters to a `Weight` once for each call, with `weight_of`. A `Weight` is a named tuple of
 plain tensors and plain data, so that it can be a block's input. To add a way of holding weights, such as a shard that
-is gathered in FP8, write one more class with these methods, and return it from `weight_of`.
+is gathered in FP8, write one more class with these methods, and return it from `weight_of`. Its gradient reaches only
+the fields that `WeightGrads` names.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.fallback import warn_once
-from ottava._core.formats import Cast, QuantFormat
+from ottava._core.formats import BLOCK, Cast
 from ottava._core.operands import Operand, Outputs, OutputSpec
 from ottava._core.tensors import joined
 from ottava._ops import Ops, reference
@@ -122,29 +123,25 @@ class PlainWeight(NamedTuple):
 
 
 class StoredWeight(NamedTuple):
-    """A weight that is held in FP8 alone: the bytes and the inverse scales of an `Fp8Weight`."""
+    """A weight that is held in FP8 alone. Its rows may be split among several `Fp8Weight`s that `can_join`."""
 
-    codes: Tensor
-    inverse_scales: Tensor
-    format: QuantFormat
+    operands: tuple[Operand, ...]
     dtype: torch.dtype
     proxy: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.codes.shape[1]
+        return sum([part.data.shape[0] for part in self.operands]), self.operands[0].data.shape[1]
 
     @property
     def is_quantized(self) -> bool:
         return True
 
     def outputs(self, ops: Ops, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+        whole = self._joined(ops)
         if not spec.columnwise:
-            return Outputs(self._operand)
-        wide = spec.cast is None
-        return Outputs(
-            self._operand, Operand(ops.widen(self._operand, dtype).t()) if wide else ops.transpose(self._operand)
-        )
+            return Outputs(whole)
+        return Outputs(whole, Operand(ops.widen(whole, dtype).t()) if spec.cast is None else ops.transpose(whole))
 
     def keeps_columnwise(self, cast: Cast | None, tokens: int, lean: bool) -> bool:
         return False
@@ -153,16 +150,33 @@ class StoredWeight(NamedTuple):
         return None if self.proxy is None else GradientLayout(self.proxy.dtype)
 
     def values(self) -> Tensor:
-        return reference.widen(self._operand, self.dtype)
+        return joined([reference.widen(part, self.dtype) for part in self.operands])
 
-    @property
-    def _operand(self) -> Operand:
-        return Operand(self.codes, self.inverse_scales, self.format, is_stored=True)
+    def _joined(self, ops: Ops) -> Operand:
+        first, *others = self.operands
+        if not others:
+            return first
+        if first.block is None:
+            return ops.join_stored(self.operands)
+        scales = joined([part.scales for part in self.operands if part.scales is not None])
+        return Operand(joined([part.data for part in self.operands]), scales, first.format)
 
 
 def is_stored(parameter: Tensor) -> bool:
     """Returns whether a parameter is held in FP8 alone."""
     return type(parameter) is Fp8Weight
+
+
+def can_join(parameters: Sequence[Any]) -> bool:
+    """Returns whether these parameters can be the rows of one weight, with no value rounded again."""
+    first, *others = parameters
+    if not others or not any(map(is_stored, parameters)):
+        return True
+    if not all(is_stored(part) and part.format.block == first.format.block for part in parameters):
+        return False
+    if first.format.block is None:
+        return all(part.format.power_of_two for part in parameters)
+    return not any(len(part) % BLOCK for part in parameters[:-1])
 
 
 def weight_of(
@@ -177,25 +191,26 @@ def weight_of(
     if overwrite_main_grad is not None and torch.is_grad_enabled() and any(p.requires_grad for p in parameters):
         proxy = main_grad_proxy(parameters, overwrite_main_grad)
     if is_stored(first):
-        if cast is None or cast.format.block == first.format.block:
-            if proxy is None and first.requires_grad and torch.is_grad_enabled():
-                proxy = _GradientProxy.apply(first)
-            return StoredWeight(first.codes, first.inverse_scales, first.format, first.dtype, proxy)
+        if cast is None or bool(cast.format.block) == bool(first.format.block):
+            if proxy is None and torch.is_grad_enabled() and any(part.requires_grad for part in parameters):
+                proxy = _GradientProxy.apply(*parameters)
+            return StoredWeight(tuple([part.operand for part in parameters]), first.dtype, proxy)
         warn_once(
             "FP8 weights were stored for another kind of scaling than the recipe's, so each call rounds them again, "
             "which is slower and less accurate. Pass the same recipe where they are made."
         )
-        parameters = [first.clone()]
+        parameters = [part.clone() for part in parameters]
     return PlainWeight(tuple(parameters), proxy, "gathered" if gathered else "parameter")
 
 
 class _GradientProxy(torch.autograd.Function):
-    """Gives a plain tensor of zeros, without memory, whose gradient goes to a parameter that no kernel can read."""
+    """Gives a plain tensor of zeros, without memory, whose gradient goes to parameters that no kernel can read."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        return torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(parameter.shape)
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        first, ctx.heights = parameters[0], [len(part) for part in parameters]
+        return torch.zeros((), dtype=first.dtype, device=first.device).expand(sum(ctx.heights), first.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad.split_with_sizes(ctx.heights) if len(ctx.heights) > 1 else (grad,)

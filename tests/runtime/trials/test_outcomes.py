@@ -196,21 +196,20 @@ FIRST_USE = """
 import warnings
 import torch
 import ottava
-from ottava import _device, _trials
-from ottava._kernels import launch
+from ottava._runtime import hardware, launch, trials
 
-_trials.TESTED.clear()
+trials.TESTED.clear()
 warnings.simplefilter("error", ottava.FallbackWarning)
 x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
 states = torch.get_rng_state(), torch.cuda.get_rng_state()
 with torch.cuda.graph(graph):
-    path = _device.path(x.device)
+    path = hardware.path(x.device)
     y = x + 1
 assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 graph.replay()
 assert y.tolist() == [2] * 4
 ottava.LayerNorm(4, device="cuda")(x)
-assert path == _device.possible_path(x.device) and launch.GLUON
+assert path == hardware.possible_path(x.device) and launch.GLUON
 """
 
 

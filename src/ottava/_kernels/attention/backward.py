@@ -150,9 +150,8 @@ def key_gradient_kernel(
     blocks = query_blocks(p, pair, start, ROWS, STEP)
     key_total, value_total = tl.zeros((ROWS, p.key.width), tl.float32), tl.zeros((ROWS, p.value.width), tl.float32)
     for EDGE in tl.static_range(2):
-        for turn in range(
-            count_of(blocks, EDGE) * p.group_size
-        ):  # One loop, so that one pipeline serves all the heads.
+        # One loop, so that one pipeline serves all the heads.
+        for turn in range(count_of(blocks, EDGE) * p.group_size):
             at, real = block_at(p.queries, pair.queries, blocks, turn // p.group_size, STEP, EDGE)
             q = _queries(p, pair, up, group * p.group_size + turn % p.group_size, at, real)
             tiles = _gradients(p, pair, q, k, EDGE, KEY_ROWS=True)

@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     offsets: Any
     dropout: Any
     bottom_right: bool
+    by_index: bool
     pre_scale: bool
     is_plain: bool  # The scores are the products times a positive scale, which can then wait for the exponent's FMA.
 
@@ -76,7 +77,8 @@ class _Cells(NamedTuple):
 @triton.jit
 def pair_of(p: Problem, sequence: tl.tensor) -> Pair:
     queries, keys = span_of(p.queries, sequence, p.sequences), span_of(p.keys, sequence, p.sequences)
-    return Pair(sequence, queries, keys, keys.end - queries.end if p.bottom_right else keys.first - queries.first)
+    diagonal = keys.end - queries.end if p.bottom_right else keys.first - queries.first
+    return Pair(sequence, queries, keys, tl.zeros_like(diagonal) if p.by_index else diagonal)
 
 
 @triton.jit

@@ -32,6 +32,8 @@ class Epilogue(NamedTuple):
     linear           Bias, dropout, residual. With a bias, the output must be rowwise and in high precision.
     activate, gate   Bias, store `preact`, activation. `gate` takes a tile from each half of its input.
     backward         Multiply by the activation's derivative at `preact`. A gated activation gives two results.
+
+    In the last three, a residual is added first.
     """
 
     kind: str = "linear"
@@ -58,7 +60,13 @@ def load_inputs(epilogue: Epilogue, coords: TileCoords) -> tuple[tl.tensor, ...]
         else:
             inputs = (load_vector(epilogue.bias, coords),)
     if epilogue.residual is not None:
-        inputs = inputs + (load_tile(epilogue.residual, coords),)
+        if epilogue.kind == "gate":
+            inputs = inputs + (
+                load_tile(epilogue.residual, half(coords, 0)),
+                load_tile(epilogue.residual, half(coords, 1)),
+            )
+        else:
+            inputs = inputs + (load_tile(epilogue.residual, coords),)
     return inputs
 
 
@@ -69,6 +77,8 @@ def _preactivation(
     """Returns the activation's input, with its bias and rounded to the compute type, and stores it if it is wanted."""
     if epilogue.bias is not None:
         tile += inputs[WHICH].to(tl.float32)
+    if epilogue.residual is not None:
+        tile += inputs[len(inputs) - (2 if epilogue.kind == "gate" else 1) + WHICH].to(tl.float32)
     if epilogue.precision == "bfloat16":
         tile = tile.to(tl.bfloat16).to(tl.float32)
     elif epilogue.precision == "float16":
@@ -80,7 +90,8 @@ def _preactivation(
 
 @triton.jit
 def _gate_gradients(epilogue: Epilogue, tile: tl.tensor, inputs: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    a, b = expand(inputs[: len(inputs) // 2]), expand(inputs[len(inputs) // 2 :])
+    EACH: tl.constexpr = 1 if epilogue.preact.scales is None else 2
+    a, b = expand(inputs[:EACH]), expand(inputs[EACH : 2 * EACH])
     return gate_backward(epilogue.activation, a, b, tile, epilogue.precision == "bfloat16")
 
 
@@ -100,6 +111,8 @@ def apply_epilogue(
     """
     COARSE: tl.constexpr = epilogue.precision == "bfloat16"
     tile = tiles[0]
+    if epilogue.kind == "backward" and epilogue.residual is not None:
+        tile += inputs[len(inputs) - 1].to(tl.float32)
     if epilogue.kind == "linear":
         if epilogue.bias is not None:
             tile += inputs[0].to(tl.float32)
@@ -117,7 +130,9 @@ def apply_epilogue(
         row_amax = write_output(out, half(coords, 0), grad_a, scale, row_amax)
         coords = half(coords, 1)
     else:
-        tile = activate_backward(epilogue.activation, expand(inputs), tile, COARSE)
+        tile = activate_backward(
+            epilogue.activation, expand(inputs[: 1 if epilogue.preact.scales is None else 2]), tile, COARSE
+        )
     if epilogue.bias is not None and epilogue.kind != "linear":
         tile = zero_below(coords, tile)
     return write_output(out, coords, tile, scale, row_amax)

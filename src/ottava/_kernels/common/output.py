@@ -30,6 +30,8 @@ class QuantOutput(NamedTuple):
         none      The result stays in high precision.
         scale     `source` points to the tensor's scale.
         amax      `source` points to the tensor's amax, which an earlier pass found.
+        row       Each row of `rowwise` has its own scale, from `row_amaxes`, or without those from the tile, which must
+                  then hold whole rows. `columnwise` is scaled as under `amax`.
         1x128     Each such block of `rowwise`, and of `columnwise`, has its own scale.
         128x128   Each such block has its own scale. A tile must be one block.
     """
@@ -40,8 +42,10 @@ class QuantOutput(NamedTuple):
     amax: Any = None
     source: Any = None
     rule: Any = None
-    rowwise_scales: Any = None  # With one scale for the tensor, it serves `columnwise` too.
+    tensor_scales: Any = None  # Where the tensor's one scale goes, after its inverse.
+    rowwise_scales: Any = None
     columnwise_scales: Any = None
+    row_amaxes: Any = None  # A pass with no scaling folds each row's amax into these, and one with `row` reads them.
     scaling: str = "none"
 
 
@@ -87,11 +91,11 @@ def load_scale(out: QuantOutput) -> tl.tensor:
     scale = tl.cast(1.0, tl.float32)
     if out.source is not None:
         scale = tl.load(out.source)
-        if out.scaling == "amax":
+        if out.scaling != "scale":
             scale = _scale_by(out.rule, scale)
         if tl.program_id(0) == 0:
-            tl.store(out.rowwise_scales, _inverse(scale))
-            tl.store(out.rowwise_scales + 1, scale)
+            tl.store(out.tensor_scales, _inverse(scale))
+            tl.store(out.tensor_scales + 1, scale)
     return scale
 
 
@@ -115,14 +119,18 @@ def write_output(
     if out.amax is not None:
         row_amax = tl.maximum(row_amax, tl.max(tl.abs(finite), 1))
     if out.scaling == "none":
+        if out.row_amaxes is not None:
+            _fold_amaxes(out.row_amaxes + coords.rows, _row_amaxes(finite), coords.rows < coords.row_end)
         if out.rowwise is not None:
             store_tile(out.rowwise, coords, tile)
     else:
         if out.scaling == "128x128":
             scale = _scale_by(out.rule, tl.max(tl.max(tl.abs(finite), 1), 0))
+        if out.scaling == "row":
+            _store_rows(out, coords, finite)
         if out.scaling != "1x128":
             finite *= scale
-        if out.rowwise is not None:
+        if out.rowwise is not None and out.scaling != "row":
             _store_scaled(out, out.rowwise, out.rowwise_scales, coords, finite, scale)
         if out.columnwise is not None:
             coords, finite = transposed(coords, finite)
@@ -134,9 +142,30 @@ def write_output(
 def store_amax(out: QuantOutput, row_amax: tl.tensor) -> None:
     """Folds this program's amax into the tensor's."""
     if out.amax is not None:
-        # Floats that are not negative are ordered as their bits are.
-        bits = tl.max(row_amax, 0).to(tl.int32, bitcast=True)
-        tl.atomic_max(out.amax.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+        _fold_amaxes(out.amax, tl.max(row_amax, 0), None)
+
+
+@triton.jit
+def _fold_amaxes(pointers: tl.tensor, amaxes: tl.tensor, mask: tl.tensor) -> None:
+    """Raises the amaxes in memory to these. Floats that are not negative are ordered as their bits are."""
+    tl.atomic_max(pointers.to(tl.pointer_type(tl.int32)), amaxes.to(tl.int32, bitcast=True), mask, sem="relaxed")
+
+
+@triton.jit
+def _row_amaxes(tile: tl.tensor) -> tl.tensor:
+    """Returns the amax of each row, which is zero if the row has only NaN."""
+    return tl.maximum(tl.max(tl.abs(tile), 1), 0.0)
+
+
+@triton.jit
+def _store_rows(out: QuantOutput, coords: TileCoords, tile: tl.tensor) -> None:
+    """Stores the rowwise output with a scale for each row. The tile at the start of the rows stores those scales."""
+    real = coords.rows < coords.row_end
+    amaxes = _row_amaxes(tile) if out.row_amaxes is None else tl.load(out.row_amaxes + coords.rows, real, other=0.0)
+    scales = _scale_by(out.rule, amaxes)
+    store_tile(out.rowwise, coords, tile * scales[:, None])
+    if coords.column == 0:
+        tl.store(out.rowwise_scales + coords.rows, _inverse(scales), real)
 
 
 @triton.jit

@@ -39,11 +39,18 @@ def slices_of(tile: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
         return slices_of(left, WIDTH) + slices_of(right, WIDTH)
 
 
+@triton.jit
+def tensor_descale(a_scales: tl.tensor, b_scales: tl.tensor) -> tl.tensor:
+    """Returns the product of the inverse scales of those operands that have one for the whole tensor."""
+    return tl.load(b_scales) if a_scales is None else tl.load(a_scales) * tl.load(b_scales)
+
+
 @Kernel
 def gemm_persistent_kernel(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     a_scales: tl.tensor,
+    a_row_scales: tl.tensor,
     b_scales: tl.tensor,
     epilogue: Epilogue,
     out: QuantOutput,
@@ -56,14 +63,15 @@ def gemm_persistent_kernel(
 ) -> None:
     """Multiplies `a [tokens, depth]` by `b [width, depth]` transposed, or by `b [depth, width]`.
 
-    The epilogue runs on slices of the tile, one after another, which keeps it within the registers.
+    In FP8, `a` has either one scale or one for each row. The epilogue runs on slices of the tile, one after another,
+    which keeps it within the registers.
     """
     ROWS: tl.constexpr = a.block_shape[0]
     DEPTH: tl.constexpr = a.block_shape[1]
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
     scale, row_amax = load_scale(out), tl.zeros((ROWS,), tl.float32)
-    if a_scales is not None:
-        descale = tl.load(a_scales) * tl.load(b_scales)
+    if b_scales is not None:
+        descale = tensor_descale(a_scales, b_scales)
 
     # The epilogue counts tiles for itself. That frees the pipeliner to load the next tile's operands meanwhile.
     finished = tl.program_id(0)
@@ -76,7 +84,10 @@ def gemm_persistent_kernel(
 
         i, j = tile_position(finished, down, across)
         finished += tl.num_programs(0)
-        if a_scales is not None:
+        if a_row_scales is not None:
+            rows = i * ROWS + tl.arange(0, ROWS)
+            total *= (tl.load(a_row_scales + rows, rows < tokens, other=0.0) * descale)[:, None]
+        elif b_scales is not None:
             total *= descale
         slices = slices_of(total, SLICE)
         for s in tl.static_range(COLUMNS // SLICE):

@@ -19,7 +19,7 @@ from ottava._kernels.common.epilogue import Epilogue, apply_epilogue, load_input
 from ottava._kernels.common.output import QuantOutput, load_scale, store_amax, zero_amax
 from ottava._kernels.common.pipeline import Pipeline, async_load, new_pipeline
 from ottava._kernels.common.tile import TileCoords, patch_layout, tile_at
-from ottava._kernels.gemm.persistent import slices_of, tile_position
+from ottava._kernels.gemm.persistent import slices_of, tensor_descale, tile_position
 from ottava._runtime.launch import Kernel
 
 SLICE = 64
@@ -101,6 +101,7 @@ def _mma_warps(
     results: gl.shared_memory_descriptor,
     handover: Pipeline,
     descale: gl.tensor,
+    row_scales: gl.tensor,
     HALF: gl.constexpr,
     B_IS_K_MAJOR: gl.constexpr,
 ) -> None:
@@ -116,7 +117,12 @@ def _mma_warps(
             cursor = _load(job, operands, cursor, B_IS_K_MAJOR)
 
     total, stage, phase, handover_phase = gl.zeros((_SLICE, COLUMNS), gl.float32, LAYOUT), 0, 0, 1
-    for _tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
+    for tile in range(gl.program_id(0), _tile_count(job), gl.num_programs(0)):
+        if row_scales is None:
+            factor = descale
+        else:
+            rows = _corner(job, tile)[0] + HALF * _SLICE + gl.arange(0, _SLICE, gl.SliceLayout(1, LAYOUT))
+            factor = gl.load(row_scales + rows, rows < job.tokens, other=0.0)
         for step in range(job.k_steps):
             left, right = a_slots.index(2 * stage + HALF), b_slots.index(stage)
             if len(right.shape) == 3:
@@ -132,9 +138,9 @@ def _mma_warps(
             stage, phase = _next_stage(stage, phase, b_slots.shape[0])
 
         mbarrier.wait(handover.empty.index(HALF), handover_phase)
-        slices = slices_of(total, _SLICE)
+        slices = slices_of(total * (factor if row_scales is None else (factor * descale)[:, None]), _SLICE)
         for index in gl.static_range(SLICES):
-            results.index(HALF * SLICES + index).store((slices[index] * descale).to(results.dtype))
+            results.index(HALF * SLICES + index).store(slices[index].to(results.dtype))
         mbarrier.arrive(handover.full.index(HALF))
         handover_phase ^= 1
 
@@ -181,6 +187,7 @@ def gemm_sm90_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     a_scales: gl.tensor,
+    a_row_scales: gl.tensor,
     b_scales: gl.tensor,
     epilogue: Epilogue,
     out: QuantOutput,
@@ -203,12 +210,12 @@ def gemm_sm90_kernel(
         RESULT, [2 * COLUMNS // _SLICE, _SLICE, _SLICE], gl.NVMMASharedLayout(128, 16, 2)
     )
     operands, handover = Operands(a, b, a_slots, b_slots, new_pipeline(STAGES, 2)), new_pipeline(2, 1)
-    descale = gl.to_tensor(1.0) if a_scales is None else gl.load(a_scales) * gl.load(b_scales)
+    descale = gl.to_tensor(1.0) if b_scales is None else tensor_descale(a_scales, b_scales)
     gl.warp_specialize(
         [
             (_epilogue_warps, (job, results, handover, epilogue, out)),
-            (_mma_warps, (job, operands, results, handover, descale, 0, B_IS_K_MAJOR)),
-            (_mma_warps, (job, operands, results, handover, descale, 1, B_IS_K_MAJOR)),
+            (_mma_warps, (job, operands, results, handover, descale, a_row_scales, 0, B_IS_K_MAJOR)),
+            (_mma_warps, (job, operands, results, handover, descale, a_row_scales, 1, B_IS_K_MAJOR)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[160, 160],  # That leaves the epilogue warpgroup 184.

@@ -204,6 +204,7 @@ def _problem(
         offsets=pattern.offsets,
         dropout=dropout,
         bottom_right=pattern.bottom_right,
+        by_index=pattern.by_index,
         pre_scale=pattern.pre_scale,
         is_plain=pattern.scale > 0 and not pattern.softcap and pattern.bias is None and pattern.slopes is None,
     )

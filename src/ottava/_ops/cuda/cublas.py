@@ -28,7 +28,13 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, promote: bool, bias: Ten
             return torch.mm(a.data, b.data.t()).to(dtype)
     if a.block:
         return _block_scaled(a, b, dtype, bias)
-    return scaled_mm(a.data, b.data.t(), a.scales[:1], b.scales[:1], bias, dtype, not promote)
+    if not a.per_row:
+        return scaled_mm(a.data, b.data.t(), a.scales[:1], b.scales[:1], bias, dtype, not promote)
+    if dtype == torch.bfloat16:  # The only type in which every chip has a product with a scale per row.
+        b_scales = b.scales[:1].expand(1, len(b.data)).clone(memory_format=torch.contiguous_format)
+        return scaled_mm(a.data, b.data.t(), a.scales[:, None], b_scales, bias, dtype, not promote)
+    y = scaled_mm(a.data, b.data.t(), torch.ones_like(b.scales[:1]), b.scales[:1], None, torch.float32, not promote)
+    return (y * a.scales[:, None] if bias is None else torch.addcmul(bias, y, a.scales[:, None])).to(dtype)
 
 
 def _block_scaled(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None) -> Tensor:

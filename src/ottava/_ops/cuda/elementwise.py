@@ -32,23 +32,19 @@ def launch_epilogue(tile: Tile, source: SavedPreact, epilogue: Epilogue, out: Qu
         epilogue_kernel(device, programs, tile.options, source, *arguments)
 
 
-def one_pass(
-    source: SavedPreact, epilogue: Epilogue, result: Result, spec: OutputSpec, amax: Tensor | None = None
-) -> Outputs:
+def one_pass(source: SavedPreact, epilogue: Epilogue, result: Result, spec: OutputSpec) -> Outputs:
     """Returns the outputs of `epilogue` applied to a matrix in memory."""
     gated = epilogue.activation is not None and epilogue.activation.gated
     tile = tile_for(spec.cast, halved=gated)
     if epilogue.kind != "backward" and epilogue.preact.scales is not None and tile.columns > PREACT_GROUP:
         tile = tile._replace(options=tile.options._replace(gluon=False))  # Gluon compresses one group at a time.
-    return produce(partial(launch_epilogue, tile, source, epilogue), tile.rows, result, spec, amax)
+    return produce(partial(launch_epilogue, tile, source, epilogue), tile.rows, result, spec)
 
 
-def cast(
-    x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | None = None, amax: Tensor | None = None
-) -> Outputs:
+def cast(x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | None = None) -> Outputs:
     tokens, width = x.shape
     if spec.cast is not None or dropout is not None:
-        return one_pass(SavedPreact(x), Epilogue(dropout=dropout), Result(tokens, width, dtype, x.device), spec, amax)
+        return one_pass(SavedPreact(x), Epilogue(dropout=dropout), Result(tokens, width, dtype, x.device), spec)
     sums = None
     if spec.sums:
         tile = tile_for(None)
@@ -57,22 +53,19 @@ def cast(
     return Outputs.plain(x if x.dtype == dtype else x.to(dtype), spec, sums)
 
 
-def activation_epilogue(f: Activation, dtype: torch.dtype, bias: Tensor | None, preact: SavedPreact | None) -> Epilogue:
-    return Epilogue("gate" if f.gated else "activate", bias, None, None, f, preact or NO_PREACT, PRECISIONS[dtype])
+def activation_epilogue(
+    f: Activation, dtype: torch.dtype, bias: Tensor | None, preact: SavedPreact | None, addend: Tensor | None = None
+) -> Epilogue:
+    return Epilogue("gate" if f.gated else "activate", bias, None, addend, f, preact or NO_PREACT, PRECISIONS[dtype])
 
 
 def activate(
-    preact: SavedPreact,
-    dtype: torch.dtype,
-    f: Activation,
-    spec: OutputSpec,
-    copy: SavedPreact | None = None,
-    amax: Tensor | None = None,
+    preact: SavedPreact, dtype: torch.dtype, f: Activation, spec: OutputSpec, copy: SavedPreact | None = None
 ) -> Outputs:
     """Returns the outputs of `f(preact)`. It also writes its input to `copy`, if that is given."""
     tokens, width = preact.data.shape
     result = Result(tokens, width // (1 + f.gated), dtype, preact.data.device)
-    return one_pass(preact, activation_epilogue(f, dtype, None, copy), result, spec, amax)
+    return one_pass(preact, activation_epilogue(f, dtype, None, copy), result, spec)
 
 
 def sum_partials(jobs: SumJobs) -> list[Tensor]:

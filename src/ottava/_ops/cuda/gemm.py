@@ -12,7 +12,7 @@ from ottava._kernels.common.epilogue import Epilogue
 from ottava._kernels.common.output import QuantOutput
 from ottava._ops.cuda import cublas, gemm_sm90, gemm_small_m, weights
 from ottava._ops.cuda.elementwise import PRECISIONS, activate, activation_epilogue, cast, launch_epilogue, one_pass
-from ottava._ops.cuda.outputs import Result, needs_amax_first, new_amax, new_compressed_preact, produce, tile_for
+from ottava._ops.cuda.outputs import Result, amax_pass, needs_amax_first, new_compressed_preact, produce, tile_for
 from ottava._ops.interface import SavePreact
 
 
@@ -33,7 +33,7 @@ def gemm(
         return y
     b = _matching(a, b)
     # With nothing to fuse, cuBLAS is as fast in 16 bits. In FP8 ours is a little faster, and cheaper to launch.
-    worthwhile = has_epilogue or (a.scales is not None and gemm_sm90.fills_the_chip(a, b))
+    worthwhile = has_epilogue or a.per_row or (a.scales is not None and gemm_sm90.fills_the_chip(a, b))
     if worthwhile and gemm_sm90.serves(a, b, dtype, accumulate):
         y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
         gemm_sm90.run_gemm(a, b, epilogue, QuantOutput(y))
@@ -55,24 +55,31 @@ def gemm_activate(
     f: Activation,
     spec: OutputSpec,
     save: SavePreact,
+    addend: Tensor | None = None,
 ) -> tuple[Outputs, SavedPreact | None]:
     halves, device = 1 + f.gated, a.data.device
     tokens, width = a.data.shape[0], b.data.shape[0] // halves
     compressed = new_compressed_preact(tokens, width, halves, device) if save == "compressed" else None
-    amax, is_small_m = None, gemm_small_m.serves(a, b, dtype, has_epilogue=True)
+    is_small_m = gemm_small_m.serves(a, b, dtype, has_epilogue=True)
     b = b if is_small_m else _matching(a, b)
-    if not (is_small_m or gemm_sm90.serves_activation(a, b, dtype, accumulate)):
-        plain = SavedPreact(gemm(a, b, dtype, accumulate, bias))
+    is_fused = addend is None if is_small_m else gemm_sm90.serves_activation(a, b, dtype, accumulate)
+    if not is_fused:
+        plain = SavedPreact(gemm(a, b, dtype, accumulate, bias, residual=addend))
     elif needs_amax_first(spec.cast):
-        plain, amax = SavedPreact(a.data.new_empty((tokens, halves * width), dtype=dtype)), new_amax(device)
-        gemm_sm90.run_gemm(a, b, activation_epilogue(f, dtype, bias, plain), QuantOutput(amax=amax))
+        plain = SavedPreact(a.data.new_empty((tokens, halves * width), dtype=dtype))
+        out, amax = amax_pass(spec.cast, tokens, device)
+        gemm_sm90.run_gemm(a, b, activation_epilogue(f, dtype, bias, plain, addend), out)
+        spec = spec.knowing(amax)
     else:
         preact = SavedPreact(a.data.new_empty((tokens, halves * width), dtype=dtype)) if save == "plain" else compressed
         launch = partial(
-            (gemm_small_m if is_small_m else gemm_sm90).run_gemm, a, b, activation_epilogue(f, dtype, bias, preact)
+            (gemm_small_m if is_small_m else gemm_sm90).run_gemm,
+            a,
+            b,
+            activation_epilogue(f, dtype, bias, preact, addend),
         )
         return produce(launch, gemm_sm90.SUM_ROWS, Result(tokens, width, dtype, device), spec), preact
-    return activate(plain, dtype, f, spec, compressed, amax), plain if save == "plain" else compressed
+    return activate(plain, dtype, f, spec, compressed), plain if save == "plain" else compressed
 
 
 def gemm_activate_backward(
@@ -83,17 +90,20 @@ def gemm_activate_backward(
     f: Activation,
     preact: SavedPreact,
     spec: OutputSpec,
+    addend: Tensor | None = None,
 ) -> Outputs:
     tokens, width = preact.data.shape
     result = Result(tokens, width, dtype, preact.data.device)
     epilogue = Epilogue("backward", None, None, None, f, preact, PRECISIONS[dtype])
     if gemm_sm90.serves_activation(a, b, dtype, accumulate):
+        epilogue = epilogue._replace(residual=addend)
         if not needs_amax_first(spec.cast):
             return produce(partial(gemm_sm90.run_gemm, a, b, epilogue), gemm_sm90.SUM_ROWS, result, spec)
-        grad, amax = torch.empty(tokens, width, dtype=dtype, device=result.device), new_amax(result.device)
-        gemm_sm90.run_gemm(a, b, epilogue, QuantOutput(grad, amax=amax))
-        return cast(grad, dtype, spec, amax=amax)
-    product = SavedPreact(gemm(a, b, dtype, accumulate))
+        grad = torch.empty(tokens, width, dtype=dtype, device=result.device)
+        out, amax = amax_pass(spec.cast, tokens, result.device)
+        gemm_sm90.run_gemm(a, b, epilogue, out._replace(rowwise=grad))
+        return cast(grad, dtype, spec.knowing(amax))
+    product = SavedPreact(gemm(a, b, dtype, accumulate, residual=addend))
     if spec.block and f.gated and width // 2 % BLOCK:  # A block would straddle the halves.
         grad = torch.empty(tokens, width, dtype=dtype, device=result.device)
         launch_epilogue(tile_for(None), product, epilogue, QuantOutput(grad))

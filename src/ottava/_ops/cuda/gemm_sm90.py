@@ -89,7 +89,8 @@ def run_gemm(a: Operand, b: Operand, epilogue: Epilogue, out: QuantOutput) -> No
         right, box = (b.data, (+columns, step)) if k_major else (b.data.t(), (step, +columns))
         across = ceil_div(width, columns)
     programs = min(num_sms, ceil_div(tokens, _ROWS) * across)
-    shared = a.scales, b.scales, epilogue, out, Count(tokens), width, depth, k_major, columns
+    scales = (None, a.scales) if a.per_row else (a.scales, None)
+    shared = *scales, b.scales, epilogue, out, Count(tokens), width, depth, k_major, columns
 
     if launch.GLUON:
         from ottava._kernels.gemm.sm90 import SLICE, gemm_sm90_kernel

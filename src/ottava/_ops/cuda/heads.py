@@ -54,7 +54,7 @@ def merge_heads(
     batch, _, sequence, dim = query.shape
     outer, inner = (batch, sequence) if heads.batch_first else (sequence, batch)
     group_size = heads.heads // heads.groups
-    sources = _strided(query, heads, group_size), _strided(key, heads, 0), _strided(value, heads, 0)
+    sources = strided(query, heads, group_size), strided(key, heads, 0), strided(value, heads, 0)
     pack = partial(_pack, sources, outer, inner, heads, _rotation(rotary, heads, backward=True))
     if spec.block and dim % BLOCK:  # A block would straddle two heads.
         plain = query.new_empty((outer * inner, heads.width))
@@ -73,7 +73,7 @@ def _layout(heads: Heads) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     return (0, heads.heads * dim, (heads.heads + heads.groups) * dim), (group_size * dim, dim, dim)
 
 
-def _strided(x: Tensor, heads: Heads, group_size: int) -> Strided:
+def strided(x: Tensor, heads: Heads, group_size: int) -> Strided:
     """Returns the kernel's form of a tensor. `group_size` is 0 for keys and values."""
     if x.stride(3) != 1:
         x = x.contiguous()

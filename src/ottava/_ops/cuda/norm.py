@@ -50,7 +50,7 @@ def normalize(x: Tensor, norm: Norm, spec: OutputSpec) -> tuple[Outputs, Tensor]
         arguments = x, norm, stats, out, Count(tokens), width, rows, columns, pdl
         normalize_kernel(device, ceil_div(tokens, rows), options, *arguments)
 
-    return produce(launch, rows, Result(tokens, width, x.dtype, x.device), spec), stats
+    return produce(launch, rows, Result(tokens, width, x.dtype, x.device), spec, whole_rows=True), stats
 
 
 def renormalize(x: Tensor, norm: Norm, stats: Tensor, spec: OutputSpec) -> Outputs:

@@ -45,8 +45,12 @@ def needs_amax_first(cast: Cast | None) -> bool:
     return cast is not None and cast.scale is None and cast.amax is None and not cast.format.block
 
 
-def new_amax(device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=torch.float32, device=device)
+def amax_pass(cast: Cast | None, tokens: int, device: torch.device) -> tuple[QuantOutput, Tensor]:
+    """Returns the output of a launch that finds the amaxes for `cast`, and the `known_amax` that it leaves."""
+    if cast is None or not cast.format.per_row:
+        return QuantOutput(amax=(amax := _zeros((), device))), amax
+    amaxes = _zeros((1 + tokens,), device)
+    return QuantOutput(amax=amaxes[0], row_amaxes=amaxes[1:]), amaxes
 
 
 def new_sums(tokens: int, width: int, tile_rows: int, device: torch.device) -> Tensor:
@@ -64,49 +68,65 @@ class Result(NamedTuple):
 
 
 def produce(
-    launch: Callable[[QuantOutput], None], tile_rows: int, result: Result, spec: OutputSpec, amax: Tensor | None = None
+    launch: Callable[[QuantOutput], None], tile_rows: int, result: Result, spec: OutputSpec, whole_rows: bool = False
 ) -> Outputs:
     """Allocates the outputs that `spec` asks for, has `launch` fill them, and returns them.
 
-    If the scale depends on the current amax, and the caller has not found that `amax` yet, a first launch finds it.
+    If the scale depends on a current amax that is not known yet, a first launch finds it. A kernel whose tiles hold
+    `whole_rows` needs none for a scale per row.
     """
     (tokens, width, dtype, device), cast = result, spec.cast
     sums = new_sums(tokens, width, tile_rows, device) if spec.sums else None
     if cast is None:
         data = torch.empty(tokens, width, dtype=dtype, device=device)
-        launch(QuantOutput(data, sums=sums))
-        return Outputs.plain(data, spec, sums)
+        out, amax = (
+            amax_pass(spec.next_cast, tokens, device) if needs_amax_first(spec.next_cast) else (QuantOutput(), None)
+        )
+        launch(out._replace(rowwise=data, sums=sums))
+        return Outputs.plain(data, spec, sums, amax)
 
-    format = cast.format
+    format, amax = cast.format, cast.known_amax
     rowwise = _new_data(format, tokens, width, device) if spec.rowwise else None
     columnwise = _new_data(format, width, aligned(tokens), device) if spec.columnwise else None
-    out = QuantOutput(rowwise, columnwise, sums, cast.amax)
-    rule = ScaleRule(cast.limit, cast.epsilon, format.power_of_two)
-    if format.block is not None:
-        rowwise_scales, columnwise_scales = (
-            None if data is None else _new_scales(format, *data.shape, device=device) for data in (rowwise, columnwise)
-        )
-        out = out._replace(rule=rule, columnwise_scales=columnwise_scales, scaling=format.granularity)
-    else:
-        rowwise_scales = columnwise_scales = _new_scales(format, tokens, width, device=device)
-    out = out._replace(rowwise_scales=rowwise_scales)
-    if needs_amax_first(cast):
+    out = _with_scales(QuantOutput(rowwise, columnwise, sums, cast.amax), cast, device)
+    if format.per_row and whole_rows and columnwise is None:
+        out = out._replace(amax=(amax := _zeros((), device)))
+    elif needs_amax_first(cast):
         if amax is None:
-            launch(QuantOutput(amax=(amax := new_amax(device))))
-        out = out._replace(source=amax, rule=rule, scaling="amax")
-    elif format.block is None:
-        out = out._replace(source=cast.scale, scaling="scale")
+            first, amax = amax_pass(cast, tokens, device)
+            launch(first)
+        if format.per_row:
+            out, amax = out._replace(row_amaxes=amax[1:]), amax[0]
+        out = out._replace(source=None if out.tensor_scales is None else amax)
+    elif format.per_tensor:
+        out = out._replace(source=cast.scale, rule=None, scaling="scale")
         if cast.scale is None:
             # A delayed scale with no history. Launching the instance of later steps twice spares compiling two more.
-            amax = new_amax(device)
+            amax = _zeros((), device)
             launch(out._replace(amax=amax, source=torch.ones_like(amax)))
             out = out._replace(source=scale_for(amax, cast))
     launch(out)
+
+    def operand(data: Tensor | None, own_scales: Tensor | None, format: QuantFormat) -> Operand | None:
+        scales = out.tensor_scales if format.per_tensor else own_scales
+        return None if data is None else Operand(data, scales, format, amax=amax if format.per_row else None)
+
     return Outputs(
-        None if rowwise is None else Operand(rowwise, rowwise_scales, format),
-        None if columnwise is None else Operand(columnwise, columnwise_scales, format),
+        operand(rowwise, out.rowwise_scales, format),
+        operand(columnwise, out.columnwise_scales, format.columnwise),
         sums,
     )
+
+
+def _with_scales(out: QuantOutput, cast: Cast, device: torch.device) -> QuantOutput:
+    """Returns `out` with new scales for its quantized outputs, and the rule by which current amaxes give them."""
+    format, scales = cast.format, {}
+    for name, data, own in (("rowwise", out.rowwise, format), ("columnwise", out.columnwise, format.columnwise)):
+        field = "tensor_scales" if own.per_tensor else f"{name}_scales"
+        if data is not None and field not in scales:
+            scales[field] = torch.empty(*own.scale_shape(*data.shape), dtype=own.scale_dtype, device=device)
+    rule = ScaleRule(cast.limit, cast.epsilon, format.power_of_two)
+    return out._replace(rule=rule, scaling="amax" if format.per_tensor else format.granularity, **scales)
 
 
 def _new_data(format: QuantFormat, rows: int, columns: int, device: torch.device) -> Tensor:
@@ -116,13 +136,13 @@ def _new_data(format: QuantFormat, rows: int, columns: int, device: torch.device
     return torch.empty(aligned(rows), columns, dtype=format.dtype, device=device)[:rows]
 
 
-def _new_scales(format: QuantFormat, *shape: int, device: torch.device) -> Tensor:
-    return torch.empty(*format.scale_shape(*shape), dtype=format.scale_dtype, device=device)
-
-
 def new_compressed_preact(tokens: int, width: int, halves: int, device: torch.device) -> SavedPreact:
     data = torch.empty((tokens, halves * width), dtype=E4M3, device=device)
     return SavedPreact(data, _floats((halves * ceil_div(width, PREACT_GROUP), aligned(tokens)), device))
+
+
+def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float32, device=device)
 
 
 def _floats(shape: tuple[int, ...], device: torch.device) -> Tensor:

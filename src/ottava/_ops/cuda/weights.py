@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from ottava._core.fallback import warn_once
-from ottava._core.operands import Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.operands import Operand, Outputs, OutputSpec, SavedPreact, required
+from ottava._core.sizes import ALIGNMENT
 from ottava._core.torch_internals import no_autocast
 from ottava._kernels.common.epilogue import Epilogue
 from ottava._kernels.common.output import QuantOutput
 from ottava._kernels.weights import stack_kernel, widen_kernel
 from ottava._ops import reference
 from ottava._ops.cuda.elementwise import cast, launch_epilogue
-from ottava._ops.cuda.outputs import Result, produce, tile_for
-from ottava._ops.reference.weights import with_transposed_data
+from ottava._ops.cuda.outputs import Result, Tile, produce, tile_for
+from ottava._ops.reference.weights import common_spec, with_transposed_data
 from ottava._runtime import hardware
-from ottava._runtime.launch import Count
+from ottava._runtime.launch import Const, Count, Options
+
+_JOIN_TILE = Tile(Options(), Const(ALIGNMENT), Const(512))
 
 
 def reads_fp8(data: Tensor) -> bool:
@@ -46,16 +49,30 @@ def transpose(weight: Operand) -> Operand:
 
 
 def cast_stacked(parts: Sequence[Tensor], dtype: torch.dtype, spec: OutputSpec) -> Outputs:
-    first, tile = parts[0], tile_for(spec.cast)
-    *starts, height = map(Count, itertools.accumulate(map(len, parts), initial=0))
-    width = first.shape[1]
-    mixed = any(part.dtype != first.dtype for part in parts)
-    if mixed or any(start % tile.rows for start in starts):
+    tile = tile_for(spec.cast)
+    mixed = any(part.dtype != parts[0].dtype for part in parts)
+    if mixed or any(len(part) % tile.rows for part in parts[:-1]):
         with no_autocast():
             return cast(torch.cat([part.float() for part in parts] if mixed else list(parts)), dtype, spec)
+    return _stack(parts, None, tile, dtype, spec)
+
+
+def join_stored(parts: Sequence[Operand]) -> Operand:
+    if not reads_fp8(parts[0].data):
+        return reference.join_stored(parts)
+    codes, scales = [part.data for part in parts], tuple(part.scales for part in parts)
+    return required(_stack(codes, scales, _JOIN_TILE, torch.float32, common_spec(parts)).rowwise)
+
+
+def _stack(
+    parts: Sequence[Tensor], scales: tuple[Tensor | None, ...] | None, tile: Tile, dtype: torch.dtype, spec: OutputSpec
+) -> Outputs:
+    """Returns the outputs of the parts one below another, each times its inverse scale if there are any."""
+    *starts, height = map(Count, itertools.accumulate(map(len, parts), initial=0))
+    width, device = parts[0].shape[1], parts[0].device
 
     def launch(out: QuantOutput) -> None:
-        arguments = tuple(parts), tuple(starts), out, height, width, *tile.arguments
-        stack_kernel(first.get_device(), tile.programs(height, width), tile.options, *arguments)
+        arguments = tuple(parts), scales, tuple(starts), out, height, width, *tile.arguments
+        stack_kernel(parts[0].get_device(), tile.programs(height, width), tile.options, *arguments)
 
-    return produce(launch, tile.rows, Result(+height, width, dtype, first.device), spec)
+    return produce(launch, tile.rows, Result(+height, width, dtype, device), spec)

@@ -6,23 +6,29 @@ from torch import Tensor
 
 from ottava._ops.reference.gemm import activate, gemm, gemm_activate, gemm_activate_backward
 from ottava._ops.reference.heads import merge_heads, split_heads
+from ottava._ops.reference.loss import cross_entropy
 from ottava._ops.reference.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
+from ottava._ops.reference.qk import prepare_qk, prepare_qk_backward
 from ottava._ops.reference.quantize import cast, sum_partials
 from ottava._ops.reference.scales import update_scales
-from ottava._ops.reference.weights import cast_stacked, transpose, widen
+from ottava._ops.reference.weights import cast_stacked, join_stored, transpose, widen
 from ottava._runtime.replay import PassResult
 
 __all__ = [
     "activate",
     "cast",
     "cast_stacked",
+    "cross_entropy",
     "gemm",
     "gemm_activate",
     "gemm_activate_backward",
+    "join_stored",
     "merge_heads",
     "normalize",
     "normalize_backward",
     "one_step",
+    "prepare_qk",
+    "prepare_qk_backward",
     "renormalize",
     "renormalize_and_sum",
     "replay",
@@ -35,7 +41,12 @@ __all__ = [
 
 
 def replay(
-    run: Callable[[], PassResult], key: Hashable, inputs: Sequence[Tensor], state: Sequence[Tensor | None], bundle: bool
+    run: Callable[[], PassResult],
+    key: Hashable,
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor | None],
+    bundle: bool,
+    small: bool = True,
 ) -> PassResult:
     """Returns `run()`. Plain PyTorch is never recorded."""
     return run()

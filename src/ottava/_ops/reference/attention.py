@@ -78,9 +78,8 @@ class _Weights:
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> None:
         queries = locate(pattern.queries, len(query), query.shape[2], query.device)
         keys = locate(pattern.keys, len(key), key.shape[2], key.device)
-        if (
-            pattern.queries.cu_seqlens_padded is not None and pattern.keys.cu_seqlens_padded is None
-        ):  # Packed queries and a cache.
+        # Packed queries and a cache.
+        if pattern.queries.cu_seqlens_padded is not None and pattern.keys.cu_seqlens_padded is None:
             keys = Tokens(*(x.reshape(1, -1) for x in keys))
             key, value = (x.transpose(0, 1).flatten(1, 2)[None] for x in (key, value))
         self.queries, self.query, self._dropout = queries, _real_rows(query, queries), dropout
@@ -106,6 +105,8 @@ def _scores(products: Tensor, queries: Tokens, keys: Tokens, pattern: Pattern) -
     ahead = columns.position - rows.position
     if pattern.bottom_right:
         ahead -= columns.length - rows.length
+    if pattern.by_index:
+        ahead = ahead - ahead[..., :1, :1]
 
     bias = 0.0 if pattern.bias is None else pattern.bias
     scores = (products + bias if pattern.pre_scale else products) * pattern.scale

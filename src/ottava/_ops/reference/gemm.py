@@ -38,9 +38,10 @@ def gemm_activate(
     f: Activation,
     spec: OutputSpec,
     save: SavePreact,
+    addend: Tensor | None = None,
 ) -> tuple[Outputs, SavedPreact | None]:
-    """Returns the outputs of `f(a @ b.T + bias)`, and the input of `f` as `save` asks."""
-    preact = SavedPreact(_product(a, b, bias).to(dtype))
+    """Returns the outputs of `f(a @ b.T + bias + addend)`, and the input of `f` as `save` asks."""
+    preact = SavedPreact(gemm(a, b, dtype, accumulate, bias, residual=addend))
     result = activate(preact, dtype, f, spec)
     if save == "compressed":
         return result, compress(preact.data.float(), 1 + f.gated)
@@ -60,9 +61,10 @@ def gemm_activate_backward(
     f: Activation,
     preact: SavedPreact,
     spec: OutputSpec,
+    addend: Tensor | None = None,
 ) -> Outputs:
-    """Returns the outputs of the gradient of the input of `f`, given `a @ b.T` as the gradient of its result."""
-    return outputs_of(activations.backward(f, expand(preact, 1 + f.gated), _product(a, b)), dtype, spec)
+    """Returns the outputs of the gradient of the input of `f`, given `a @ b.T + addend` as that of its result."""
+    return outputs_of(activations.backward(f, expand(preact, 1 + f.gated), _product(a, b, addend)), dtype, spec)
 
 
 def _product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:

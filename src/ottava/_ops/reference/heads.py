@@ -12,6 +12,11 @@ from ottava._ops.reference.quantize import outputs_of
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool, backward: bool = False) -> Tensor:
     """Returns the rotary embedding of the leading channels of `x`, or its adjoint, in FP32. `angles` broadcasts."""
+    return rotate_by(x, angles.cos(), angles.sin(), interleaved, backward)
+
+
+def rotate_by(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
+    """Returns what `rotate` does, given the cosines and the sines."""
 
     def quarter_turn(t: Tensor) -> Tensor:
         if interleaved:
@@ -19,9 +24,9 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool, backward: bool = False)
         first, second = t.tensor_split(2, -1)
         return torch.cat((-second, first), -1)
 
-    turned, rest = x.float().tensor_split([angles.shape[-1]], -1)
-    cross = -quarter_turn(turned * angles.sin()) if backward else quarter_turn(turned) * angles.sin()
-    return torch.cat((turned * angles.cos() + cross, rest), -1)
+    turned, rest = x.float().tensor_split([cos.shape[-1]], -1)
+    cross = -quarter_turn(turned * sin) if backward else quarter_turn(turned) * sin
+    return torch.cat((turned * cos + cross, rest), -1)
 
 
 def split_heads(packed: Tensor, heads: Heads, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,19 +11,21 @@ from ottava._ops.interface import SumJobs
 from ottava._ops.reference.quantize import outputs_of, sum_partials
 
 
+def norm_of(x: Tensor, norm: Norm) -> Tensor:
+    """Returns the norm of the last dimension of `x` in FP32. It is differentiable."""
+    rows = x.reshape(-1, x.shape[-1])
+    return _normalized(rows, norm, _statistics(rows, norm)).view(x.shape)
+
+
 def normalize(x: Tensor, norm: Norm, spec: OutputSpec) -> tuple[Outputs, Tensor]:
     """Returns the outputs of `norm(x)`, and its statistics."""
-    values = x.float()
-    mean = values.mean(1) if norm.centered else values.new_zeros(len(x))
-    reciprocal = ((values - mean[:, None]).square().mean(1) + norm.eps).rsqrt()
-    stats = F.pad(torch.stack((reciprocal, mean)), (0, aligned(len(x)) - len(x)))
+    stats = _statistics(x, norm)
     return renormalize(x, norm, stats, spec), stats
 
 
 def renormalize(x: Tensor, norm: Norm, stats: Tensor, spec: OutputSpec) -> Outputs:
     """Returns any outputs of `norm(x)` from its statistics."""
-    y = _standardized(x, norm, stats) * _gain(norm)
-    return outputs_of(y if norm.bias is None else y + norm.bias, x.dtype, spec)
+    return outputs_of(_normalized(x, norm, stats), x.dtype, spec)
 
 
 def renormalize_and_sum(
@@ -45,6 +47,18 @@ def normalize_backward(
     if bypass is not None:
         dx += bypass
     return dx.to(x.dtype), (dy * unit).sum(0, keepdim=True), None if norm.bias is None else dy.sum(0, keepdim=True)
+
+
+def _statistics(x: Tensor, norm: Norm) -> Tensor:
+    values = x.float()
+    mean = values.mean(1) if norm.centered else values.new_zeros(len(x))
+    reciprocal = ((values - mean[:, None]).square().mean(1) + norm.eps).rsqrt()
+    return F.pad(torch.stack((reciprocal, mean)), (0, aligned(len(x)) - len(x)))
+
+
+def _normalized(x: Tensor, norm: Norm, stats: Tensor) -> Tensor:
+    y = _standardized(x, norm, stats) * _gain(norm)
+    return y if norm.bias is None else y + norm.bias
 
 
 def _standardized(x: Tensor, norm: Norm, stats: Tensor) -> Tensor:

@@ -35,18 +35,18 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     amax = _magnitudes(result).amax() if result.numel() else result.new_zeros(())
     if cast.amax is not None:
         cast.amax.copy_(torch.maximum(cast.amax, amax))
-    scale = scale_for(amax, cast) if cast.scale is None else cast.scale
+    scale = scale_for(amax if cast.known_amax is None else cast.known_amax, cast) if cast.scale is None else cast.scale
 
-    def quantized(x: Tensor) -> Operand:
-        if cast.format.block is not None:
-            data, scales = _round_blocks(x, cast, *cast.format.block)
-        else:
-            data, scales = _round(x * scale, cast.format.dtype), torch.stack((1 / scale, scale))
-        return Operand(data, scales, cast.format)
+    def quantized(x: Tensor, format: QuantFormat) -> Operand:
+        if format.block is not None:
+            return Operand(*_round_blocks(x, cast, *format.block), format)
+        if format.per_row:
+            return Operand(*_round_rows(x, cast), format, amax=amax)
+        return Operand(_round(x * scale, format.dtype), torch.stack((1 / scale, scale)), format)
 
     padding = aligned(len(result)) - len(result)
-    columns = quantized(F.pad(result.t(), (0, padding))) if spec.columnwise else None
-    return Outputs(quantized(result) if spec.rowwise else None, columns, sums)
+    columns = quantized(F.pad(result.t(), (0, padding)), cast.format.columnwise) if spec.columnwise else None
+    return Outputs(quantized(result, cast.format) if spec.rowwise else None, columns, sums)
 
 
 def scale_for(amax: Tensor, cast: Cast) -> Tensor:
@@ -65,7 +65,7 @@ def dequantize(operand: Operand) -> Tensor:
     if operand.scales is None:
         return data
     if operand.block is None:
-        return data * operand.scales[0]
+        return data * (operand.scales[:, None] if operand.per_row else operand.scales[0])
     height, width = operand.block
     return _spread(data, operand.scales.t() if height == 1 else operand.scales.repeat_interleave(height, 0), width)
 
@@ -79,9 +79,7 @@ def compress(x: Tensor, halves: int) -> SavedPreact:
 
 def compress_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `x` in E4M3 with a scale for each run of its last dimension, and the inverses of those scales."""
-    x = _infinity_to_nan(x.float())
-    scales = scale_for(_magnitudes(x).amax(-1), _E4M3_CAST)
-    return _round(x * scales[..., None], E4M3), 1 / scales
+    return _round_rows(_infinity_to_nan(x.float()), _E4M3_CAST)
 
 
 def expand(preact: SavedPreact, halves: int) -> Tensor:
@@ -108,6 +106,12 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _spread(x: Tensor, by_row: Tensor, width: int) -> Tensor:
     """Returns `x` with each run of `width` elements in a row multiplied by its own factor."""
     return x * by_row[: len(x)].repeat_interleave(width, 1)[:, : x.shape[1]]
+
+
+def _round_rows(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
+    """Returns `x` rounded with a scale for each run of its last dimension, and the inverses of those scales."""
+    scales = scale_for(_magnitudes(x).amax(-1) if x.shape[-1] else x.new_zeros(x.shape[:-1]), cast)
+    return _round(x * scales[..., None], cast.format.dtype), 1 / scales
 
 
 def _round_blocks(x: Tensor, cast: Cast, height: int, width: int) -> tuple[Tensor, Tensor]:

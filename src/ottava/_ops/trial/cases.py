@@ -12,7 +12,18 @@ from torch import Tensor
 
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._core.operands import Operand, OutputSpec, SavedPreact
-from ottava._core.specs import Activation, Dropout, Heads, Norm, Rotary, ScaleUpdate
+from ottava._core.specs import (
+    Activation,
+    CrossEntropy,
+    Dropout,
+    Heads,
+    Norm,
+    QKNorm,
+    QKSteps,
+    Rotary,
+    RotaryTables,
+    ScaleUpdate,
+)
 from ottava._ops import reference
 from ottava._ops.pattern import Cache, Pattern, Side
 from ottava._ops.reference.quantize import compress_rows
@@ -115,12 +126,35 @@ def _block_scaling(ops: Any, new: Inputs) -> Any:
     return ops.cast(new.noise(144, _WIDTH), BF16, by_2d), _gate_backward(ops, new, True, by_1d, "promoted")
 
 
+def _token_scaling(ops: Any, new: Inputs) -> Any:
+    spec, x = OutputSpec(Cast.to(QuantFormat(E4M3, per_row=True)), columnwise=True), new.noise(_TOKENS, _WIDTH)
+    normalized, _ = ops.normalize(x, Norm(new.noise(_WIDTH), None, 1e-5, False, False), spec._replace(columnwise=False))
+    a, b = ops.cast(x, BF16, spec).rowwise, new.weight(2 * _INNER, _WIDTH, fp8=True)
+    gated = ops.gemm_activate(a, b, BF16, "fast", None, _SWIGLU, spec, "plain")
+    return normalized, a, ops.gemm(a, b, BF16, "fast"), gated
+
+
+def _qk_steps(ops: Any, new: Inputs) -> Any:
+    heads, tables = Heads(4, 2, 48, False, True), RotaryTables(*new.noise(2, 1, 45, 32))
+    packed, steps = new.noise(3, 45, heads.width), QKSteps(QKNorm(new.noise(48), new.noise(48), 1e-5, False), tables)
+    grads = [new.noise(3, count, 45, heads.dim) for count in (4, 2, 2)]
+    outputs, *sums = ops.prepare_qk_backward(grads, packed, heads, steps, OutputSpec())
+    return ops.prepare_qk(packed, heads, steps), outputs, [part.sum(0) for part in sums]
+
+
+def _loss(ops: Any, new: Inputs) -> Any:
+    logits, loss = new.noise(3, 9000), CrossEntropy(-100, 0.5, 2.0, 0.1, 0.01)
+    return ops.cross_entropy(logits, new.totals(8999, -100, 7).long(), loss, logits, None), logits
+
+
 def _stored_weights(ops: Any, new: Inputs) -> Any:
     """The weight is just large enough for Hopper to stream it."""
-    data, scales, format, _ = new.weight(112, 4224, fp8=True)
+    data, scales, format, *_ = new.weight(112, 4224, fp8=True)
     assert scales is not None
     weight = Operand(data, scales[:1], format, is_stored=True)
-    return ops.widen(weight, BF16), ops.transpose(weight), ops.gemm(new.operand(3, 4224, False), weight, BF16, "fast")
+    product = ops.gemm(new.operand(3, 4224, False), weight, BF16, "fast")
+    joined = ops.join_stored([weight._replace(scales=scales.new_full((1,), inverse)) for inverse in (0.25, 0.5)])
+    return ops.widen(weight, BF16), ops.transpose(weight), product, joined
 
 
 def _scales(ops: Any, new: Inputs) -> Any:
@@ -176,9 +210,10 @@ def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     if family != "FP8":
         found |= {f"{name} in BF16": partial(case, fp8=False) for name, case in shared.items()}
         found["a GEMM of few rows"] = partial(_linear, fp8=False, tokens=3)
+        found |= {"QK norm and rotary tables": _qk_steps, "the loss": _loss}
     if family != "16-bit" and fp8:
         found |= {f"{name} in FP8": partial(case, fp8=True) for name, case in shared.items()}
-        found |= {"FP8 weights": _stored_weights, "the scale update": _scales}
+        found |= {"FP8 weights": _stored_weights, "the scale update": _scales, "token scaling": _token_scaling}
         if capability == 90:
             found["block scaling"] = _block_scaling
     return found

@@ -1,4 +1,4 @@
-"""Launches replay: record the launches and allocations of a function once, and then repeat them without running it.
+"""Launch replay: record the launches and allocations of a function once, and then repeat them without running it.
 
 A small layer is bound by the host, because working out each launch in Python takes longer than the GPU takes to run it.
 But that work depends only on the kinds and shapes of the inputs. A recording keeps its outcome, with every address

@@ -11,8 +11,8 @@ from ottava._core.sizes import ceil_div, span
 _ALIGNMENT = 512  # As PyTorch's allocator gives.
 
 
-class Slot(NamedTuple):
-    """A tensor that a run was given, made or viewed. Slots are numbered as they are met, the inputs first."""
+class TensorRef(NamedTuple):
+    """A tensor that a run was given, made or viewed. Its number, in order of appearance, is called its slot."""
 
     shape: tuple[int, ...]  # Not a `torch.Size`, which PyTorch takes longer to parse.
     strides: tuple[int, ...]
@@ -22,15 +22,15 @@ class Slot(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def like(tensor: Tensor) -> "Slot":
-        return Slot(tuple(tensor.shape), tensor.stride(), tensor.dtype, span(tensor) * tensor.itemsize)
+    def like(tensor: Tensor) -> "TensorRef":
+        return TensorRef(tuple(tensor.shape), tensor.stride(), tensor.dtype, span(tensor) * tensor.itemsize)
 
     def place(self, number: int, offset: int = 0) -> tuple[int, int]:
         """Returns the slot that has the memory of what lies at `offset` in this one, and the bytes into that."""
         return number if self.base is None else self.base, self.offset + offset
 
 
-def homes(slots: Sequence[Slot], wanted: Sequence[int | None]) -> set[int]:
+def homes(slots: Sequence[TensorRef], wanted: Sequence[int | None]) -> set[int]:
     """Returns the slots that have the memory of the `wanted` ones."""
     return {slots[number].place(number)[0] for number in wanted if number is not None}
 
@@ -38,7 +38,9 @@ def homes(slots: Sequence[Slot], wanted: Sequence[int | None]) -> set[int]:
 class Views:
     """Makes the `wanted` tensors from those of their homes, which `find` places in a list. Its hash is its identity."""
 
-    def __init__(self, slots: Sequence[Slot], wanted: Sequence[int | None], find: Callable[[int], int] = int) -> None:
+    def __init__(
+        self, slots: Sequence[TensorRef], wanted: Sequence[int | None], find: Callable[[int], int] = int
+    ) -> None:
         self._wanted: list[Any] = []
         for number in wanted:
             if number is not None and (base := slots[number].base) is not None:
@@ -48,12 +50,12 @@ class Views:
 
     def of(self, tensors: Any) -> list[Any]:
         return [
-            item if item is None else _view(item, tensors) if type(item) is Slot else tensors[item]
+            item if item is None else _view(item, tensors) if type(item) is TensorRef else tensors[item]
             for item in self._wanted
         ]
 
 
-def _view(slot: Slot, tensors: Any) -> Tensor:
+def _view(slot: TensorRef, tensors: Any) -> Tensor:
     whole = tensors[slot.base]
     whole = whole if whole.dtype is slot.dtype else whole.view(slot.dtype)
     return whole.as_strided(slot.shape, slot.strides, whole.storage_offset() + slot.offset // slot.dtype.itemsize)
@@ -87,7 +89,7 @@ def plan_memory(
         size, home = max(room.stop for room in rooms.values()), len(slots)
         for number, room in rooms.items():
             _move(slots, number, home, room.start)
-        slots.append(Slot((size,), (1,), torch.uint8, size))
+        slots.append(TensorRef((size,), (1,), torch.uint8, size))
         remaining.append(home)
     return slots, remaining
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ottava._core import torch_internals
 from ottava._runtime import driver
-from ottava._runtime.replay.memory import Slot, overlap
+from ottava._runtime.replay.memory import TensorRef, overlap
 
 _MOST_BYTES_WAITING = 2**26
 
@@ -39,11 +39,11 @@ class Recorder:
 
     def __init__(self, inputs: Sequence[Tensor | None]) -> None:
         self.slots: list[Any] = []
-        self.steps: list[Any] = []  # Each is a `Launch` or a `OperatorCall`.
+        self.steps: list[Any] = []  # Each is a `Launch` or an `OperatorCall`.
         self.allocated: list[int] = []
         self.inputs, self.problem = len(inputs), ""
         self._live: dict[int, range] = {}  # The addresses of each slot that has memory of its own.
-        self._views: dict[Slot, int] = {}
+        self._views: dict[TensorRef, int] = {}
         self._in_call = False
         for tensor in inputs:
             self._add(tensor)
@@ -90,7 +90,7 @@ class Recorder:
     def slot_of(self, tensor: Tensor) -> int:
         """Returns the slot of a tensor, which is added as a view if it is new."""
         base, offset = self._place(tensor.data_ptr())
-        slot, whole = Slot.like(tensor), self.slots[base]
+        slot, whole = TensorRef.like(tensor), self.slots[base]
         if slot.dtype != whole.dtype and (whole.dtype != torch.uint8 or whole.strides != (1,)):
             self.problem = "it reinterprets a tensor"
         if slot == whole and not offset:
@@ -127,7 +127,7 @@ class Recorder:
 
     def _add(self, tensor: Tensor | None, new: bool = False) -> int:
         index = len(self.slots)
-        self.slots.append(None if tensor is None else Slot.like(tensor))
+        self.slots.append(None if tensor is None else TensorRef.like(tensor))
         if tensor is not None and tensor.numel():
             memory = range(tensor.data_ptr(), tensor.data_ptr() + self.slots[index].nbytes)
             if new:  # Whatever lay here has been freed.

@@ -13,7 +13,7 @@ from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
 from ottava._runtime import launch
 from ottava._runtime.replay import PassResult, launch_graph
-from ottava._runtime.replay.memory import Slot, Views, homes, plan_memory
+from ottava._runtime.replay.memory import TensorRef, Views, homes, plan_memory
 from ottava._runtime.replay.recorder import Launch, OperatorCall, Recorder
 
 _MOST_RECORDINGS = 512
@@ -22,7 +22,7 @@ _MOST_RECORDINGS = 512
 class Recording:
     """The steps of one run, ready to be repeated on other tensors."""
 
-    def __init__(self, recorder: Recorder, result: PassResult, bundle: bool, device: torch.device) -> None:
+    def __init__(self, recorder: Recorder, result: PassResult, bundle: bool, small: bool, device: torch.device) -> None:
         outputs = [None if tensor is None else recorder.slot_of(tensor) for tensor in result.outputs]
         saved: list[int | None] = [recorder.slot_of(tensor) for tensor in result.saved]
         recorder.put_products_last()
@@ -38,9 +38,8 @@ class Recording:
         for kind, steps in itertools.groupby(recorder.steps, type):
             if kind is Launch:
                 launches = [_bound(step, slots) for step in steps]
-                self._steps += (
-                    launches if len(launches) < launch_graph.SHORTEST else [launch_graph.LaunchGraph(launches)]
-                )
+                as_graph = small and len(launches) >= launch_graph.SHORTEST
+                self._steps += [launch_graph.LaunchGraph(launches)] if as_graph else launches
             else:
                 self._steps += [_Operator(step, slots, device) for step in steps]
 
@@ -65,7 +64,7 @@ class Recording:
         return PassResult(results[: self._num_outputs], results[self._num_outputs :], self._note, self._bundled)
 
 
-def _bound(step: Launch, slots: list[Slot]) -> Any:
+def _bound(step: Launch, slots: list[TensorRef]) -> Any:
     """Returns a launch of which only the addresses and the stream are left to fill in."""
     pointers: list[Any] = [(at, *slots[slot].place(slot, offset)) for at, slot, offset in step.pointers]
     return step.function.bind(step.programs, step.values, step.maps, pointers)
@@ -77,7 +76,7 @@ class _Operator:
     Making a view costs the host half a launch, so those that it reads are kept by address.
     """
 
-    def __init__(self, call: OperatorCall, slots: list[Slot], device: torch.device) -> None:
+    def __init__(self, call: OperatorCall, slots: list[TensorRef], device: torch.device) -> None:
         self._call, self._device = call._replace(operator=torch_internals.binding_of(call.operator)), device
         self._whole = [(at, slot) for at, slot in call.tensors if slots[slot].base is None]
         self._views = [
@@ -98,7 +97,7 @@ class _Operator:
 
 
 @functools.lru_cache(maxsize=4096)
-def _borrowed(device: torch.device, address: int, view: Slot) -> Tensor:
+def _borrowed(device: torch.device, address: int, view: TensorRef) -> Tensor:
     return torch_internals.borrowed(device, address, view.nbytes, view.shape, view.strides, view.dtype)
 
 
@@ -126,12 +125,18 @@ _thread = _Thread()
 
 
 def replay(
-    run: Callable[[], PassResult], key: Hashable, inputs: Sequence[Tensor], state: Sequence[Tensor | None], bundle: bool
+    run: Callable[[], PassResult],
+    key: Hashable,
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor | None],
+    bundle: bool,
+    small: bool = True,
 ) -> PassResult:
     """Returns the result of `run()`, from a recording if this is at least the third call of its kind.
 
     `run` may use no tensors but the `inputs` and the FP32 scalars in `state`, and its course must follow from `key` and
     their shapes, strides and dtypes. With `bundle`, the tensors that it saves may share an allocation.
+    Only a `small` run is worth the time that launch graphs take to build.
     """
     tensors = [*inputs, *state]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -156,7 +161,7 @@ def replay(
             result = run()
     finally:
         _thread.recorder = None
-    recording = Recording(recorder, result, bundle, device)
+    recording = Recording(recorder, result, bundle, small, device)
     _recordings[key] = _UNTRACEABLE if recorder.problem else recording
     if recorder.problem:
         warn_once(f"A small layer takes more host time than it should, because {recorder.problem}.")

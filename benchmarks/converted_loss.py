@@ -1,0 +1,51 @@
+"""Trains a small Hugging Face Qwen3 on Python's library, and prints its validation loss: `converted_loss.py HOW SEED`.
+
+`HOW` is `bf16` for the model as it comes, or `fp8` for `ottava.convert(model, fused_loss=True)`.
+"""
+
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config, get_cosine_schedule_with_warmup
+
+import ottava
+
+STEPS, BATCH, LENGTH = 1000, 32, 256
+SIZES = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 6, "num_key_value_heads": 2}
+CONFIG = Qwen3Config(num_hidden_layers=4, vocab_size=256, use_cache=False, **SIZES)
+
+
+def passages():
+    """Returns the bytes of the library's files, without its tests, as rows to train on and rows to validate on."""
+    root = Path(sysconfig.get_path("stdlib"))
+    files = [x for x in sorted(root.rglob("*.py")) if not {"site-packages", "test"} & {*x.relative_to(root).parts}]
+    rows = torch.frombuffer(bytearray().join(map(Path.read_bytes, files)), dtype=torch.uint8).unfold(0, LENGTH, LENGTH)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].cuda().long()
+    return rows[64 * BATCH :], rows[: 64 * BATCH]
+
+
+def main(how, seed):
+    training, validation = passages()
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(CONFIG).cuda().train()
+    order = torch.randperm(len(training)).cuda()
+    if how == "fp8":
+        ottava.convert(model, fused_loss=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    schedule = get_cosine_schedule_with_warmup(optimizer, 100, STEPS)
+    loss_of = torch.autocast("cuda", torch.bfloat16)(lambda rows: model(rows, labels=rows).loss)
+    for index in order.split(BATCH)[:STEPS]:
+        loss_of(training[index]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        loss = torch.stack([loss_of(rows) for rows in validation.split(BATCH)]).mean()
+    print(f"{how}, seed {seed}: {loss:.4f} after {schedule.last_epoch} steps on {torch.cuda.get_device_name()}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

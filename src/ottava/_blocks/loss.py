@@ -1,0 +1,142 @@
+"""The cross-entropy of an output head, a chunk of tokens at a time, so that the logits never exist all at once.
+
+The loss kernel overwrites a chunk's logits with their gradient, which the two backward GEMMs then read. If only the sum
+of the losses is wanted, the gradients are known up to a factor, so the forward pass makes them and no GEMM runs twice.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava import _ops
+from ottava._blocks import saving
+from ottava._blocks.function import admitted
+from ottava._core import torch_internals
+from ottava._core.specs import CrossEntropy
+
+CHUNK = 2048  # Tokens. With fewer, reading and writing the weight's FP32 gradient would take longer than its GEMM.
+
+
+class Head(NamedTuple):
+    """The tensors of a linear map `[tokens, width]` to `[tokens, classes]`, or their gradients."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+
+
+def linear_losses(head: Head, target: Tensor, loss: CrossEntropy, dtype: torch.dtype, summed: bool) -> Tensor:
+    """Returns each token's loss in FP32, or their sum. The GEMMs run in `dtype`."""
+    # Without the loss scale, which comes with the incoming gradient, FP16 would lose the small probabilities.
+    ahead = summed and torch.is_grad_enabled() and dtype != torch.float16
+    return _LinearLosses.apply(*head, target, loss, dtype, summed, ahead)
+
+
+def losses_of_logits(logits: Tensor, target: Tensor, loss: CrossEntropy) -> Tensor:
+    """Returns the loss of each row of `logits` in FP32."""
+    return _Losses.apply(logits.contiguous(), target, loss)
+
+
+class _LinearLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        loss: CrossEntropy,
+        dtype: torch.dtype,
+        summed: bool,
+        ahead: bool,
+    ) -> Tensor:
+        head, needs = Head(hidden, weight, bias), ctx.needs_input_grad[:3] if ahead else (False,) * 3
+        losses, grads = _run_chunks(head, target, loss, dtype, needs, None)
+        ctx.loss, ctx.dtype, ctx.ahead = loss, dtype, ahead
+        kept = grads if ahead else (*head, target)
+        ctx.present = [x is not None for x in kept]
+        saving.save(ctx, [x for x in kept if x is not None])
+        return losses.sum() if summed else losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        saved = iter(saving.restore(ctx))
+        kept: list[Any] = [next(saved) if present else None for present in ctx.present]
+        if ctx.ahead:
+            return *[None if x is None else x * grad for x in kept], *[None] * 5
+        *head, target = kept
+        upstream = grad.expand(len(target)).contiguous()
+        _, grads = _run_chunks(Head(*head), target, ctx.loss, ctx.dtype, ctx.needs_input_grad[:3], upstream)
+        return *grads, *[None] * 5
+
+
+@torch_internals.hidden_from_checkpoint
+def _run_chunks(
+    head: Head, target: Tensor, loss: CrossEntropy, dtype: torch.dtype, needs: Sequence[bool], upstream: Tensor | None
+) -> tuple[Tensor, Head]:
+    """Returns each token's loss, and the gradients that are needed. Those of the parameters are summed in FP32."""
+    ops, needed = _ops.select(head.hidden), Head(*needs)
+    hidden, weight, bias = (None if x is None else x.to(dtype) for x in head)
+    assert hidden is not None and weight is not None
+    (target,), (tokens, classes) = admitted(ops, [target]), (len(hidden), len(weight))
+    upstream = None if upstream is None else admitted(ops, [upstream])[0]
+    new_total = weight.new_empty if tokens else weight.new_zeros  # The first chunk overwrites it.
+    grads = Head(
+        hidden.new_empty(hidden.shape) if needed.hidden else None,
+        new_total(weight.shape, dtype=torch.float32) if needed.weight else None,
+        weight.new_zeros(classes, dtype=torch.float32) if needed.bias else None,
+    )
+    logits, losses = weight.new_empty((min(tokens, CHUNK), classes)), [weight.new_empty(0, dtype=torch.float32)]
+    with torch_internals.no_autocast():
+        for start in range(0, tokens, CHUNK):
+            rows = slice(start, start + CHUNK)
+            x = hidden[rows]
+            logits = logits[: len(x)]
+            if bias is None:
+                torch.mm(x, weight.t(), out=logits)
+            else:
+                torch.addmm(bias, x, weight.t(), out=logits)
+            factors = None if upstream is None else upstream[rows]
+            losses.append(ops.cross_entropy(logits, target[rows], loss, logits if any(needed) else None, factors))
+            if needed.hidden:
+                torch.mm(logits, weight, out=grads.hidden[rows])
+            if needed.weight:
+                _add_product(grads.weight, logits.t(), x, beta=int(start > 0))
+            if needed.bias:
+                grads.bias.add_(logits.sum(0, dtype=torch.float32))
+        del logits
+        narrowed = [None if grad is None else grad.to(x.dtype) for grad, x in zip(grads, head, strict=True)]
+        return torch.cat(losses), Head(*narrowed)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """Sets an FP32 matrix to `beta * total + a @ b`. Only on a GPU can PyTorch do so from 16-bit operands."""
+    if a.is_cuda and a.dtype != total.dtype:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        total.addmm_(a.float(), b.float(), beta=beta)
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, loss: CrossEntropy) -> Tensor:
+        ops, ctx.loss = _ops.select(logits), loss
+        logits, target = admitted(ops, [logits, target])
+        saving.save(ctx, [logits, target])
+        return ops.cross_entropy(logits, target, loss, None, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        ops = _ops.select(grad)
+        logits, target, upstream = admitted(ops, [*saving.restore(ctx), grad.contiguous()])
+        ops.cross_entropy(logits, target, ctx.loss, result := torch.empty_like(logits), upstream)
+        return result, None, None
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("The fused loss has no second derivative, so create_graph=True cannot be used")

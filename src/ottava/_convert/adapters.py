@@ -1,0 +1,82 @@
+"""Reads PEFT's LoRA layers, so that a fused block can run an adapter beside the GEMM of its base layer."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ottava._blocks.low_rank import LowRank
+from ottava._core import torch_internals
+from ottava._nn.fusion import Child
+
+
+class _Adapter(NamedTuple):
+    down: Any  # The modules, as PEFT holds them.
+    up: Any
+    dropout: Any
+    scale: float
+
+
+def is_lora(layer: object) -> bool:
+    """Returns whether this is PEFT's LoRA wrapper of a linear layer, and no subclass of it."""
+    return type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
+
+
+def base_of(layer: Any) -> Any:
+    """Returns the layer inside a LoRA wrapper, or else `layer` itself."""
+    return layer._modules["base_layer"] if is_lora(layer) else layer
+
+
+def is_plain(layer: Any) -> bool:
+    """Returns whether a call of `layer` adds nothing to its base layer's result but plain LoRA."""
+    if not is_lora(layer):
+        return True
+    if layer.merged:
+        return not layer.disable_adapters  # Such a call unmerges.
+    has_variant = not layer.disable_adapters and not layer.lora_variant.keys().isdisjoint(layer.active_adapters)
+    return not has_variant and all(getattr(adapter.up, "bias", None) is None for adapter in _active(layer))
+
+
+def children(name: str, layer: Any, kind: type) -> list[Child]:
+    """Returns the modules that a call of `layer` would call. Its base layer must be of this `kind`."""
+    if not is_lora(layer):
+        return [Child(name, layer, kind)]
+    found = [Child(name, layer, type(layer)), Child(name, base_of(layer), kind)]
+    for down, up, dropout, _ in _active(layer):
+        kinds = (
+            (down, nn.Linear),
+            (up, nn.Linear),
+            (dropout, nn.Identity if type(dropout) is nn.Identity else nn.Dropout),
+        )
+        found += [Child(f"the adapter of {name}", *pair) for pair in kinds]
+    return found
+
+
+def low_rank(layers: Sequence[Any], dtype: torch.dtype) -> LowRank | None:
+    """Returns the adapters of layers that share a GEMM as one, in differentiable steps, or None if they have none."""
+    if not any(map(is_lora, layers)):
+        return None
+    ends = list(itertools.accumulate(len(base_of(layer).weight) for layer in layers))
+    placed = [(adapter, end) for layer, end in zip(layers, ends, strict=True) for adapter in _active(layer)]
+    if not placed:
+        return None
+    downs = [adapter.down.weight for adapter, _ in placed]
+    rates = [float(getattr(a.dropout, "p", 0.0)) if a.dropout.training else 0.0 for a, _ in placed]
+    with torch_internals.no_autocast():
+        # Each adapter's columns of `up` are zero outside the rows of its own layer.
+        ups = [F.pad(a.up.weight * a.scale, (0, 0, end - len(a.up.weight), ends[-1] - end)) for a, end in placed]
+        if not any(rates):  # The input is then read once for all.
+            downs, rates = [torch.cat(downs)], [0.0]
+        return LowRank(tuple(down.to(dtype).contiguous() for down in downs), torch.cat(ups, 1).to(dtype), tuple(rates))
+
+
+def _active(layer: Any) -> list[_Adapter]:
+    """Returns the adapters that a call of `layer` adds to its base layer's result."""
+    if not is_lora(layer) or layer.disable_adapters or layer.merged:
+        return []
+    downs, ups, dropouts = (layer._modules[name] for name in ("lora_A", "lora_B", "lora_dropout"))
+    names = [name for name in layer.active_adapters if name in downs]
+    return [_Adapter(downs[name], ups[name], dropouts[name], layer.scaling[name]) for name in names]

@@ -1,0 +1,123 @@
+"""PEFT's LoRA inside the fused blocks."""
+
+import copy
+
+import pytest
+import torch
+
+import ottava
+from harness.compare import distance
+from harness.language_models import FAMILIES, batch, convert, is_fused, step, worst
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("error::ottava.FallbackWarning", "ignore:FP8 on the CPU")
+
+
+def adapted(model, **options):
+    """No adapter starts at zero, and the same model gets the same adapters."""
+    torch.manual_seed(1)
+    options = {"r": 8, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options)).train()
+
+
+def pair(base, before=True, conversion=None, **options):
+    original, conversion = adapted(copy.deepcopy(base), **options), {"enabled": False} | (conversion or {})
+    model = adapted(base, **options) if before else base
+    convert(model, **conversion)
+    return model if before else adapted(model, **options), original
+
+
+@pytest.mark.parametrize("before", [True, False], ids=["adapters first", "convert first"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen3", {}),
+        ("phi3", {"use_rslora": True}),
+        ("llama", {"target_modules": ["q_proj", "v_proj", "up_proj"], "rank_pattern": {"v_proj": 3}, "bias": "all"}),
+        ("gemma3_text", {"target_modules": ["down_proj"]}),
+        ("qwen2", {"target_modules": ["o_proj"], "layers_to_transform": [1]}),
+    ],
+)
+def test_with_fp8_off_it_matches_peft(causal_lm, device, kind, options, before):
+    model, original = pair(causal_lm(kind, device, **FAMILIES[kind]), before, **options)
+    assert worst(step(model, batch("padded", device)), step(original, batch("padded", device))) < 1e-4
+    assert is_fused(model)
+
+
+@pytest.mark.parametrize("conversion", [{}, {"fp8_weights": True}, {"fp8_weights": True, "memory": "lean"}], ids=str)
+def test_the_kernels_train_adapters(causal_lm, kernel_device, conversion):
+    base = causal_lm("qwen3", kernel_device, torch.bfloat16, num_hidden_layers=1)
+    emulated, _ = pair(copy.deepcopy(base), conversion=conversion | {"enabled": True, "emulate": True}, r=16)
+    model, original = pair(base, conversion=conversion | {"enabled": True}, r=16)
+    given = batch(device=kernel_device, length=30)
+    exact = step(original.float(), given)
+    for x in (model, emulated):
+        x.gradient_checkpointing_enable()
+    for _ in range(2):
+        assert 0.01 < worst(step(model, given), exact) < 1.4 * worst(step(emulated, given), exact) < 0.5
+    assert is_fused(model)
+
+
+def test_adapters_are_not_rounded_to_fp8(causal_lm):
+    base = causal_lm()
+    for name, parameter in base.named_parameters():
+        if "proj" in name:
+            parameter.data.zero_()
+    model, original = pair(base, conversion={"enabled": True, "fp8_weights": True})
+    assert worst(step(model, batch()), step(original, batch())) < 1e-4
+
+
+def test_dropout_has_a_mask_for_each_adapter_which_backward_uses_too(causal_lm, kernel_device):
+    model, original = pair(causal_lm(device=kernel_device, num_hidden_layers=1), lora_dropout=0.5)
+    given, learned = batch(device=kernel_device), [p for p in model.parameters() if p.requires_grad]
+
+    def loss():
+        torch.manual_seed(3)
+        return model(**given).loss
+
+    by_kernels, by_formula = (torch.autograd.grad(loss(), learned, create_graph=twice) for twice in (False, True))
+    assert max(map(distance, by_kernels, by_formula)) < 1e-4
+    assert loss() != model(**given).loss
+    assert worst(step(model.eval(), given), step(original.eval(), given)) < 1e-4
+
+    # A column of an adapter's gradient is zero where its one token was dropped.
+    model.train().zero_grad()
+    model(given["input_ids"][:1, :1]).logits.square().sum().backward()
+    mlp = model.get_base_model().model.layers[0].mlp
+    gate, up = (layer.lora_A.default.weight.grad[0] == 0 for layer in (mlp.gate_proj, mlp.up_proj))
+    assert all(0.25 < x.float().mean() < 0.75 for x in (gate, up, gate ^ up))
+
+
+def test_disabled_merged_and_several_adapters(causal_lm):
+    model, original = pair(causal_lm())
+
+    def agree():
+        with torch.no_grad():
+            return distance(model(**batch()).logits, original(**batch()).logits) < 1e-5 and is_fused(model)
+
+    with model.disable_adapter(), original.disable_adapter():
+        assert agree()
+    for x in (model, original):
+        torch.manual_seed(2)
+        x.add_adapter("second", peft.LoraConfig(r=4, target_modules=["k_proj", "down_proj"], init_lora_weights=False))
+        x.base_model.set_adapter(["default", "second"])
+    assert agree()
+    model.merge_adapter(), original.merge_adapter()
+    assert agree()
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_other_adapters_run_their_own_code(causal_lm, options):
+    model, original = pair(causal_lm(), **options)
+    with pytest.warns(ottava.FallbackWarning, match="not plain LoRA"):
+        assert worst(step(model, batch("packed")), step(original, batch("packed"))) < 1e-4
+
+
+def test_fp8_weights_with_other_scales_are_not_rounded_again_to_share_a_gemm(causal_lm):
+    model = causal_lm()
+    convert(model, fp8_weights=True)
+    state = {name: x * 1.3 if name.endswith("k_proj.weight_scale_inv") else x for name, x in model.state_dict().items()}
+    model.load_state_dict(state)
+    with pytest.warns(ottava.FallbackWarning, match="scales that cannot be joined"):
+        model(**batch())
