@@ -1,6 +1,7 @@
 """Trains a small Hugging Face Qwen3 on Python's library, and prints its validation loss: `converted_loss.py HOW SEED`.
 
 `HOW` is `bf16` for the model as it comes, or `fp8` for `ottava.convert(model, fused_loss=True)`.
+With `experts` as a third argument, each MLP is a mixture in which a token visits 2 of 8 experts.
 """
 
 import sys
@@ -8,13 +9,14 @@ import sysconfig
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config, get_cosine_schedule_with_warmup
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig, get_cosine_schedule_with_warmup
 
 import ottava
 
 STEPS, BATCH, LENGTH = 1000, 32, 256
 SIZES = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 6, "num_key_value_heads": 2}
-CONFIG = Qwen3Config(num_hidden_layers=4, vocab_size=256, use_cache=False, **SIZES)
+SIZES |= {"num_hidden_layers": 4, "vocab_size": 256, "use_cache": False}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 1024, "output_router_logits": True}
 
 
 def passages():
@@ -26,10 +28,14 @@ def passages():
     return rows[64 * BATCH :], rows[: 64 * BATCH]
 
 
-def main(how, seed):
+def main(how, seed, experts):
     training, validation = passages()
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(CONFIG).cuda().train()
+    model = (
+        AutoModelForCausalLM.from_config(Qwen3MoeConfig(**SIZES, **EXPERTS) if experts else Qwen3Config(**SIZES))
+        .cuda()
+        .train()
+    )
     order = torch.randperm(len(training)).cuda()
     if how == "fp8":
         ottava.convert(model, fused_loss=True)
@@ -42,10 +48,11 @@ def main(how, seed):
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+    model.config.output_router_logits = False  # The balancing loss is no part of the result.
     with torch.no_grad():
         loss = torch.stack([loss_of(rows) for rows in validation.split(BATCH)]).mean()
     print(f"{how}, seed {seed}: {loss:.4f} after {schedule.last_epoch} steps on {torch.cuda.get_device_name()}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:] == ["experts"])

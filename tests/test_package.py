@@ -51,7 +51,10 @@ def test_every_public_name_exists_and_is_documented(module):
 
 @pytest.mark.parametrize("name", [name for name in ottava.__all__ if hasattr(getattr(ottava, name), "forward")])
 def test_the_manual_names_every_argument_of_a_module(name):
-    kind, page = getattr(ottava, name), (DOCS / "modules.md").read_text(encoding="utf-8")
+    kind, page = (
+        getattr(ottava, name),
+        "".join((DOCS / x).read_text(encoding="utf-8") for x in ("modules.md", "experts.md")),
+    )
     arguments = [*inspect.signature(kind).parameters, *list(inspect.signature(kind.forward).parameters)[1:]]
     assert [argument for argument in arguments if f"`{argument}`" not in page] == []
 
@@ -80,7 +83,7 @@ def test_imports_go_down_the_table_of_layers():
 
 
 @pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
-@pytest.mark.parametrize(("page", "blocks"), [("api.md", 1), ("getting-started.md", None)])
+@pytest.mark.parametrize(("page", "blocks"), [("api.md", 1), ("experts.md", 1), ("getting-started.md", None)])
 def test_the_examples_in_the_manual_train(page, blocks):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
     exec("".join(examples[:blocks]), names := {})

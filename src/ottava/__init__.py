@@ -16,6 +16,16 @@ from ottava._nn.inference import InferenceParams
 from ottava._nn.linear import LayerNormLinear, Linear
 from ottava._nn.loss import linear_cross_entropy
 from ottava._nn.mlp import LayerNormMLP
+from ottava._nn.moe.experts import Experts
+from ottava._nn.moe.grouped_linear import Fp8Padding, Fp8Unpadding, GroupedLinear
+from ottava._nn.moe.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
 from ottava._nn.rng import CudaRNGStatesTracker
@@ -36,7 +46,11 @@ from ottava.compat import _importer
 __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "Experts",
     "FallbackWarning",
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
@@ -66,6 +80,12 @@ __all__ = [
     "linear_cross_entropy",
     "load_checkpoint",
     "make_graphed_callables",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "monitor",
     "quantized_model_init",
     "recipe",

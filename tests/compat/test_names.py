@@ -50,8 +50,7 @@ def test_the_manager_describes_the_innermost_region():
 @pytest.mark.parametrize(
     ("use", "advice"),
     [
-        (lambda: te.GroupedLinear(2, 16, 16), "GroupedLinear: it has no MoE.*each expert a Linear"),
-        (lambda: te.moe_permute(None, None, 1), "moe_permute: it has no MoE"),
+        (lambda: te.onnx_export(True), "onnx_export: it has no ONNX export.*export_state_dict"),
         (lambda: te.recipe.MXFP8BlockScaling(), "MXFP8BlockScaling.*Use Float8BlockScaling"),
         (lambda: te.common.recipe.NVFP4BlockScaling(), "NVFP4BlockScaling.*Use Float8BlockScaling"),
         (lambda: te.recipe.CustomRecipe(qfactory=None), "CustomRecipe.*Use DelayedScaling"),
@@ -64,17 +63,19 @@ def test_using_an_absent_name_says_what_to_do(use, advice):
 
 
 def test_an_absent_name_is_harmless_until_it_is_called():
-    from ottava import GroupedLinear
+    from ottava import GatedDeltaNetAttention
     from ottava.recipe import MXFP8BlockScaling
 
-    class Experts(GroupedLinear):
+    class Attention(GatedDeltaNetAttention):
         def __init__(self): ...
 
     assert not isinstance(te.get_default_recipe(), MXFP8BlockScaling | te.Float8Tensor)
     assert pickle.loads(pickle.dumps(MXFP8BlockScaling)) is te.fp8.MXFP8BlockScaling
-    assert inspect.unwrap(GroupedLinear) is GroupedLinear and inspect.signature(GroupedLinear)
-    with pytest.raises(NotImplementedError, match="GroupedLinear"):
-        Experts()
+    assert inspect.unwrap(GatedDeltaNetAttention) is GatedDeltaNetAttention and inspect.signature(
+        GatedDeltaNetAttention
+    )
+    with pytest.raises(NotImplementedError, match="GatedDeltaNetAttention"):
+        Attention()
     with pytest.raises(AttributeError, match="Ottava does not support DType"):
         _ = te.DType.kFloat8E4M3
 

@@ -53,7 +53,7 @@ def test_installing_again_changes_nothing():
         "from transformer_engine.pytorch import ops",
         "from transformer_engine.pytorch.optimizers import FusedAdam",
         "from transformer_engine.pytorch.fp8 import RecipeState",
-        "from transformer_engine.pytorch import GroupedLinear; GroupedLinear(2, 16, 16)",
+        "from transformer_engine.pytorch import onnx_export; onnx_export(True)",
         "from transformer_engine.common.recipe import MXFP8BlockScaling; MXFP8BlockScaling()",
     ],
 )

@@ -18,10 +18,12 @@ def convert(model, **options):
 
 
 def test_the_share_counts_the_head_and_the_experts_that_a_token_visits(causal_lm):
-    account = convert(causal_lm("mixtral", num_local_experts=8, num_experts_per_tok=2))
+    model = causal_lm("mixtral", num_local_experts=8, num_experts_per_tok=2)
+    account = convert(model, exclude="layers.1.mlp")
     attention, experts, router, head = 2 * 64 * (64 + 32), 2 * 3 * 64 * 128, 8 * 64, 96 * 64
-    assert account.share == pytest.approx(2 * attention / (2 * (attention + experts + router) + head))
-    assert "3-D weights" in account.left["model.layers.0.mlp.experts"]
+    assert account.share == pytest.approx((2 * attention + experts) / (2 * (attention + experts + router) + head))
+    assert "excluded" in account.left["model.layers.1.mlp.experts"]
+    assert "3-D weights" in convert(nn.ParameterDict({"stack": torch.zeros(2, 16, 16)})).left[""]
     assert f"FP8 covers {account.share:.0%} of" in repr(account)
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import zipfile
-from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -14,6 +13,7 @@ import ottava
 from harness import DATA
 from harness.language_models import batch, is_fused, step, worst
 from harness.modules import assert_equal
+from harness.published import load_on_an_fp8_gpu, publish, values
 from ottava.recipe import Float8BlockScaling
 
 transformers = pytest.importorskip("transformers")
@@ -30,29 +30,6 @@ def save(model, folder, **options):
     return json.loads((folder / "config.json").read_text()).get("quantization_config")
 
 
-def load_on_an_fp8_gpu(kind, folder):
-    """On a CPU, transformers would widen every weight, and so hide a layer that it had skipped."""
-    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
-    validate = quantizer.validate_environment
-
-    def on_hopper(self, *args, **kwargs):
-        with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda *_: (9, 0)):
-            return validate(self, *args, **kwargs)
-
-    with mock.patch.object(quantizer, "validate_environment", on_hopper):
-        return kind.from_pretrained(folder, dtype=torch.float32)
-
-
-def values(model):
-    """Returns the real values of a model's weights, and how many of them are in FP8."""
-    state = {key: x.cpu() for key, x in model.state_dict().items()}
-    scales = {key.removesuffix("_scale_inv"): state.pop(key) for key in list(state) if key.endswith("_scale_inv")}
-    for key, scale in scales.items():
-        height, width = state[key].shape
-        state[key] = state[key].float() * torch.kron(scale.float(), torch.ones(128, 128))[:height, :width]
-    return state, len(scales)
-
-
 def t5():
     config = transformers.T5Config(vocab_size=96, d_model=128, d_ff=256, d_kv=64, num_layers=1, num_heads=2)
     return transformers.T5ForConditionalGeneration(config)
@@ -65,7 +42,8 @@ CASES = {
     "keys left out": (lambda build: build(**WIDE), {"exclude": ["k_proj"]}, 4),
     "a prefix of another name": (lambda build: build(**WIDE | {"num_hidden_layers": 11}), {"exclude": ["1"]}, 70),
     "ragged": (lambda build: build(**WIDE, intermediate_size=208), {}, 4),
-    "experts": (lambda build: build("mixtral", **WIDE), {}, 4),
+    "experts": (lambda build: build("mixtral", **WIDE), {}, 6),
+    "experts left out": (lambda build: build("mixtral", **WIDE), {"exclude": ["experts"]}, 4),
     "Conv1D": (lambda build: build("gpt2", hidden_size=128), {}, 0),
     "kept in FP32": (lambda _: t5(), {}, 14),
 }
@@ -87,7 +65,8 @@ def test_transformers_reads_every_weight_rightly(causal_lm, tmp_path, case, reci
 @RECIPES
 def test_the_form_that_vllm_reads(causal_lm, tmp_path, recipe):
     model = causal_lm("mixtral", **WIDE | {"hidden_size": 256})
-    config, saved = save(model, tmp_path, recipe=recipe), safetensors.torch.load_file(tmp_path / "model.safetensors")
+    config = save(model, tmp_path, recipe=recipe, exclude="experts")
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert (config["quant_method"], config["weight_block_size"]) == ("fp8", [128, 128])
     assert {"lm_head", "model.layers.0.block_sparse_moe.experts"} <= set(config["ignored_layers"])
     assert saved["model.layers.0.self_attn.k_proj.weight_scale_inv"].shape == (1, 2)
@@ -116,26 +95,6 @@ def test_a_folder_of_the_first_release_loads(tmp_path, scales):
     ottava.load_checkpoint(model, tmp_path / scales)
     for weight in (layer.weight.float() for layer in model.modules() if isinstance(layer, nn.Linear)):
         torch.testing.assert_close(weight, torch.linspace(1, 9, 128).expand_as(weight), rtol=0.07, atol=0)
-
-
-def publish(model, folder, scale_dtype):
-    """Writes a folder as the makers of a model do, with no help from Ottava. Returns the values of its weights."""
-    state, expected = model.state_dict(), {}
-    for key in [key for key in state if key.endswith("proj.weight")]:
-        blocks = state[key].unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
-        scales = (blocks.abs().amax((1, 3)) / 440).to(scale_dtype)
-        codes = (blocks / scales.float()[:, None, :, None]).to(torch.float8_e4m3fn)
-        expected[key] = (codes.float() * scales.float()[:, None, :, None]).view_as(state[key])
-        state[key], state[key + "_scale_inv"] = codes.view(state[key].shape), scales
-    config = copy.deepcopy(model.config)
-    config.quantization_config = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    }
-    config.save_pretrained(folder)
-    safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
-    return model.state_dict() | expected
 
 
 @pytest.mark.filterwarnings("error::ottava.FallbackWarning", "ignore:FP8 on the CPU", "ignore:Decoding with FP8")

@@ -21,7 +21,9 @@ from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import CrossEntropy, Heads, QKNorm, QKSteps, Rotary, RotaryTables
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import cuda
+from ottava._ops.cuda import grouped
 from ottava._ops.reference.quantize import compress
+from ottava._ops.trial import cases
 from ottava._runtime import driver, launch
 from ottava._runtime.launch import Signature
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8TokenScaling
@@ -94,6 +96,14 @@ def converted_models(capability):
         cuda.gemm_activate_backward(a, weight, x.dtype, "fast", f, SavedPreact(addend.repeat(1, 2)), plain, addend)
 
 
+def experts(capability):
+    """Hopper gets each kind of GEMM. The others get the kernels in their one tiling, in the narrowest type."""
+    names = ["experts in FP8" if capability >= 89 else "experts in BF16"]
+    names += ["experts in BF16", "interleaved experts with token scaling"] if capability == 90 else []
+    for name in names:
+        cases.of("grouped", capability, capability >= 89)[name](grouped, cases.Inputs(torch.device("cpu")))
+
+
 def workload(capability):
     """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
     thorough = capability in (89, 90)
@@ -106,6 +116,7 @@ def workload(capability):
     other_weights(capability)
     partial_rotation()
     converted_models(capability)
+    experts(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
     if thorough:

@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import harness.experts
 import ottava
 from harness.compiling import GLUON_ONLY
 from harness.posing import pose_as
@@ -28,7 +29,7 @@ from ottava._core.operands import OutputSpec
 from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
 from ottava._ops import cuda, reference
-from ottava._ops.cuda import cublas
+from ottava._ops.cuda import cublas, grouped
 from ottava._ops.trial import cases
 from ottava._runtime import hardware, launch
 from ottava._runtime.replay import recording
@@ -187,7 +188,22 @@ def converted(device):
         found[name](cuda, cases.Inputs(device))
 
 
+def grouped_trials(device):
+    """The cases of the grouped kernels' trial, which have an empty group, a ragged one, and choices of none."""
+    for case in cases.of("grouped", 90, fp8=True).values():
+        case(grouped, cases.Inputs(device))
+
+
+def experts(recipe, sizes, tokens, device):
+    module = harness.experts.build(device, BF16, sizes, bias=True)
+    harness.experts.ours(module, harness.experts.routed(module, tokens), recipe, memory="lean")
+
+
 CASES = {
+    "grouped": grouped_trials,
+    "experts, odd widths": partial(experts, "plain", (5, 45, 67), TOKENS),
+    "experts, block": partial(experts, "block", (4, WIDTH, 80), TOKENS),
+    "experts, no tokens": partial(experts, "delayed", (4, 48, 80), 0),
     "GPT, delayed": partial(layer, DELAYED, GPT),
     "Llama, delayed, lean": partial(layer, DELAYED, LLAMA, memory="lean", dim=48),
     "GPT, current, lean": partial(layer, CURRENT, GPT, memory="lean"),

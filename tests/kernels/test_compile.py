@@ -9,12 +9,13 @@ pytestmark = pytest.mark.slow
 launch = pytest.importorskip("ottava._runtime.launch")
 
 GEMMS = {"gemm_persistent_kernel", "gemm_sm90_kernel"}
+GROUPED_GEMMS = {"grouped_gemm_kernel", "grouped_wgrad_kernel"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_kernels_compile_and_fit(capability):
     instances = compiled_to_fit("harness.instances", capability)
-    expected = kernels_in("_kernels", "_kernels/common", "_kernels/gemm") - (
+    expected = kernels_in("_kernels", "_kernels/common", "_kernels/gemm", "_kernels/grouped") - (
         set() if capability == 90 else GEMMS | GLUON_ONLY
     )
     if not launch.GLUON:
@@ -23,5 +24,5 @@ def test_kernels_compile_and_fit(capability):
         expected -= {"update_scales_kernel", "widen_kernel"}
     assert {instance["name"] for instance in instances} == expected
     for instance in instances:
-        assert instance["wgmma"] == (instance["name"] in GEMMS), instance
+        assert instance["wgmma"] == (capability == 90 and instance["name"] in GEMMS | GROUPED_GEMMS), instance
         assert instance["name"] != "gemm_streamed_kernel" or not instance["spilled"], instance

@@ -29,6 +29,25 @@ SIGNATURES = {
         delay_wgrad_compute=F symmetric_ar_type name
     """,
     "LayerNormLinear.forward": "inp! is_first_microbatch fp8_output=F fp8_grad=F",
+    "GroupedLinear": """
+        num_gemms! in_features! out_features! sequence_parallel=F fuse_wgrad_accumulation=F tp_group tp_size=1
+        get_rng_state_tracker rng_tracker_name init_method bias=T return_bias=F params_dtype parallel_mode device
+        ub_overlap_rs=F ub_overlap_ag=F ub_name delay_wgrad_compute=F save_original_input=F single_grouped_weight=F
+        single_grouped_bias=F name use_grouped_tensor
+    """,
+    "GroupedLinear.forward": "inp! m_splits! is_first_microbatch out dgrad_out",
+    "Fp8Padding": "num_gemms! align_size",
+    "Fp8Unpadding.forward": "inp! m_splits!",
+    "moe_permute": 'inp! routing_map! num_out_tokens! max_token_num=-1 map_type="mask"',
+    "moe_permute_with_probs": "inp! probs! routing_map! num_out_tokens!",
+    "moe_permute_and_pad_with_probs": "inp! probs! routing_map! tokens_per_expert! align_size!",
+    "moe_unpermute": 'inp! row_id_map! merging_probs restore_shape map_type="mask" probs pad_offsets',
+    "moe_sort_chunks_by_index_with_probs": "inp! probs! split_sizes! sorted_index!",
+    "router.fused_topk_with_score_function": """
+        logits! topk! use_pre_softmax! num_groups! group_topk! scaling_factor! score_function! expert_bias!
+        routing_map_format=0 topk_indices qb_histogram qb_bin_bounds qb_histogram_mode
+    """,
+    "router.fused_moe_aux_loss": "probs! tokens_per_expert! total_num_tokens! num_experts! topk! coeff!",
     "LayerNormMLP": """
         hidden_size! ffn_hidden_size! eps=1e-5 sequence_parallel=F return_bias=F get_rng_state_tracker tp_group
         tp_size=1 init_method bias=T normalization="LayerNorm" activation="gelu" activation_params

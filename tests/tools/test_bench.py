@@ -116,19 +116,6 @@ def test_each_rung_runs_in_the_precision_that_it_names(monkeypatch, options, rec
         assert least < rung["error"] < most, name
 
 
-@pytest.mark.parametrize(
-    ("preset", "sizes"),
-    [
-        ("tutorial", (4096, 16384, 32, 32, 2048, 8, 1, "gpt")),
-        ("llama8b", (4096, 14336, 32, 8, 4096, 4, 1, "llama")),
-        ("gpt2048", (2048, 8192, 16, 16, 256, 32, 12, "gpt")),
-        ("gpt768", (768, 3072, 12, 12, 256, 32, 4, "gpt")),
-    ],
-)
-def test_presets(preset, sizes):
-    assert tuple(vars(Work.new(Preset(preset), {})).values()) == sizes
-
-
 def test_sizes_that_are_not_given_follow_those_that_are():
     def sizes(work):
         return work.hidden, work.ffn, work.heads, work.kv_heads

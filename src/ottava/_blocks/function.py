@@ -16,7 +16,7 @@ from ottava._blocks import saving, second_order
 from ottava._blocks.tree import Flat, Structure, flatten, matching, unflatten
 from ottava._core import torch_internals
 from ottava._core.specs import Dropout
-from ottava._ops import Ops, admission, reference
+from ottava._ops import Ops, admission, reference, reference_grouped
 from ottava._ops.reference import attention as reference_attention
 from ottava._runtime.replay import PassResult
 from ottava._scaling.plan import GemmPlan, Plan
@@ -59,6 +59,7 @@ class Block(NamedTuple):
     forward: Callable[[Context, Any], tuple[Any, Any]]
     backward: Callable[[Context, Any, Sequence[Tensor]], Any]
     formula: second_order.Formula | None = None  # The block in plain PyTorch, for a second derivative.
+    replays: bool = True  # Whether its launches may be recorded.
 
 
 class BlockCall(NamedTuple):
@@ -133,7 +134,7 @@ class BlockFunction(torch_internals.Function):
             return PassResult(outputs, flat.tensors, note)
 
         key = block, context.key, structure, tuple([x.requires_grad for x in tensors])
-        if any(gemm.has_side_effects for gemm in context.gemms):
+        if not block.replays or any(gemm.has_side_effects for gemm in context.gemms):
             result = run()
         else:
             # A checkpoint wants the same tensors from a recompute as from the original, which may not have been
@@ -185,7 +186,7 @@ class BlockFunction(torch_internals.Function):
 
 def admitted(ops: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns the tensors in a form that `ops` can read. Plain PyTorch reads any."""
-    if ops is reference or ops is reference_attention:
+    if ops is reference or ops is reference_attention or ops is reference_grouped:
         return list(tensors)
     if torch_internals.graph_is_traced():
         raise NotImplementedError(

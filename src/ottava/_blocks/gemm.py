@@ -94,7 +94,7 @@ class SavedOperand(NamedTuple):
     def columnwise_spec(self, cast: Cast | None) -> OutputSpec:
         """Returns the spec that makes the columnwise copy with the forward pass's scale, and records no amax."""
         if cast is not None and self.scales is not None:
-            cast = cast.with_state(scale=self.scales[1])
+            cast = cast.with_state(scale=self.scales[..., 1])
         elif cast is not None and cast.format.per_row:
             cast = cast._replace(format=cast.format.columnwise, known_amax=self.amax)
         return OutputSpec(cast, rowwise=False, columnwise=True)

@@ -48,7 +48,7 @@ class Choice:
         self._names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._names.setdefault(module, []).append(name)
-        self._heads = _heads(model)
+        self._heads, self._routers = _heads(model), _routers(model)
 
     def unmatched(self) -> list[str]:
         """Returns the patterns that match no module."""
@@ -57,7 +57,7 @@ class Choice:
         return [pattern for pattern in patterns if not any(matches(name, pattern) for name in names)]
 
     def objection(self, module: nn.Module, outputs: int | None = None) -> str | None:
-        """Returns why a linear layer, norm or MLP is to be left as it is, or None if it is to be converted.
+        """Returns why a linear layer, norm, MLP or experts module is to be left, or None if it is to be converted.
 
         `outputs` are those of the GEMM that a linear layer would share with others.
         """
@@ -69,17 +69,30 @@ class Choice:
             return "not included"
         if module in self._heads and set(names).isdisjoint(self._include or ()):
             return "the output head, where FP8 costs the most accuracy"
+        if module in self._routers:
+            return "a router, where rounding would change the choice of experts"
         if any(matches(name, _ADAPTER) for name in names):
             return "an adapter"
         if obstacle := recognize.obstacle(module):
             return obstacle
-        if recognize.is_linear(module):
-            sizes = recognize.features(module)
+        if recognize.is_linear(module) or recognize.is_experts(module):
+            sizes = (
+                recognize.features(module)
+                if recognize.is_linear(module)
+                else module.get_parameter("down_proj").shape[1:]
+            )
             if min(sizes[0], outputs or sizes[1]) < max(self._min_features, 1):
                 return f"{sizes[0]} to {sizes[1]} features is too small to gain (min_features={self._min_features})"
             if sizes[0] % ALIGNMENT or sizes[1] % ALIGNMENT:
                 return f"{sizes[0]} to {sizes[1]} features would need padding to multiples of {ALIGNMENT}"
         return None
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Returns the linear layers that choose among the experts which are their neighbours."""
+    parents = [module for module in model.modules() if "experts" in module._modules]
+    named = [parent._modules.get(name) for parent in parents for name in ("gate", "router")]
+    return {layer for router in named if router is not None for layer in router.modules() if recognize.is_linear(layer)}
 
 
 def _heads(model: nn.Module) -> set[nn.Module]:

@@ -45,7 +45,8 @@ class Layout(NamedTuple):
 class ConvertedDecoderLayer(WithGemms):
     """Runs four blocks, as one node if it can: the norm with QKV, attention, the output projection, and the MLP.
 
-    Its own scaling state is that of the joint QKV projection. The other GEMMs use that of their own modules.
+    Its own scaling state is that of the joint QKV projection. The other GEMMs use that of their own modules. An MLP
+    with experts is called as a module, because it has the model's own router.
     """
 
     self_attn: Any
@@ -80,8 +81,12 @@ class ConvertedDecoderLayer(WithGemms):
             if isinstance(mask := arguments.get("attention_mask"), masks.Mask):
                 arguments["attention_mask"] = mask.dense()
             has_cache = any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
-            is_apart = is_apart or has_cache or not fits_one_operator(self)
+            is_apart = is_apart or has_cache or self._has_experts or not fits_one_operator(self)
         return self._original.forward(self, x, **arguments) if is_apart else self._fused(x, **arguments)
+
+    @property
+    def _has_experts(self) -> bool:
+        return ("mlp",) not in self._kinds
 
     def _result_dtype(self, x: Tensor, mixed: torch.dtype | None) -> torch.dtype:
         return x.dtype if mixed is None else torch.promote_types(x.dtype, mixed)
@@ -173,6 +178,8 @@ class ConvertedDecoderLayer(WithGemms):
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
         """Returns `x` plus the result of the MLP."""
+        if self._has_experts:
+            return x + self._branch_output(self.mlp(getattr(self, self._layout.mlp.before)(x)), self._layout.mlp)
         normalized, norm = self._branch_input(x, self._layout.mlp)
         plan, inputs = self.mlp._block_inputs(normalized)
         in_epilogue = norm is not None and self._layout.mlp.after is None
@@ -249,5 +256,7 @@ class ConvertedDecoderLayer(WithGemms):
         features = {
             Feature.OTHER_ATTENTION: module.config._attn_implementation != "sdpa" or not Allowed.now().flash,
             Feature.CHANGED: is_pruned or drops or is_patched,
+            Feature.EXPERTS: self._has_experts,
         }
-        return LayerParts(children, in_use(features)).plus(projections).plus(self.mlp._parts())
+        parts = LayerParts(children, in_use(features)).plus(projections)
+        return parts if self._has_experts else parts.plus(self.mlp._parts())

@@ -1,5 +1,6 @@
 """Fuses the MLPs and the decoder layers whose parts have been converted, and accounts for those that are not."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,6 +58,8 @@ def fuse_decoder_layer(name: str, layer: Any, layout: Layout | None, settings: S
         account.left[name] = "not fused: it does not compute a decoder layer that Ottava has"
     elif (implementation := layer.self_attn.config._attn_implementation) != "sdpa":
         account.left[name] = f"not fused: its attn_implementation is {implementation!r}, and not 'sdpa'"
+    elif recognize.has_experts(layer.mlp) and not has_known_mlp(layer):
+        account.left[name] = "not fused: its code looks at the type of its MLP, or of that one's result"
     elif "forward" in vars(layer):
         account.left[name] = "not fused: its forward has been replaced"
     elif left := [part for part in _part_names(name, layer, layout) if part not in account.converted]:
@@ -68,7 +71,7 @@ def fuse_decoder_layer(name: str, layer: Any, layout: Layout | None, settings: S
         children = {
             path: child
             for path, child in layer.named_modules()
-            if path == "mlp" or not f"{path}.".startswith(projections)
+            if (path == "mlp" and not recognize.has_experts(child)) or not f"{path}.".startswith(projections)
         }
         kinds = {
             tuple(path.split(".")): (getattr(child, "_mixin", None), original_class(child))
@@ -83,12 +86,24 @@ def fuse_decoder_layer(name: str, layer: Any, layout: Layout | None, settings: S
     layer.__class__ = original_class(layer)  # An earlier call may have fused it.
 
 
+def has_known_mlp(layer: Any) -> bool:
+    """Returns whether a fused layer can run this layer's MLP: as a block, or if it has experts, as the module it is.
+
+    The layer was recognized with a stand-in for its MLP, so its code must not tell the two apart.
+    """
+    if not recognize.has_experts(layer.mlp):
+        return recognize.is_mlp(layer.mlp)
+    return "isinstance" not in inspect.unwrap(original_class(layer).forward).__code__.co_names
+
+
 def _can_share_a_gemm(owner: nn.Module, names: Iterable[str]) -> bool:
     return can_join([adapters.base_of(owner._modules[name]).weight for name in names])
 
 
 def _part_names(name: str, layer: nn.Module, layout: Layout) -> list[str]:
-    return child_names(name, layer, (*projection_names(layout), "mlp", *norm_names(layout)))
+    """Returns the full names of the modules that must have been converted. An MLP with experts is called as it is."""
+    mlp = () if recognize.has_experts(layer.get_submodule("mlp")) else ("mlp",)
+    return child_names(name, layer, (*projection_names(layout), *mlp, *norm_names(layout)))
 
 
 def _take_over(owner: Any, names: list[str], what: str, account: Account) -> None:

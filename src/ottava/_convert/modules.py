@@ -97,15 +97,15 @@ def become(module: Any, mixin: type, **attributes: Any) -> None:
     module._handle = operators.handle_for(module)
 
 
-def scaling(gemms: int, settings: Settings) -> dict[str, Any]:
+def scaling(gemms: int, settings: Settings, groups: int = 0) -> dict[str, Any]:
     """Returns the attributes of a module that runs with these `settings` when it is outside every region."""
     if isinstance(settings.recipe, DelayedScaling):  # The end of a region is what updates its scales.
         memory: Any = "lean" if settings.lean else "default"
         local = copy.copy(settings.recipe)
         local.reduce_amax = False  # Not every rank need run every module.
         region = autocast(recipe=local, memory=memory, emulate=settings.emulate)
-        return {"_scaling": ModuleScaling(gemms), "_own_region": region}
-    return {"_scaling": ModuleScaling(gemms, settings), "_own_region": None}
+        return {"_scaling": ModuleScaling(gemms, groups=groups), "_own_region": region}
+    return {"_scaling": ModuleScaling(gemms, settings, groups), "_own_region": None}
 
 
 def beyond_kernels(x: object) -> str:

@@ -13,8 +13,8 @@ from torch import nn
 
 from ottava._convert import readers, recognize
 from ottava._convert.account import table
-from ottava._io.pretrained_keys import is_pretrained_model, published_layout, with_own_keys
-from ottava._weights.fp8_weight import Fp8Weight
+from ottava._io.pretrained_keys import is_pretrained_model, published_layout, published_scales, with_own_keys
+from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
 from ottava._weights.stored import SAVED_IN_BLOCKS, SCALES, saved_weight, stored_weights
 
 State = dict[str, Any]
@@ -102,12 +102,11 @@ def _take_fp8_weights(model: nn.Module, state: State) -> dict[str, Fp8Weight]:
 
 def _put_back(model: nn.Module, state: State, weights: dict[str, Fp8Weight], published: bool) -> State | None:
     """Puts each weight into `state` in a form that can be read. Returns the configuration, if any stays in FP8."""
-    saved_keys = _saved_keys(model, state, published)
-    reasons = _reasons_to_widen(model, state, weights, saved_keys, published)
+    reasons = _reasons_to_widen(model, state, weights, published)
     widened: dict[int, Any] = {}
     for key, weight in weights.items():
         if key not in reasons:
-            state[key + SCALES] = weight.inverse_scales.expand(SAVED_IN_BLOCKS.scale_shape(*weight.shape)).contiguous()
+            state |= _saved_scales(model, key, weight, published) or {}
             continue
         if (address := weight.codes.data_ptr()) not in widened:  # Tied weights stay tied.
             widened[address] = weight.dequantize().contiguous().cpu()
@@ -121,19 +120,27 @@ def _put_back(model: nn.Module, state: State, weights: dict[str, Fp8Weight], pub
         )
     if not (kept := weights.keys() - reasons.keys()):
         return None
-    matrices = [key for key, x in (model.state_dict() | state).items() if getattr(x, "ndim", 0) > 1 and key not in kept]
-    matrices += [key for key, (source, shape) in saved_keys.items() if len(shape) > 1 and source not in kept]
-    return readers.quantization_config(model, {key.removesuffix(".weight") for key in kept}, matrices)
+    matrices = [key for key, x in (model.state_dict() | state).items() if getattr(x, "ndim", 0) > 1]
+    matrices = [key for key in matrices if key not in kept and not key.endswith(SCALES)]
+    others = _saved_keys(model, {key: state[key] for key in matrices if key in state}, published)
+    matrices += [key for key, (_, shape) in others.items() if len(shape) > 1]
+    layers = {key.rpartition(".")[0] for key in kept}
+    return readers.quantization_config(model, layers, matrices)
+
+
+def _saved_scales(model: nn.Module, key: str, weight: Fp8Weight, published: bool) -> State | None:
+    """Returns the entries that have a scale for each 128x128 block of a weight, or None if they cannot be saved."""
+    scales = weight.inverse_scales if weight.format.block else weight.inverse_scales[..., None]
+    scales = scales.expand(stored_scale_shape(SAVED_IN_BLOCKS, weight.shape)).contiguous()
+    return published_scales(model, key, weight, scales) if published and weight.ndim == 3 else {key + SCALES: scales}
 
 
 def _saved_keys(model: nn.Module, state: State, published: bool) -> dict[str, Any]:
     return published_layout(model, state) if published else {key: (key, ()) for key in state}
 
 
-def _reasons_to_widen(
-    model: nn.Module, state: State, weights: dict[str, Fp8Weight], saved_keys: dict[str, Any], published: bool
-) -> dict[str, str]:
-    renamed = {source: key for key, (source, _) in saved_keys.items()}
+def _reasons_to_widen(model: nn.Module, state: State, weights: dict[str, Fp8Weight], published: bool) -> dict[str, str]:
+    renamed = {source: key for key, (source, _) in _saved_keys(model, state, published).items()}
     holders = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     reasons = {}
     for key, weight in weights.items():
@@ -142,13 +149,19 @@ def _reasons_to_widen(
             reasons[key] = reason
         elif holders[id(model.get_parameter(key))] > 1:
             reasons[key] = "its weight is tied, and its scales would not be"
-        elif key not in renamed:
+        elif weight.ndim == 3 and _saved_scales(model, key, weight, published) is None:
+            reasons[key] = "save_pretrained does not split its experts into whole blocks"
+        elif weight.ndim == 2 and key not in renamed:
             reasons[key] = "save_pretrained splits, joins or permutes its weight"
-    scales = {key + SCALES: state[key] for key in weights if key not in reasons}
+    scales = {key + SCALES: state[key] for key in weights if key not in reasons and weights[key].ndim == 2}
     saved_scales = {source: key for key, (source, _) in _saved_keys(model, scales, published).items()}
     for key in weights:
-        if key not in reasons and saved_scales.get(key + SCALES) != renamed[key] + SCALES:
+        if key + SCALES in scales and saved_scales.get(key + SCALES) != renamed[key] + SCALES:
             reasons[key] = "save_pretrained renames its weight and not its scales"
+    with_a_widened_stack = {key.rpartition(".")[0] for key in reasons if weights[key].ndim == 3}
+    for key in weights:
+        if key.rpartition(".")[0] in with_a_widened_stack:
+            reasons.setdefault(key, "the other weight of these experts is in high precision")
     for name in readers.broken_groups(model, {key.removesuffix(".weight") for key in weights if key not in reasons}):
         reasons[f"{name}.weight"] = "vLLM joins it with its neighbours, which must all be whole FP8 blocks"
     return reasons

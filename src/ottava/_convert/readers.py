@@ -30,12 +30,18 @@ _HEADS = ("lm_head", "score", "classifier")
 
 def objection(model: Any, name: str, layer: nn.Module, weight: Fp8Weight) -> str | None:
     """Returns why a reader would misread or refuse this layer's weight in FP8, or None if both take it."""
-    if original_class(layer) is not nn.Linear:
+    if weight.ndim == 3:
+        layout: Any = layer._layout
+        if not name.endswith(".experts") or layout.biases or layout.transposed or layout.interleaved:
+            return "transformers reads FP8 experts only in its usual layout, and without biases"
+        if any(size % BLOCK for size in layer.get_parameter("down_proj").shape[1:]):
+            return f"a side is not a multiple of {BLOCK}"
+    elif original_class(layer) is not nn.Linear:
         return "transformers reads FP8 only into a plain nn.Linear"
     in_fp32 = [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     if any(re.search(pattern.replace("*", ".*"), f"{name}.weight") for pattern in in_fp32):
         return "transformers keeps this layer in high precision"
-    rows, columns = weight.shape
+    rows, columns = weight.shape[-2:]
     # Without an FP8 GPU, transformers takes the blocks to divide the weight evenly.
     ragged_rows = rows % BLOCK and rows > BLOCK and (weight.format.block or rows % ceil_div(rows, BLOCK))
     if columns % BLOCK or ragged_rows:
@@ -65,7 +71,7 @@ def quantization_config(model: Any, in_fp8: Collection[str], other_matrices: Ite
     """Returns the entry of `config.json`. `other_matrices` has the keys of the weights that are in high precision."""
     names = {owner for key in other_matrices if (owner := _owner(key))}
     # transformers replaces any module with such a name as a whole, whatever it holds.
-    skipped = names | {name for name, _ in model.named_modules() if name.endswith(".experts")}
+    skipped = names | {name for name, _ in model.named_modules() if name.endswith(".experts") and name not in in_fp8}
     # Another class may open the folder: one without the model's head and prefix, or one with a new head.
     others = {name.removeprefix(f"{model.base_model_prefix}.") for name in skipped} | set(_HEADS)
     skipped |= others - set(in_fp8)

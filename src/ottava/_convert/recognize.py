@@ -18,6 +18,7 @@ from torch.nn.utils import parametrize
 from ottava._convert import published
 from ottava._convert.adapters import base_of
 from ottava._convert.modules import original_class
+from ottava._core import torch_internals
 from ottava._core.operands import OutputSpec
 from ottava._core.specs import Activation, Norm
 from ottava._nn.mlp import ACTIVATIONS
@@ -39,9 +40,14 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
-def is_partitioned(parameter: Tensor) -> bool:
+def is_partitioned(parameter: Any) -> bool:
     """Returns whether DeepSpeed's ZeRO-3 holds this parameter, which is then empty outside its own module's call."""
     return hasattr(parameter, "ds_shape")
+
+
+def is_split(module: nn.Module, parameter: Any) -> bool:
+    """Returns whether a parameter is a DTensor that its module may see as one. FSDP gathers its own for each call."""
+    return hasattr(parameter, "device_mesh") and not torch_internals.is_fully_sharded(module)
 
 
 def shape_of(parameter: Tensor) -> tuple[int, ...]:
@@ -71,21 +77,42 @@ def is_mlp(module: nn.Module) -> bool:
     return mlp_names(module) is not None
 
 
+def expert_weight_names(module: nn.Module) -> tuple[str, str]:
+    """Returns the names that the two 3-D weights have, if this is a module of stacked experts."""
+    return "gate_up_proj" if "gate_up_proj" in module._parameters else "up_proj", "down_proj"
+
+
+def is_experts(module: nn.Module) -> bool:
+    weights = map(module._parameters.get, expert_weight_names(module))
+    return all(weight is not None and len(shape_of(weight)) == 3 for weight in weights)
+
+
+def has_experts(module: nn.Module) -> bool:
+    return any(map(is_experts, module.modules()))
+
+
+def matrices(module: Any) -> list[Any]:
+    """Returns the weights of a linear layer, or of experts."""
+    return [module._parameters[name] for name in expert_weight_names(module)] if is_experts(module) else [module.weight]
+
+
 def obstacle(module: nn.Module) -> str | None:
-    """Returns why this linear layer, norm or MLP cannot be taken over, or None if it can."""
+    """Returns why this linear layer, norm, MLP or module of experts cannot be taken over, or None if it can."""
     if "forward" in module.__dict__:
         return "its forward has been replaced"
     if parametrize.is_parametrized(module):
         return "it has a parametrization"
     if published.is_foreign(module):
-        return "transformers holds it in FP8. Ottava takes that over only for a whole dense model, in 128x128 blocks"
+        return "transformers holds it in FP8. Ottava takes that over only for a whole model, in 128x128 blocks"
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return "its parent reads its weight and never calls it"
     if isinstance(module, nn.Linear) and original_class(module).forward is not nn.Linear.forward:
         return "its class has a forward of its own"
     if is_mlp(module):
         return None
-    weight = module._parameters.get("weight")
+    weight = module._parameters.get("down_proj" if is_experts(module) else "weight")
+    if is_experts(module) and (is_partitioned(weight) or is_split(module, weight)):
+        return "its weights are split among ranks, by ZeRO-3 or as a DTensor"
     if weight is None or nn.parameter.is_lazy(weight):
         return "it has no weight"
     if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
@@ -119,7 +146,7 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     for kind in (NormKind(eps_name, centered, shifted) for centered in (False, True) for shifted in (False, True)):
         gain: Any = parameters["weight"]
         rows: Any = reference.normalize(x, Norm(gain, parameters.get("bias"), eps, *kind[1:]), OutputSpec())[0].rowwise
-        if _agree(result, rows.data):
+        if agree(result, rows.data):
             return kind
     return None
 
@@ -142,7 +169,7 @@ def mlp_activation(module: nn.Module, first: tuple[str, ...], act_name: str) -> 
     layers = {name: lambda x, w=w: x @ w for name, w in weights}
     x = draw(5, 8) * torch.tensor([[0.03], [0.3], [1.0], [30.0], [3000.0]], device="cpu")  # Large rows show clamps.
     result = _run(module, x, _modules=module._modules | layers)
-    return next((f for f in _GATES if _agree(result, activations.apply(f, x @ up) @ down)), None)
+    return next((f for f in _GATES if agree(result, activations.apply(f, x @ up) @ down)), None)
 
 
 def drawer() -> Callable[..., Tensor]:
@@ -193,9 +220,9 @@ def _run(module: nn.Module, x: Tensor, **replaced: Any) -> Tensor | None:
         return None
     if not all(isinstance(y, Tensor) and y.shape == given.shape for y, given in zip(results, inputs, strict=True)):
         return None
-    return results[0] if all(_agree(y.reshape(x.shape), results[0]) for y in results) else None
+    return results[0] if all(agree(y.reshape(x.shape), results[0]) for y in results) else None
 
 
-def _agree(result: Tensor | None, expected: Tensor) -> bool:
+def agree(result: Tensor | None, expected: Tensor) -> bool:
     """Returns whether each row agrees, closely enough to tell GELU from its tanh form."""
     return result is not None and bool(((result - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1)).all())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ottava._convert import adapters, fuse, published, recognize, recognize_decoder
+from ottava._convert import adapters, experts, fuse, published, recognize, recognize_decoder, storage
 from ottava._convert.account import Account
 from ottava._convert.choose import Choice, Patterns, split_name
 from ottava._convert.decoder import ConvertedDecoderLayer, Layout
@@ -17,12 +17,10 @@ from ottava._convert.neighbours import can_share, share_input
 from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
 from ottava._convert.work import fp8_share, other_work
-from ottava._core import torch_internals
-from ottava._core.formats import Cast
 from ottava._nn.module import Composite, Module
-from ottava._scaling.model_init import stored_cast
+from ottava._nn.moe.experts import ExpertsLayout
 from ottava._scaling.region import Settings, checked_recipe, is_lean
-from ottava._weights.fp8_weight import Fp8Weight, replace_contents
+from ottava._weights.fp8_weight import Fp8Weight
 from ottava.recipe import Float8BlockScaling, Float8TokenScaling, Recipe
 
 # Neighbours with these names are likely to be called on one tensor. Each call checks whether they are.
@@ -46,7 +44,7 @@ def convert(
     fp8_weights: bool = False,
     fused_loss: bool = False,
 ) -> Account:
-    """Makes a model's linear layers run in FP8 and fuses its decoder layers, in place. Print the result to see how.
+    """Makes a model's linear layers and experts run in FP8, and fuses its decoder layers, in place. Print the result.
 
     `recipe`, `enabled`, `memory` and `emulate` are those of `autocast`, and hold wherever no `autocast` is entered.
     The default recipe is `Float8TokenScaling`, or `Float8BlockScaling` for weights that come in FP8 blocks. `include`
@@ -77,12 +75,17 @@ def convert(
 
     decoders = {name: module for name, module in model.named_modules() if recognize_decoder.is_decoder_layer(module)}
     layouts = {layer: recognize_decoder.layout_of(layer) for layer in decoders.values()}
-    layers, mlps, norms = _sorted_out(model, choice, _joint_outputs(layouts, choice), account)
-    if fp8_weights:
-        _check_storable(layers)
-    for layer in set(adopted) - set(layers.values()):  # Its own forward would widen it on every call.
+    layers, mlps, norms, stacks = _sorted_out(model, choice, _joint_outputs(layouts, choice), account)
+    with_weights = layers | {name: module for name, (module, _) in stacks.items()}
+    for layer in set(adopted) - set(with_weights.values()):  # Its own forward would widen it on every call.
         published.widen(layer)
-    _convert_layers(model, layers, settings, _storage(recipe) if fp8_weights else None, account)
+    notes = storage.store_weights(model, with_weights, recipe if fp8_weights else None)
+    for name, layer in layers.items():
+        _convert_linear(layer, settings)
+        account.converted[name] = f"FP8{notes[name]}"
+    for name, (module, layout) in stacks.items():
+        _convert_experts(model.get_submodule(split_name(name)[0]), module, layout, settings)
+        account.converted[name] = f"fused experts in FP8{notes[name]}"
     for name, module in mlps.items():
         fuse.fuse_mlp(name, module, settings, account)
     for name, module in norms.items():
@@ -98,7 +101,7 @@ def convert(
         set_fused_loss(module, fused_loss)
     if fused_loss:
         account.notes.append("In training with labels, the loss is fused with the output head.")
-    if not set(adopted).isdisjoint(layers.values()):
+    if not set(adopted).isdisjoint(with_weights.values()):
         account.notes.append(published.FROZEN)
     if fp8_weights or adopted:
         mend_saving(model)
@@ -120,10 +123,12 @@ def _joint_outputs(layouts: dict[Any, Layout | None], choice: Choice) -> dict[nn
     """Returns, for each projection that will be part of a fused layer's QKV GEMM, the outputs of that GEMM."""
     found: dict[nn.Module, int] = {}
     for layer, layout in layouts.items():
-        if layout and recognize.is_mlp(layer.mlp) and layer.self_attn.config._attn_implementation == "sdpa":
+        if layout and fuse.has_known_mlp(layer) and layer.self_attn.config._attn_implementation == "sdpa":
             joint = {adapters.base_of(layer.self_attn._modules[name]): layout.heads.width for name in layout.qkv}
-            parts = [x for x in layer.modules() if recognize.is_norm(x) or recognize.is_mlp(x) or x in joint]
-            parts += [adapters.base_of(x) for x in (layer.self_attn.o_proj, layer.mlp.down_proj)]
+            parts = [*joint, *map(layer.get_submodule, recognize_decoder.norm_names(layout))]
+            parts.append(adapters.base_of(layer.self_attn.o_proj))
+            if recognize.is_mlp(layer.mlp):
+                parts += layer.mlp, adapters.base_of(layer.mlp.down_proj)
             if not any(choice.objection(part, joint.get(part)) for part in parts):
                 found |= joint
     return found
@@ -131,13 +136,17 @@ def _joint_outputs(layouts: dict[Any, Layout | None], choice: Choice) -> dict[nn
 
 def _sorted_out(
     model: nn.Module, choice: Choice, joint_outputs: dict[nn.Module, int], account: Account
-) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Returns the linear layers, the MLPs and the norms to convert, by name. The account gets those that are left."""
-    layers, mlps, norms = {}, {}, {}
+) -> tuple[dict[str, Any], ...]:
+    """Returns by name the linear layers, the MLPs, the norms, and the experts with their layouts, that are to convert.
+
+    The account gets those that are left.
+    """
+    layers, mlps, norms, stacks = {}, {}, {}, {}
+    kinds = recognize.is_linear, recognize.is_norm, recognize.is_mlp, recognize.is_experts
     for name, module in model.named_modules():
         if isinstance(module, Module) and not isinstance(module, Composite):
             account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
-        elif not (recognize.is_linear(module) or recognize.is_norm(module) or recognize.is_mlp(module)):
+        elif not any(is_kind(module) for is_kind in kinds):
             if reason := other_work(module):
                 account.left[name] = reason
         elif objection := choice.objection(module, joint_outputs.get(module)):
@@ -148,36 +157,18 @@ def _sorted_out(
             layers[name] = module
         elif recognize.is_mlp(module):
             mlps[name] = module
-        else:
+        elif recognize.is_norm(module):
             norms[name] = module
+        elif isinstance(layout := experts.layout_of(module), str):
+            account.left[name] = layout
+        else:
+            stacks[name] = module, layout
     for name, module in model.named_modules():  # A fused MLP would go on running its layers with its own settings.
         is_left = isinstance(module, ConvertedMLP) and name in account.left
         if is_left and not layers.keys().isdisjoint(fuse.mlp_layer_names(name, module)):
             del account.left[name]
             mlps[name] = module
-    return layers, mlps, norms
-
-
-def _storage(recipe: Recipe) -> Cast:
-    """Returns the cast of stored weights. With scales that are powers of two, neighbours can share a GEMM exactly."""
-    format = stored_cast(recipe).format
-    return Cast.to(format._replace(power_of_two=True) if format.per_tensor else format)
-
-
-def _check_storable(layers: dict[str, Any]) -> None:
-    """Raises if one of the weights cannot be stored in FP8, before any is."""
-    for name, layer in layers.items():
-        if _is_sharded(layer):
-            raise ValueError(
-                f"The weight of {name!r} is sharded, by ZeRO-3, FSDP or tensor parallelism, so it cannot be stored in "
-                "FP8. Convert the model without fp8_weights"
-            )
-        replace_contents(layer.weight, layer.weight.detach())
-
-
-def _is_sharded(layer: Any) -> bool:
-    is_dtensor = hasattr(layer.weight, "device_mesh")
-    return is_dtensor or recognize.is_partitioned(layer.weight) or torch_internals.is_fully_sharded(layer)
+    return layers, mlps, norms, stacks
 
 
 def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
@@ -189,28 +180,16 @@ def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
     account.converted[name] = f"fused {'LayerNorm' if kind.centered else 'RMSNorm'}"
 
 
-def _convert_layers(
-    model: nn.Module, layers: dict[str, Any], settings: Settings, storage: Cast | None, account: Account
-) -> None:
-    converted = set(layers.values())
-    read_elsewhere = {id(p) for module in model.modules() if module not in converted for p in module.parameters(False)}
-    for name, layer in layers.items():
-        transposed, text = recognize.is_conv1d(layer), "FP8"
-        if storage is not None and id(layer.weight) in read_elsewhere:
-            text += ", but not its weight, which is tied to a module that is left"
-        elif storage is not None and not isinstance(layer.weight, Fp8Weight):
-            replace_contents(layer.weight, Fp8Weight.of(layer.weight, storage, transposed))
-        text += ", weight stored in FP8" if isinstance(layer.weight, Fp8Weight) else ""
-        become(
-            layer,
-            ConvertedLinear,
-            _transposed=transposed,
-            _shared=None,
-            _fused_scaling=None,
-            _stores_fp8=isinstance(layer.weight, Fp8Weight),
-            **scaling(1, settings),
-        )
-        account.converted[name] = text
+def _convert_linear(layer: Any, settings: Settings) -> None:
+    attributes = {"_transposed": recognize.is_conv1d(layer), "_stores_fp8": isinstance(layer.weight, Fp8Weight)}
+    become(layer, ConvertedLinear, _shared=None, _fused_scaling=None, **attributes, **scaling(1, settings))
+
+
+def _convert_experts(parent: nn.Module, module: Any, layout: ExpertsLayout, settings: Settings) -> None:
+    first, _ = recognize.matrices(module)
+    state = scaling(2, settings, groups=len(first))
+    become(module, experts.ConvertedExperts, _layout=layout, _stores_fp8=isinstance(first, Fp8Weight), **state)
+    experts.watch_parent(parent)
 
 
 def _share_inputs(model: nn.Module, layers: dict[str, Any], account: Account) -> None:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NoReturn
 
-_MOE = "MoE layers or routing", "Give each expert a Linear or a LayerNormMLP, and route tokens in PyTorch"
+_DISPATCH = "collectives for experts", "Call torch.distributed.all_to_all_single around Experts or GroupedLinear"
 _FORMATS = "MXFP8 or NVFP4", "Use Float8BlockScaling, Float8CurrentScaling or DelayedScaling"
 _CUSTOM = "custom recipes or quantizers", "Use DelayedScaling, Float8CurrentScaling or Float8BlockScaling"
 _TENSORS = "public quantized tensors", "Modules take and return plain tensors; quantized_model_init gives FP8 weights"
@@ -25,9 +25,7 @@ def _each(lack: tuple[str, str], names: str) -> dict[str, tuple[str, str]]:
 
 RECIPES = _each(_FORMATS, "MXFP8BlockScaling NVFP4BlockScaling") | _each(_CUSTOM, "CustomRecipe QParams")
 TOP_LEVEL = (
-    _each(_MOE, "GroupedLinear Fp8Padding Fp8Unpadding moe_permute moe_unpermute moe_permute_with_probs")
-    | _each(_MOE, "moe_permute_and_pad_with_probs moe_sort_chunks_by_index moe_sort_chunks_by_index_with_probs")
-    | _each(_FORMATS, "MXFP8Quantizer MXFP8Tensor MXFP8TensorStorage NVFP4Quantizer NVFP4Tensor NVFP4TensorStorage")
+    _each(_FORMATS, "MXFP8Quantizer MXFP8Tensor MXFP8TensorStorage NVFP4Quantizer NVFP4Tensor NVFP4TensorStorage")
     | _each(_CUSTOM, "Quantizer Float8Quantizer Float8CurrentScalingQuantizer Float8BlockQuantizer")
     | _each(_TENSORS, "DType QuantizedTensor QuantizedTensorStorage Float8Tensor Float8TensorStorage")
     | _each(_TENSORS, "Float8BlockwiseQTensor Float8BlockwiseQTensorStorage")
@@ -43,7 +41,7 @@ NAMES = RECIPES | TOP_LEVEL
 MODULES = (
     _each(_OPS, "ops")
     | _each(_OPTIMIZERS, "optimizers")
-    | _each(_MOE, "permutation router ep")
+    | _each(_DISPATCH, "ep")
     | _each(_OFFLOAD, "cpu_offload cpu_offload_v1")
     | _each(_LOSS, "cross_entropy")
     | _each(_ONNX, "export")

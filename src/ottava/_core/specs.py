@@ -32,6 +32,19 @@ class Activation(NamedTuple):
     offset: float = 0.0
 
 
+class WeightedActivation(NamedTuple):
+    """The activation of a grouped matrix, whose result is multiplied by the router's weight for each row."""
+
+    activation: Activation
+    interleaved: bool  # Whether a gated input alternates `a` and `b`, and does not have them as its halves.
+    weights: Tensor  # FP32 `[tokens, choices]`.
+
+    @property
+    def halves(self) -> int:
+        """The parts of its input that are compressed apart. See `SavedPreact`."""
+        return 2 if self.activation.gated and not self.interleaved else 1
+
+
 class Rotary(NamedTuple):
     """A rotary embedding, as FP32 angles `[positions, rotated channels]` for the queries and for the keys."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava._core.formats import BLOCK
 from ottava._weights.stored import SCALES
 
 
@@ -30,6 +31,23 @@ def published_layout(model: nn.Module, state: Mapping[str, Any]) -> dict[str, tu
     return {key: (sources.get(id(x)), x.shape) for key, x in revert_weight_conversion(model, dict(blanks)).items()}
 
 
+def published_scales(model: nn.Module, key: str, stack: Tensor, scales: Tensor) -> dict[str, Tensor] | None:
+    """Returns the block scales of a stack of experts, split and named as `save_pretrained` does its weight.
+
+    The result is None if the parts are not whole blocks, or if `save_pretrained` would change these keys again.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    layout, result = published_layout(model, {key: stack}), {}
+    for name, part in revert_weight_conversion(model, {key: scales}).items():
+        *experts, height, width = layout[name][1]
+        if height % BLOCK or width % BLOCK:
+            return None
+        result[name + SCALES] = part.reshape(*experts, height // BLOCK, width // BLOCK).clone()
+    is_final = all(name == source for name, (source, _) in published_layout(model, result).items())
+    return result if is_final else None
+
+
 def with_own_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `state` with whatever is in the published layout put into the model's own. Other entries are kept."""
     own, result = model.state_dict(), dict(state)
@@ -42,24 +60,34 @@ def with_own_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    gathered: dict[str, Any] = {}
+    gathered: dict[tuple[str, str], Any] = {}
     for key in sorted(strangers, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(key, renamings, converters)
-        if target.removesuffix(SCALES) not in own or (target != key and target in state):
+        source = key.removesuffix(SCALES)  # Scales go where their weight goes.
+        (target, pattern), suffix = loading.rename_source_key(source, renamings, converters), key.removeprefix(source)
+        if target not in own or (target != source and target + suffix in state):
             continue
         if pattern is None:
-            result[target] = result.pop(key)
-        elif state[key].itemsize > 1 and not key.endswith(SCALES):  # Bytes would be parted from their scales.
-            if target not in gathered:
-                gathered[target] = copy.deepcopy(next(rule for rule in converters if pattern in rule.source_patterns))
-            gathered[target].add_tensor(target, key, pattern, result.pop(key))
-    for target, converter in gathered.items():
+            result[target + suffix] = result.pop(key)
+            continue
+        rule = next(rule for rule in converters if pattern in rule.source_patterns)
+        if (state[key].itemsize > 1 and not suffix) or _only_stacks_experts(rule, own[target]):
+            if (target, suffix) not in gathered:
+                gathered[target, suffix] = copy.deepcopy(rule)
+            gathered[target, suffix].add_tensor(target, source, pattern, result.pop(key))
+    for (target, suffix), converter in gathered.items():
         try:
             made = converter.convert(target, model=model, config=model.config)
-        except (RuntimeError, ValueError) as error:
-            raise ValueError(f"The parts of {target} do not fit together: {error}") from error
-        result |= {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise ValueError(f"The parts of {target + suffix} do not fit together: {error}") from error
+        result |= {key + suffix: value[0] if isinstance(value, list) else value for key, value in made.items()}
     return result
+
+
+def _only_stacks_experts(rule: Any, target: Tensor) -> bool:
+    """Returns whether a rule can be given FP8 bytes and their scales alike. Any other would part the two."""
+    return target.ndim == 3 and all(
+        type(step).__name__ in ("MergeModulelist", "Concatenate") for step in rule.operations
+    )
 
 
 def _fits(own: Mapping[str, Any], key: str, value: Tensor) -> bool:

@@ -43,6 +43,7 @@ class Feature(Enum):
     OTHER_ATTENTION = Path.MODULES, "its attention is not SDPA with the flash backend allowed"
     OTHER_ARGUMENTS = Path.MODULES, "it is given an argument of a kind that it was not recognized with"
     CHANGED = Path.MODULES, "its code, its heads or its dropout have changed since it was converted"
+    EXPERTS = Path.BLOCKS, "its MLP has experts"
     CROSS_ATTENTION = Path.BLOCKS, "it has cross-attention"
     POST_NORM = Path.BLOCKS, "its norm follows its attention"
     WIDE_RESIDUAL = Path.BLOCKS, "torch.autocast computes in another dtype than that of its input"

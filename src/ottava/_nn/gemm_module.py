@@ -32,10 +32,10 @@ class GemmModule(Scaled, Module):
 
     fuse_wgrad_accumulation = return_layernorm_output = return_layernorm_output_gathered = False
 
-    def __init__(self, gemms: int, name: str | None, fuse_wgrad_accumulation: bool) -> None:
+    def __init__(self, gemms: int, name: str | None, fuse_wgrad_accumulation: bool, groups: int = 0) -> None:
         super().__init__()
         self.name, self.fuse_wgrad_accumulation = name, fuse_wgrad_accumulation
-        self._scaling = ModuleScaling(gemms)
+        self._scaling = ModuleScaling(gemms, groups=groups)
 
     @property
     def primary_weights_in_fp8(self) -> bool:
@@ -56,7 +56,7 @@ class GemmModule(Scaled, Module):
     def _add_weight(
         self,
         name: str,
-        shape: tuple[int, int],
+        shape: tuple[int, ...],
         initialize: Initializer | None,
         dtype: torch.dtype | None,
         device: Device,

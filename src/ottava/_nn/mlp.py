@@ -35,7 +35,8 @@ ACTIVATIONS = {
 _CLAMPED_FIELDS = {"limit": "limit", "alpha": "alpha", "glu_linear_offset": "offset"}
 
 
-def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation:
+def activation_named(name: str, parameters: Mapping[str, float] | None) -> Activation:
+    """Returns the activation that a module's `activation` and `activation_params` ask for."""
     checks.one_of("activation", name, ACTIVATIONS)
     fields = _CLAMPED_FIELDS if name == "clamped_swiglu" else {}
     if unknown := [key for key in parameters or () if key not in fields]:
@@ -109,7 +110,7 @@ class LayerNormMLP(GemmModule):
         self.hidden_size, self.ffn_hidden_size, self.activation = hidden_size, ffn_hidden_size, activation
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
-        self._activation, self.checkpoint = _activation(activation, activation_params), checkpoint
+        self._activation, self.checkpoint = activation_named(activation, activation_params), checkpoint
         fc1_rows, where = ffn_hidden_size * (1 + self._activation.gated), (params_dtype, device)
         self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, *where)
         self._add_weight("fc1_weight", (fc1_rows, hidden_size), init_method, *where)

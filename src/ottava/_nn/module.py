@@ -205,7 +205,10 @@ class _Initializers(dict[str, Initializer]):
 
 
 def _is_local(function: Initializer) -> bool:
-    return "<" in getattr(function.func if isinstance(function, partial) else function, "__qualname__", "")
+    parts = (function.func, *function.args) if isinstance(function, partial) else (function,)
+    return any(
+        _is_local(part) if isinstance(part, partial) else "<" in getattr(part, "__qualname__", "") for part in parts
+    )
 
 
 def _lost(weight: Tensor) -> None:

@@ -2,13 +2,15 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from ottava._ops import reference
-from ottava._ops.interface import Ops
+from ottava._ops.interface import GroupedOps, Ops
+from ottava._ops.reference import grouped as reference_grouped
 from ottava._runtime import hardware
 
-__all__ = ["Ops", "reference", "select"]
+__all__ = ["GroupedOps", "Ops", "reference", "reference_grouped", "select", "select_grouped"]
 
 
 @functools.cache
@@ -27,3 +29,13 @@ def select(x: Tensor, plain: bool = False) -> Ops:
     if plain or (path := hardware.path(x.device)).no_kernels or x.numel() == 0:
         return reference
     return _kernels(path.no_gluon)
+
+
+def select_grouped(device: torch.device, plain: bool = False) -> GroupedOps:
+    """Returns the operations on grouped matrices: the reference if `plain` is set or their kernels cannot run."""
+    if plain or hardware.grouped_problem(device):
+        return reference_grouped
+    _kernels(hardware.path(device).no_gluon)
+    from ottava._ops.cuda import grouped
+
+    return grouped

@@ -10,8 +10,19 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from ottava._core.groups import Groups
 from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
-from ottava._core.specs import Activation, CrossEntropy, Dropout, Heads, Norm, QKSteps, Rotary, ScaleUpdate
+from ottava._core.specs import (
+    Activation,
+    CrossEntropy,
+    Dropout,
+    Heads,
+    Norm,
+    QKSteps,
+    Rotary,
+    ScaleUpdate,
+    WeightedActivation,
+)
 from ottava._ops.pattern import AttentionResult, Cache, Gradients, Pattern
 from ottava._runtime.replay import PassResult
 
@@ -149,6 +160,64 @@ class Ops(Protocol):
 
     def one_step(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Returns `function(x)`, which a replay calls again as a whole. This is how a pass runs a collective."""
+
+
+class GroupedOps(Protocol):
+    """The operations on grouped matrices, whose layout `_core/groups.py` describes.
+
+    Where a format has one scale for a tensor, each group has its own. An operand's `scales` are then `[groups, 2]`, and
+    the tensors of a `Cast` are vectors. A group whose delayed scale is 1 takes its scale from its current amax.
+    """
+
+    def gather(self, x: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+        """Returns the outputs of the grouped matrix in which each row is its token's row of `x`."""
+
+    def cast_groups(self, parts: Sequence[Tensor], count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+        """Returns the outputs of the grouped matrix of `count` equal weights, given one by one or one below another."""
+
+    def activate(
+        self,
+        preact: SavedPreact,
+        f: WeightedActivation,
+        groups: Groups,
+        dtype: torch.dtype,
+        spec: OutputSpec,
+        save: bool,
+    ) -> tuple[Outputs, SavedPreact | None]:
+        """Returns the outputs of `f(preact)`, and if it is to `save`, `preact` compressed."""
+
+    def activate_backward(
+        self, grad: Tensor, preact: SavedPreact, f: WeightedActivation, groups: Groups, spec: OutputSpec
+    ) -> tuple[Outputs, Tensor]:
+        """Returns the outputs of the gradient of `preact`, and the gradient of the weights of `f`."""
+
+    def gemm(
+        self,
+        a: Operand,
+        b: Operand,
+        groups: Groups,
+        width: int,
+        along_depth: bool,
+        dtype: torch.dtype,
+        accumulate: Accumulate,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the grouped matrix `a @ b.T + bias` of this width, where each group has its own `b` and `bias`.
+
+        The groups' parts of `b` are equal, and may be padded. They lie one below another, or `along_depth`.
+        """
+
+    def wgrad(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
+        """Returns `a @ b.T` for each group, one below another. Both are columnwise, and FP8 sums are promoted."""
+
+    def combine(self, rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Returns each token's sum of the rows that its int32 `places` name, times its FP32 `weights`.
+
+        A place that is out of range adds nothing.
+        """
+
+    def row_dots(self, rows: Tensor, others: Tensor, partners: Tensor) -> Tensor:
+        """Returns in FP32 the dot product of each row with the row of `others` that its int32 partner names."""
 
 
 class AttentionOps(Protocol):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ottava._core.formats import E4M3
+from ottava._scaling.delayed import slot_counts
 from ottava._scaling.extra_state import SavedScales
 from ottava._scaling.plan import Role
 
@@ -35,6 +36,17 @@ def slots_of(saved: SavedScales | None, gemms: int) -> dict[tuple[int, Role], Sl
                 if amaxes or scales[index] != 1:
                     slots[gemm, role] = Slot(scales[index] if scaled else None, amaxes)
     return slots
+
+
+def of_largest_groups(saved: SavedScales, groups: int) -> SavedScales:
+    """Returns the scales of grouped GEMMs as if they were plain: each with its largest amax and its smallest scale."""
+
+    def merged(scale: torch.Tensor, history: torch.Tensor, slots: int) -> tuple[torch.Tensor, torch.Tensor]:
+        smallest = scale.where(scale != 1, math.inf).view(-1, groups, slots).amin(1).flatten()
+        return smallest.nan_to_num(posinf=1.0), history.view(len(history), -1, groups, slots).amax(2).flatten(1)
+
+    forward, backward = slot_counts(1)
+    return SavedScales(*merged(*saved[:2], forward), *merged(*saved[2:], backward))
 
 
 def gradient_format(slots: Iterable[Slot]) -> torch.dtype:

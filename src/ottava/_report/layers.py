@@ -7,11 +7,14 @@ from torch import Tensor, nn
 
 from ottava._convert.adapters import base_of
 from ottava._convert.decoder import ConvertedDecoderLayer
+from ottava._convert.experts import ConvertedExperts
 from ottava._convert.modules import ConvertedLinear, ConvertedMLP
 from ottava._convert.recognize import features
 from ottava._nn.fusion import can_fuse
 from ottava._nn.linear import LinearBase
 from ottava._nn.mlp import LayerNormMLP
+from ottava._nn.moe.experts import Experts
+from ottava._nn.moe.grouped_linear import GroupedLinear
 from ottava._nn.scaled import Scaled
 
 
@@ -51,11 +54,18 @@ def gemms_of(module: Scaled) -> tuple[Gemm, ...]:
         return _joined("gate_up_proj", gated, module._first), _converted(down)._replace(name="down_proj")
     if isinstance(module, ConvertedLinear):
         return (_converted(module),)
+    if isinstance(module, Experts | ConvertedExperts):
+        layout = module._layout
+        weights = [_parameters(module, name) for name in layout.weights]
+        hidden, ffn = layout.features(getattr(module, layout.weights[0]))
+        names = [name.removesuffix("_weight") for name in layout.weights]
+        first = Gemm(names[0], hidden, ffn * (1 + layout.activation.gated), weights[0])
+        return first, Gemm(names[1], ffn, hidden, weights[1])
     if isinstance(module, LayerNormMLP):
         hidden, ffn = module.hidden_size, module.ffn_hidden_size
         first = Gemm("fc1", hidden, ffn * (1 + module._activation.gated), _parameters(module, "fc1_weight"))
         return first, Gemm("fc2", ffn, hidden, _parameters(module, "fc2_weight"))
-    assert isinstance(module, LinearBase)
+    assert isinstance(module, LinearBase | GroupedLinear)
     return (Gemm("", module.in_features, module.out_features, _parameters(module, *module.weight_names)),)
 
 

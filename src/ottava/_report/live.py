@@ -12,7 +12,7 @@ from ottava._core.formats import E4M3
 from ottava._nn.fusion import latest_decision
 from ottava._nn.scaled import Scaled
 from ottava._report import advice, precision, speed
-from ottava._report.delayed import Slot, gradient_format, slots_of
+from ottava._report.delayed import Slot, gradient_format, of_largest_groups, slots_of
 from ottava._report.layers import Gemm, gemms_of, running_modules, scaled_modules
 from ottava._report.measure import amax_of, not_finite
 from ottava._report.records import (
@@ -21,6 +21,7 @@ from ottava._report.records import (
     ROLES,
     UNKNOWN,
     Evidence,
+    ExpertLoad,
     LayerPath,
     NonFinite,
     Row,
@@ -67,7 +68,7 @@ def report(model: nn.Module) -> Report:
         *([] if modules else [_NO_LAYERS]),
     ]
     rows, first = tuple(item.row for item in evidence), sighting.first if sighting else None
-    return Report(rows, first, tuple(lines), tuple(_paths(model)))
+    return Report(rows, first, tuple(lines), tuple(_paths(model)), tuple(_loads(modules)))
 
 
 def _paths(model: nn.Module) -> Iterator[LayerPath]:
@@ -77,13 +78,20 @@ def _paths(model: nn.Module) -> Iterator[LayerPath]:
             yield LayerPath(layer=layer_name(name, ""), path=path, why=decision.reason)
 
 
+def _loads(modules: Mapping[str, Scaled]) -> Iterator[ExpertLoad]:
+    for name, module in modules.items():
+        if (rows := module._scaling.group_rows) is not None:
+            yield ExpertLoad(layer=layer_name(name, ""), tokens=tuple(rows.tolist()))
+
+
 def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None]]:
     state, gemms, seen = module._scaling, gemms_of(module), seen_of(module)
     latest = state.latest
     recipe = latest.recipe if latest else None
     # Validation in high precision leaves the delayed scales in force. Training in it, or another recipe, does not.
     in_force = recipe.delayed() if recipe else not any(scales.is_stale for scales in state.both_scales())
-    slots = slots_of(state.save() if in_force else None, len(gemms))
+    saved = state.save() if in_force else None
+    slots = slots_of(of_largest_groups(saved, state.groups) if saved and state.groups else saved, len(gemms))
     grad_format = gradient_format(slot for (_, role), slot in slots.items() if role == "grad")
     has_blocks = latest is None or precision.is_emulated(latest) or not hardware.path(latest.device).no_block_scaling
     is_frozen = not any(parameter.requires_grad for parameter in module.parameters())

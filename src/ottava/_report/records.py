@@ -48,6 +48,19 @@ class LayerPath:
     why: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertLoad:
+    """How many tokens each expert of a layer had in the latest call that ran in a grouped GEMM."""
+
+    layer: str
+    tokens: tuple[int, ...]
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest expert's tokens over the mean, which is 1 if they are spread evenly or there are none."""
+        return max(self.tokens) * len(self.tokens) / total if (total := sum(self.tokens)) else 1.0
+
+
 class Sighting(NamedTuple):
     first: NonFinite
     call: int  # Of this tensor, from 1.

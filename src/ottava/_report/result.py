@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ottava._report.plot import draw
-from ottava._report.records import FORMATS, UNKNOWN, LayerPath, NonFinite, Row
+from ottava._report.records import FORMATS, UNKNOWN, ExpertLoad, LayerPath, NonFinite, Row
 from ottava._report.table import as_table
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ class Report:
     first_nonfinite: NonFinite | None
     advice: tuple[str, ...]
     paths: tuple[LayerPath, ...] = ()
+    loads: tuple[ExpertLoad, ...] = ()
 
     def to_dict(self) -> dict[str, float]:
         """Returns finite floats under keys such as `fp8/layers.0.proj/input/amax`, for TensorBoard or the like."""
@@ -34,6 +35,9 @@ class Report:
                 "flushed": row.flushed,
             }
             flat |= {f"fp8/{row.layer}/{row.tensor}/{name}": x for name, x in figures.items() if x is not None}
+        for load in self.loads:
+            flat[f"fp8/{load.layer}/imbalance"] = load.imbalance
+            flat[f"fp8/{load.layer}/idle_experts"] = float(load.tokens.count(0))
         return flat
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
@@ -44,4 +48,4 @@ class Report:
         return figure
 
     def __repr__(self) -> str:
-        return as_table(self.rows, self.advice, self.paths)
+        return as_table(self.rows, self.advice, self.paths, self.loads)

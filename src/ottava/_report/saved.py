@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ottava._core.formats import E4M3
 from ottava._report import advice
-from ottava._report.delayed import Slot, gradient_format, slots_of
+from ottava._report.delayed import Slot, gradient_format, of_largest_groups, slots_of
 from ottava._report.measure import amax_of, not_finite
 from ottava._report.records import FORMATS, ROLES, UNKNOWN, Evidence, Row, headroom, layer_name
 from ottava._report.result import Report
 from ottava._report.stored import stored_row
 from ottava._scaling import extra_state
+from ottava._scaling.delayed import slot_counts
 from ottava._scaling.extra_state import SavedScales
 from ottava._weights.fp8_weight import Fp8Weight
 from ottava._weights.stored import SCALES, saved_weight
@@ -41,9 +42,10 @@ def report_saved(state: Mapping[str, Any], ordered: bool = True, ran: str = "") 
         elif _PARAMETER.search(name) and isinstance(state[key], Tensor) and state[key].is_floating_point():
             stored = saved_weight(state, key, torch.float32)
             parameters[key] = state[key] if stored is None else stored
-            if "weight" in name and state[key].ndim == 2:
+            if "weight" in name and state[key].ndim in ((2, 3) if name.startswith("fc") else (2,)):
                 modules[module][name] = parameters[key]
 
+    scales = {module: _one_for_each_gemm(saved, modules[module]) for module, saved in scales.items()}
     gemms = {module: _gemms(weights, scales.get(module)) for module, weights in modules.items()}
     slots = {module: slots_of(scales.get(module), len(gemms[module])) for module in modules}
     grad_format = gradient_format(s for own in slots.values() for (_, role), s in own.items() if role == "grad")
@@ -91,6 +93,15 @@ def _decoded(state: Mapping[str, Any], key: str) -> SavedScales | None:
         return extra_state.decode(state[key])
     except ValueError as error:
         raise ValueError(f"{error} Its key is {key}.") from error
+
+
+def _one_for_each_gemm(scales: SavedScales | None, weights: Mapping[str, Tensor]) -> SavedScales | None:
+    """Returns a module's scales. Those of `Experts`, which has some for each expert, are merged."""
+    first = weights.get("fc1_weight")
+    if scales is None or first is None or first.ndim != 3:
+        return scales
+    fits = (len(scales.scale_fwd), len(scales.scale_bwd)) == slot_counts(2 * len(first))
+    return of_largest_groups(scales, len(first)) if fits else scales
 
 
 def _gemms(weights: Mapping[str, Tensor], scales: SavedScales | None) -> dict[str, list[Tensor]]:

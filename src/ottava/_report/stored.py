@@ -8,7 +8,7 @@ from ottava._weights.fp8_weight import Fp8Weight
 
 def stored_row(layer: str, weight: Fp8Weight, why: str) -> Row:
     history = amax_of([weight])
-    scale = 1 / float(weight.inverse_scales) if history and not weight.format.block else None
+    scale = 1 / float(weight.inverse_scales.max()) if history and not weight.format.block else None
     room = headroom(history[0], scale, E4M3) if history else None
     return Row(
         layer=layer, tensor="weight", precision=FORMATS[E4M3], why=why, scale=scale, amax_history=history, headroom=room

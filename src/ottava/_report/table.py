@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ottava._report.records import LayerPath, Row, printable
+from ottava._report.records import ExpertLoad, LayerPath, Row, printable
 
 _WIDTH = 120
 _PATHS = {"one node": "fused into one autograd node", "blocks": "fused blocks", "modules": "not fully fused"}
@@ -12,7 +12,9 @@ _NAMES = 3  # Columns of text, which come first.
 _WIDEST = 72  # A longer name pushes its own row aside, and no other.
 
 
-def as_table(rows: Sequence[Row], advice: Sequence[str], paths: Sequence[LayerPath] = ()) -> str:
+def as_table(
+    rows: Sequence[Row], advice: Sequence[str], paths: Sequence[LayerPath] = (), loads: Sequence[ExpertLoad] = ()
+) -> str:
     reasons = {why: number for number, why in enumerate(dict.fromkeys(row.why for row in rows), 1)}
     lines = [["layer", "tensor", "precision", "scale", "amax", "peak", "history", "headroom", "saturated", "flushed"]]
     for row in rows:
@@ -36,7 +38,7 @@ def as_table(rows: Sequence[Row], advice: Sequence[str], paths: Sequence[LayerPa
     ]
     notes = [f"[{number}] {why}" for why, number in reasons.items()]
     closing = ["Advice:", *map(_bullet, advice)] if advice else ["No advice: these numbers show nothing wrong."]
-    return "\n".join([*table, "", *notes, "", *_fusion(paths), *closing] if rows else closing)
+    return "\n".join([*table, "", *notes, "", *_fusion(paths), *_experts(loads), *closing] if rows else closing)
 
 
 def _fusion(paths: Sequence[LayerPath]) -> list[str]:
@@ -46,6 +48,15 @@ def _fusion(paths: Sequence[LayerPath]) -> list[str]:
         layers[_PATHS[entry.path] + (entry.why and f", because {entry.why}")].append(printable(entry.layer))
     lines = [f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {how}." for how, names in layers.items()]
     return ["Fusion:", *map(_bullet, lines), ""] if lines else []
+
+
+def _experts(loads: Sequence[ExpertLoad]) -> list[str]:
+    """Returns a line for each layer of experts."""
+    lines = [
+        f"{printable(load.layer)}: {' '.join(map(str, load.tokens))}. The most is {load.imbalance:.2g} times the mean."
+        for load in loads
+    ]
+    return ["Tokens of each expert:", *map(_bullet, lines), ""] if lines else []
 
 
 def _bullet(text: str) -> str:

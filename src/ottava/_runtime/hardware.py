@@ -126,7 +126,32 @@ def try_again(device: torch.device) -> trials.Outcomes:
     """Runs the trials for a GPU whatever is known of it, and returns their outcomes, which `path` then follows."""
     capability = chip(device.index).capability
     _outcomes[capability] = trials.outcomes(device.index, capability, again=True)
-    return _outcomes[capability]
+    if _outcomes[capability]["16-bit"] != trials.PASSED:
+        return _outcomes[capability]
+    _grouped_outcome.cache_clear()
+    return _outcomes[capability] | trials.outcomes(device.index, capability, again=True, grouped=True)
+
+
+def grouped_problem(device: torch.device) -> str:
+    """Returns why the grouped kernels cannot run on a device, or an empty string. A GPU gets a warning of that.
+
+    The first call for a GPU may wait for their trial.
+    """
+    problem = path(device).no_kernels
+    if device.type != "cuda" or _simulated:
+        return problem
+    if not problem and (outcome := _grouped_outcome(device.index)) != trials.PASSED:
+        problem = (
+            f"the grouped kernels have not passed their trial ({outcome.reason}). `ottava doctor` tries them again"
+        )
+    if problem:
+        warn_once(f"Experts run one by one in plain PyTorch, which is slow, because {problem}.")
+    return problem
+
+
+@functools.cache
+def _grouped_outcome(index: int) -> trials.Outcome:
+    return trials.outcomes(index, chip(index).capability, grouped=True).get("grouped", trials.PASSED)
 
 
 @torch_internals.constant_under_dynamo

@@ -18,11 +18,12 @@ import torch
 from ottava._runtime.packs import files
 from ottava._runtime.packs.instances import compiler_variables, digest, toolchain
 
-Family = Literal["16-bit", "FP8", "Gluon", "attention"]
+Family = Literal["16-bit", "FP8", "Gluon", "attention", "grouped"]
 Verdict = Literal["passed", "failed", "untried"]
 
 # The Triton releases and compute capabilities under which the GPU tests have passed. These need no trial.
 TESTED = {("3.6.0", 90), ("3.8.0", 90), ("3.9.0", 90)}
+TESTED_GROUPED: set[tuple[str, int]] = set()  # The same for the grouped kernels.
 SWITCH = "OTTAVA_TRIALS"
 REPORT_PREFIX = "ottava trial: "  # It marks the lines of a trial's output that are meant for this module.
 _SECONDS = 300  # A family compiles in well under a minute, so one that takes this long has hung.
@@ -40,21 +41,21 @@ Outcomes = dict[Family, Outcome]
 PASSED = Outcome("passed")
 
 
-def outcomes(index: int, capability: int, again: bool = False) -> Outcomes:
+def outcomes(index: int, capability: int, again: bool = False, grouped: bool = False) -> Outcomes:
     """Returns the outcome of each family that was tried for this GPU, running the trials if they are due.
 
     With `again`, they run whatever is known already. Of the processes that share a cache, one runs them while the
-    others wait.
+    others wait. The `grouped` family is tried apart from the rest, so that only experts wait for it.
     """
     if not again and _is_switched_off():
         return {}
-    entry = _entry(capability)
-    if not again and ((known := _read(entry)) or (toolchain().triton, capability) in TESTED):
+    entry, tested = _entry(capability, grouped), TESTED_GROUPED if grouped else TESTED
+    if not again and ((known := _read(entry)) or (toolchain().triton, capability) in tested):
         return known
     with files.locked(entry.with_suffix(".lock")):
         if not again and (known := _read(entry)):
             return known
-        found = _try_each(index, capability)
+        found = _try_each(index, capability, grouped)
         if all(outcome.verdict != "untried" for outcome in found.values()):
             _write(entry, found)
         return found
@@ -67,8 +68,10 @@ def _is_switched_off() -> bool:
     return value == "0"
 
 
-def _try_each(index: int, capability: int) -> Outcomes:
+def _try_each(index: int, capability: int, grouped: bool) -> Outcomes:
     """Tries the families in turn, leaving out those that cannot run without one that has not passed."""
+    if grouped:
+        return {"grouped": run("grouped", index, capability, capability >= 89)}
     found: Outcomes = {"16-bit": run("16-bit", index, capability, False)}
     if found["16-bit"] == PASSED:
         if capability >= 89:
@@ -114,8 +117,8 @@ def _cut_short(last: Outcome, how: str) -> Outcome:
     return last if last == PASSED else Outcome(last.verdict, f"{last.reason} {how}")
 
 
-def _entry(capability: int) -> Path:
-    name = digest([toolchain(), str(torch.__version__), capability, compiler_variables()])
+def _entry(capability: int, grouped: bool) -> Path:
+    name = digest([toolchain(), str(torch.__version__), capability, compiler_variables(), grouped])
     return files.cache_folder() / f"{name}.trials"
 
 
@@ -125,7 +128,7 @@ def _read(entry: Path) -> Outcomes:
         known = {family: Outcome(*fields) for family, fields in json.loads(entry.read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
-    is_sound = "16-bit" in known and all(
+    is_sound = ("16-bit" in known or "grouped" in known) and all(
         family in get_args(Family) and verdict in ("passed", "failed") and isinstance(reason, str)
         for family, (verdict, reason) in known.items()
     )

@@ -1,11 +1,8 @@
 """Delayed scaling for one module: which slot each tensor has, and the slots that a call is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from ottava._core.operands import Outputs
 from ottava._scaling.backward_pass import running_pass
@@ -55,11 +52,12 @@ class DelayedScales(NamedTuple):
         `update` is that of the gradient scales, at the end of `outer_pass` if given.
         """
         claim = partial(_claim_grad_slot, self.backward, update, outer_pass, self.backward.are_shared)
+        widened = partial(_for_all_groups, self.forward, _FORWARD_SLOTS)
         return tuple(
             GemmPlan(
                 casts,
-                input_slot=forward_slot(slot_of(gemm, "input")),
-                weight_slot=forward_slot(slot_of(gemm, "weight")),
+                input_slot=widened(forward_slot(slot_of(gemm, "input"))),
+                weight_slot=widened(forward_slot(slot_of(gemm, "weight"))),
                 claim_grad_slot=partial(claim, slot_of(gemm, "grad")),
             )
             for gemm in self._gemms
@@ -67,17 +65,31 @@ class DelayedScales(NamedTuple):
 
     def calibration_plans(self) -> tuple[GemmPlan, ...]:
         """Returns plans that compute in high precision, and fold the amax of each input and weight into its slot."""
-        return tuple(GemmPlan(watch=partial(_collect_amax, self.forward.slot_amaxes, gemm)) for gemm in self._gemms)
+        return tuple(GemmPlan(watch=partial(_collect_amax, self.forward, gemm)) for gemm in self._gemms)
 
     @property
     def _gemms(self) -> range:
-        return range(len(self.forward.slot_scales) // _FORWARD_SLOTS)
+        """The GEMMs by number. With groups, each is the number of its first group, which stands for them all."""
+        return range(0, len(self.forward.slot_scales) // _FORWARD_SLOTS, self.forward.groups or 1)
 
 
-def _collect_amax(amaxes: Sequence[Tensor], gemm: int, role: Role, outputs: Outputs, _: Callable[[], Outputs]) -> None:
-    if role != "grad" and outputs.rowwise is not None and outputs.rowwise.data.numel():
-        amax = amaxes[slot_of(gemm, role)]
-        torch.maximum(amax, outputs.rowwise.data.nan_to_num(0.0, 0.0, 0.0).abs_().amax(), out=amax)
+def _for_all_groups(scales: Scales, stride: int, first: Slot) -> Slot:
+    """Returns the slots of all of a GEMM's groups as vectors, given that of the first. Without groups, that is all."""
+    if not scales.groups:
+        return first
+    strides = stride, 0 if first.amax is scales.scratch_amax else stride
+    vectors = (
+        x if x is None else x.as_strided((scales.groups,), (step,)) for x, step in zip(first, strides, strict=True)
+    )
+    return Slot(*vectors)
+
+
+def _collect_amax(scales: Scales, gemm: int, role: Role, outputs: Outputs, _: Callable[[], Outputs]) -> None:
+    """Folds an operand's amax into its slot. A grouped operand comes with the amax of each group."""
+    if role != "grad" and (operand := outputs.rowwise) is not None and operand.data.numel():
+        slot: Any = _for_all_groups(scales, _FORWARD_SLOTS, Slot(amax=scales.slot_amaxes[slot_of(gemm, role)])).amax
+        amax = operand.amax if scales.groups else operand.data.nan_to_num(0.0, 0.0, 0.0).abs_().amax()
+        slot.copy_(slot.maximum(amax))
 
 
 def _claim_grad_slot(scales: Scales, update: PendingUpdate, outer_pass: int | None, shared: bool, slot: int) -> Slot:
@@ -88,4 +100,5 @@ def _claim_grad_slot(scales: Scales, update: PendingUpdate, outer_pass: int | No
         running_pass(outer_pass).pending[scales] = update
     scales.expect_amaxes((slot,))
     is_usable = not scales.uses_current_amax(slot) and scales.match_format(update)  # E5M2's scales would saturate E4M3.
-    return Slot(scales.slot_scales[slot] if is_usable else None, scales.slot_amaxes[slot])
+    first = Slot(scales.slot_scales[slot] if is_usable else None, scales.slot_amaxes[slot])
+    return _for_all_groups(scales, _BACKWARD_SLOTS, first)

@@ -52,6 +52,7 @@ class Scales:
 
     slot_scales: tuple[Tensor, ...]  # A scalar view of each scale. The tuple is new whenever the memory is.
     slot_amaxes: tuple[Tensor, ...]  # The same for row 0 of the history.
+    groups = 0  # See `GroupedScales`.
     scratch_amax: Tensor  # For a cast that must run the kernel which records an amax, but whose amax is not wanted.
 
     def __init__(self, slots: int, length: int, device: torch.device) -> None:
@@ -282,6 +283,39 @@ class Scales:
         self._cold, self._expected, self._deferred = set(cold), set(), None
         self._group, self._warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)
+
+
+class GroupedScales(Scales):
+    """The scales of a module in which each GEMM has several `groups`, such as experts, with slots of their own.
+
+    The host cannot wait for every expert to have had a token. So it takes them all for warm, and a kernel takes a scale
+    of 1 for one that has no history. Other ranks may hold other experts, so these scales share no amaxes.
+    """
+
+    def __init__(self, slots: int, length: int, device: torch.device, groups: int) -> None:
+        super().__init__(slots, length, device)
+        self.groups = groups
+
+    def uses_current_amax(self, slot: int) -> bool:
+        return self._stale
+
+    def set_group(self, group: Any) -> None:
+        self._group = NO_GROUP
+
+    def assume_warm(self, warm: bool) -> None:
+        super().assume_warm(warm)
+        if not warm:
+            self._scale.fill_(1.0)
+
+    def _notice_warm_slots(self) -> None:
+        self._cold.clear()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.groups, *super().__getstate__()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.groups = state[0]
+        super().__setstate__(state[1:])
 
 
 def _with_mark(scale: Tensor, mark: float) -> Tensor:

@@ -1,6 +1,7 @@
 """A module's scaling state, and the plan for each of its calls."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role, Slot
 from ottava._scaling.quantizers import casts_of, runnable
 from ottava._scaling.recompute import CallLog, LoggedCall
 from ottava._scaling.region import Region, Settings, current_region
-from ottava._scaling.scales import PendingUpdate, Scales, Undo, run_updates
+from ottava._scaling.scales import GroupedScales, PendingUpdate, Scales, Undo, run_updates
 from ottava.recipe import DelayedScaling, Float8TokenScaling, Recipe
 
 _NO_REGION = Settings()
@@ -85,21 +86,25 @@ class ModuleScaling:
     """The scaling state of a module with any number of GEMMs.
 
     `meta` is the module's `fp8_meta`. The `default` settings, whose recipe has no state, hold outside every region.
+    With `groups`, each GEMM is a grouped one, and has delayed scales for each of that many groups.
     """
 
     latest: Latest | None = None
     observer: Observer | None = None
+    group_rows: Tensor | None = None  # The rows that each group had in the latest call.
 
-    def __init__(self, gemms: int, default: Settings = _NO_REGION) -> None:
-        self.meta: dict[str, Any] = {"num_gemms": gemms}
-        self._gemms, self.default = gemms, default
+    def __init__(self, gemms: int, default: Settings = _NO_REGION, groups: int = 0) -> None:
+        self.meta: dict[str, Any] = {"num_gemms": gemms * (groups or 1)}
+        self._gemms, self.default, self.groups = gemms, default, groups
+        self._slot_counts = slot_counts(gemms * (groups or 1))
         self._kept: _KeptPlan | None = None
         self._log = CallLog()
         self._caches = [CastCache() for _ in range(gemms)]
         self._recomputed_in: int | None = None  # The backward pass of the latest recompute.
         # A reentrant checkpoint's first pass hides the gradient mode, so its recompute decides if the call trained.
         self._undecided = False
-        amax_reduction.enroll(self, sum(slot_counts(gemms)))
+        if not groups:
+            amax_reduction.enroll(self, sum(self._slot_counts))
 
     def plan(
         self,
@@ -135,7 +140,7 @@ class ModuleScaling:
             self._kept = None
         settings = original.settings if original else region.settings if region else self.default
         recipe = runnable(settings, device)
-        if size.is_decoding(recipe):
+        if size.is_decoding(recipe) and not (self.groups and size.stored):  # A grouped GEMM has operands of one kind.
             recipe = None
         self.latest = Latest(settings, recipe, device, size.tokens)
         if recipe is not None:
@@ -266,7 +271,7 @@ class ModuleScaling:
 
     def check(self, saved: SavedScales | None) -> None:
         """Raises ValueError if `load` would fail."""
-        expected = slot_counts(self._gemms)
+        expected = self._slot_counts
         if saved is not None and (found := (len(saved.scale_fwd), len(saved.scale_bwd))) != expected:
             raise ValueError(
                 f"The _extra_state has {found} forward and backward scales, and the module has {expected}."
@@ -332,17 +337,17 @@ class ModuleScaling:
     def _scales_or_new(self, length: int, device: torch.device) -> DelayedScales:
         if "scaling_fwd" not in self.meta:
             device = torch.device("cpu") if device.type == "meta" else device
-            new = (Scales(slots, length, device) for slots in slot_counts(self._gemms))
-            self.meta["scaling_fwd"], self.meta["scaling_bwd"] = new
+            kind = partial(GroupedScales, groups=self.groups) if self.groups else Scales
+            self.meta["scaling_fwd"], self.meta["scaling_bwd"] = (kind(n, length, device) for n in self._slot_counts)
         return DelayedScales(*self.both_scales())
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the scales and nothing of past calls, whose recipe may hold a function that cannot be pickled."""
         meta = {key: value for key, value in self.meta.items() if key != "recipe"}
-        return {"_gemms": self._gemms, "_default": self.default, "meta": meta}
+        return {"_gemms": self._gemms, "_default": self.default, "groups": self.groups, "meta": meta}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        ModuleScaling.__init__(self, state["_gemms"], state.get("_default", _NO_REGION))
+        ModuleScaling.__init__(self, state["_gemms"], state.get("_default", _NO_REGION), state.get("groups", 0))
         self.meta = state["meta"]
 
 

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ottava import _ops
 from ottava._core import torch_internals
-from ottava._core.formats import Cast, QuantFormat
+from ottava._core.formats import BLOCK, Cast, QuantFormat
 from ottava._core.operands import Operand, OutputSpec
 from ottava._runtime import hardware
 from ottava._weights.guards import ADAPTER_ADVICE, History, check_change, refuse_sharding
@@ -109,7 +109,7 @@ class Fp8Weight(_Wrapper):
     """A weight as FP8 `codes` and their `inverse_scales`: one, or one for each 128x128 block.
 
     Its `dtype` is that of computing. The codes lie in memory as the forward GEMM reads them, so those of a weight `[in,
-    out]` are a transposed view.
+    out]` are a transposed view. A 3-D weight is a stack of experts, each of which has scales of its own.
     """
 
     codes: Tensor
@@ -141,7 +141,9 @@ class Fp8Weight(_Wrapper):
 
     @property
     def operand(self) -> Operand:
-        """The weight as a GEMM reads it."""
+        """The weight as a GEMM reads it. Experts lie one below another."""
+        if self.ndim == 3:
+            return Operand(self.codes.flatten(0, 1), self.inverse_scales.flatten(0, -2), self.format, is_stored=True)
         return Operand(self.codes, self.inverse_scales, self.format, is_stored=True)
 
     def _assign(self, value: Tensor) -> None:
@@ -177,6 +179,8 @@ class Fp8Weight(_Wrapper):
         return self._values(dtype)
 
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.ndim == 3:
+            return widen_stack(self.operand, dtype or self.dtype).view(self.shape)
         if not self.codes.is_contiguous():
             return self._transposed()._values(dtype).t()
         return self._ops().widen(self.operand, dtype or self.dtype)
@@ -213,8 +217,13 @@ class Fp8Weight(_Wrapper):
         if isinstance(source, Fp8Weight) and (same := self._same_scales(source)) is not None:
             self.codes.copy_(source.codes)
             self.inverse_scales.copy_(same)
-            if self.format.power_of_two and self.format.per_tensor and same.frexp().mantissa.item() != 0.5:
+            if self.format.power_of_two and self.format.per_tensor and (same.frexp().mantissa != 0.5).any():
                 self.cast = self.cast._replace(format=self.format._replace(power_of_two=False))
+        elif self.ndim == 3:
+            for codes, scales, values in zip(
+                self.codes, self.inverse_scales, _read(source).expand(self.shape), strict=True
+            ):
+                self._alias(codes, scales)._write(values)
         elif not self.codes.is_contiguous():
             self._transposed()._write(_read(source).expand(self.shape).t())
         else:
@@ -231,8 +240,10 @@ class Fp8Weight(_Wrapper):
             return None
         if source.format.block == self.format.block:
             return scales
-        first = scales.flatten()[:1]  # `save_pretrained` repeats a weight's one scale over the blocks.
-        return first if source.format.block and bool((scales == first).all()) else None
+        if not source.format.block:
+            return None
+        each = scales.flatten(-2)  # `save_pretrained` repeats a weight's one scale over the blocks.
+        return each[..., :1] if bool((each == each[..., :1]).all()) else None
 
     def _apply_own(self, operator: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """Runs an operator that keeps a weight in FP8, and returns None for any other."""
@@ -284,9 +295,30 @@ def _rebuild(bits: Tensor, scales: Tensor, cast: Cast, dtype: torch.dtype, param
     return nn.Parameter(weight, learned) if parameter else weight
 
 
+def widen_stack(stack: Operand, dtype: torch.dtype) -> Tensor:
+    """Returns the values of equal weights that are stored one below another. Without blocks, each has one scale."""
+    if stack.block:
+        return _ops.select(stack.data, plain=bool(hardware.path(stack.data.device).no_fp8)).widen(stack, dtype)
+    scales: Any = stack.scales
+    return (stack.data.view(len(scales), -1).float() * scales).to(dtype).view(stack.data.shape)
+
+
 def stored_scale_shape(format: QuantFormat, shape: Sequence[int]) -> tuple[int, ...]:
     """Returns the shape of the inverse scales of a stored weight. With one scale, it holds the inverse alone."""
-    return (1,) if format.block is None else format.scale_shape(*shape)
+    *experts, height, width = shape
+    if experts:
+        require_stackable(format, height)
+    return *experts, *((1,) if format.block is None else format.scale_shape(height, width))
+
+
+def is_stackable(format: QuantFormat, height: int) -> bool:
+    """Returns whether stored weights of this height can lie one below another, with no scaling block in two of them."""
+    return format.block is None or height % BLOCK == 0
+
+
+def require_stackable(format: QuantFormat, height: int) -> None:
+    if not is_stackable(format, height):
+        raise ValueError(f"Experts that are stored in FP8 blocks need a multiple of {BLOCK} rows, not {height}")
 
 
 def replace_contents(parameter: Tensor, contents: Tensor) -> None:

@@ -34,11 +34,11 @@ def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) ->
     values, scales = state_dict.get(key), state_dict.get(key + SCALES)
     if not isinstance(values, Tensor) or (scales is None and values.itemsize > 1):
         return None
-    if values.dtype != E4M3 or values.ndim != 2:
+    if values.dtype != E4M3 or values.ndim not in (2, 3):
         raise ValueError(f"{key} must be a matrix in high precision, or in {E4M3} beside {key}{SCALES}")
     if not isinstance(scales, Tensor):
         raise ValueError(f"{key} is in FP8, and its scales, {key}{SCALES}, are missing")
-    format = SAVED_IN_BLOCKS if scales.ndim == 2 else QuantFormat(E4M3)  # The file format says it in no other way.
+    format = SAVED_IN_BLOCKS if scales.ndim == values.ndim else QuantFormat(E4M3)  # Nothing else in the file says it.
     if scales.shape != stored_scale_shape(format, values.shape) or scales.dtype not in _SCALE_DTYPES:
         raise ValueError(
             f"{key}{SCALES} is {scales.dtype} {list(scales.shape)}, which cannot scale {list(values.shape)}"

@@ -209,7 +209,7 @@ class _GradientProxy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
         first, ctx.heights = parameters[0], [len(part) for part in parameters]
-        return torch.zeros((), dtype=first.dtype, device=first.device).expand(sum(ctx.heights), first.shape[1])
+        return torch.zeros((), dtype=first.dtype, device=first.device).expand(sum(ctx.heights), *first.shape[1:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:

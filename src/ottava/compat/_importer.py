@@ -13,6 +13,7 @@ from typing import Any
 
 from ottava import recipe
 from ottava._core import absent
+from ottava._nn.moe import router
 from ottava.compat import _queries
 from ottava.compat._layout import SUBMODULES
 
@@ -37,7 +38,7 @@ def attribute(api: ModuleType, module: str, name: str) -> Any:
     if f"{module}.{name}" in SUBMODULES:
         return importlib.import_module(f"{module}.{name}")
     if name in _names(api, module):
-        for source in (api, recipe, _queries):
+        for source in (api, recipe, router, _queries):
             if name in source.__all__:
                 return getattr(source, name)
         if name in absent.NAMES:
@@ -63,7 +64,7 @@ def _why_not(module: str, name: str) -> str:
 
 def _fill(module: ModuleType, api: ModuleType) -> None:
     """Placeholders stay out of `dir` and `import *`."""
-    working = {*api.__all__, *recipe.__all__, *_queries.__all__}
+    working = {*api.__all__, *recipe.__all__, *router.__all__, *_queries.__all__}
     names = [name for name in _names(api, module.__name__) if name in working]
     children = [path.rpartition(".")[2] for path in SUBMODULES if path.rpartition(".")[0] == module.__name__]
     vars(module).update(

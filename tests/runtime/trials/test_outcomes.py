@@ -95,6 +95,18 @@ def test_a_failure_falls_back_with_a_warning_in_this_process_and_the_next(start,
         assert attention.select_dense(ON_GPU, (1, 1, 8, 64), (1, 1, 8, 64), True, 0.0) is None
 
 
+@pytest.mark.parametrize("outcome", [PASSED, FAILED, Outcome("untried", "the GPU is full")])
+def test_the_grouped_kernels_are_tried_at_their_own_first_use_and_run_only_if_they_pass(start, monkeypatch, outcome):
+    monkeypatch.setattr(hardware, "_grouped_outcome", hardware._grouped_outcome.__wrapped__)
+    for is_first in (True, False):
+        tried = start({"grouped": outcome}, triton="3.6.0")
+        assert (in_use(), tried) == (ALL, [])
+        with warnings.catch_warnings(record=True) as caught:
+            assert (_ops.select_grouped(GPU) is _ops.reference_grouped) == (outcome != PASSED)
+        assert [outcome.reason in str(warning.message) for warning in caught] == [True] * (outcome != PASSED)
+        assert tried == ["grouped"] * (is_first or outcome.verdict == "untried")
+
+
 def test_a_trial_that_cannot_run_is_not_remembered(start):
     start({"16-bit": Outcome("untried", "the GPU is full")})
     with pytest.warns(ottava.FallbackWarning, match="could not be tried .*: the GPU is full"):

@@ -59,7 +59,8 @@ def scale_for(amax: tl.tensor, limit: tl.tensor, POWER_OF_TWO: tl.constexpr) -> 
 
 
 @triton.jit
-def _scale_by(rule: ScaleRule, amax: tl.tensor) -> tl.tensor:
+def scale_by(rule: ScaleRule, amax: tl.tensor) -> tl.tensor:
+    """Returns the scale that `rule` gives to `amax`."""
     return scale_for(tl.maximum(amax, rule.epsilon), rule.limit, rule.power_of_two)
 
 
@@ -92,11 +93,17 @@ def load_scale(out: QuantOutput) -> tl.tensor:
     if out.source is not None:
         scale = tl.load(out.source)
         if out.scaling != "scale":
-            scale = _scale_by(out.rule, scale)
+            scale = scale_by(out.rule, scale)
         if tl.program_id(0) == 0:
-            tl.store(out.tensor_scales, _inverse(scale))
-            tl.store(out.tensor_scales + 1, scale)
+            store_scale(out.tensor_scales, scale)
     return scale
+
+
+@triton.jit
+def store_scale(pair: tl.tensor, scale: tl.tensor) -> None:
+    """Stores a tensor's scale, after its inverse."""
+    tl.store(pair, _inverse(scale))
+    tl.store(pair + 1, scale)
 
 
 @triton.jit
@@ -120,12 +127,12 @@ def write_output(
         row_amax = tl.maximum(row_amax, tl.max(tl.abs(finite), 1))
     if out.scaling == "none":
         if out.row_amaxes is not None:
-            _fold_amaxes(out.row_amaxes + coords.rows, _row_amaxes(finite), coords.rows < coords.row_end)
+            fold_amaxes(out.row_amaxes + coords.rows, _row_amaxes(finite), coords.rows < coords.row_end)
         if out.rowwise is not None:
             store_tile(out.rowwise, coords, tile)
     else:
         if out.scaling == "128x128":
-            scale = _scale_by(out.rule, tl.max(tl.max(tl.abs(finite), 1), 0))
+            scale = scale_by(out.rule, tl.max(tl.max(tl.abs(finite), 1), 0))
         if out.scaling == "row":
             _store_rows(out, coords, finite)
         if out.scaling != "1x128":
@@ -142,11 +149,11 @@ def write_output(
 def store_amax(out: QuantOutput, row_amax: tl.tensor) -> None:
     """Folds this program's amax into the tensor's."""
     if out.amax is not None:
-        _fold_amaxes(out.amax, tl.max(row_amax, 0), None)
+        fold_amaxes(out.amax, tl.max(row_amax, 0), None)
 
 
 @triton.jit
-def _fold_amaxes(pointers: tl.tensor, amaxes: tl.tensor, mask: tl.tensor) -> None:
+def fold_amaxes(pointers: tl.tensor, amaxes: tl.tensor, mask: tl.tensor) -> None:
     """Raises the amaxes in memory to these. Floats that are not negative are ordered as their bits are."""
     tl.atomic_max(pointers.to(tl.pointer_type(tl.int32)), amaxes.to(tl.int32, bitcast=True), mask, sem="relaxed")
 
@@ -162,7 +169,7 @@ def _store_rows(out: QuantOutput, coords: TileCoords, tile: tl.tensor) -> None:
     """Stores the rowwise output with a scale for each row. The tile at the start of the rows stores those scales."""
     real = coords.rows < coords.row_end
     amaxes = _row_amaxes(tile) if out.row_amaxes is None else tl.load(out.row_amaxes + coords.rows, real, other=0.0)
-    scales = _scale_by(out.rule, amaxes)
+    scales = scale_by(out.rule, amaxes)
     store_tile(out.rowwise, coords, tile * scales[:, None])
     if coords.column == 0:
         tl.store(out.rowwise_scales + coords.rows, _inverse(scales), real)
@@ -175,11 +182,11 @@ def _store_scaled(
     """Stores one of the two quantized outputs of a tile, with its block scales if it has them."""
     if out.scaling == "1x128" and tile.shape[1] == _BLOCK:
         spread, amaxes = row_amaxes(coords, tile)
-        scale = _scale_by(out.rule, amaxes)
+        scale = scale_by(out.rule, amaxes)
         store_tile(data, coords, tile * by_row(coords, scale))
         _store_group_scales(scales, spread, scale[:, None])
     elif out.scaling == "1x128":
-        _store_groups(data, scales, coords, tile, _scale_by(out.rule, _group_amaxes(tile, _BLOCK)))
+        _store_groups(data, scales, coords, tile, scale_by(out.rule, _group_amaxes(tile, _BLOCK)))
     else:
         store_tile(data, coords, tile)
         if out.scaling == "128x128":

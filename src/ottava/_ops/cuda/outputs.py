@@ -86,10 +86,8 @@ def produce(
         return Outputs.plain(data, spec, sums, amax)
 
     format, amax = cast.format, cast.known_amax
-    rowwise = _new_data(format, tokens, width, device) if spec.rowwise else None
-    columnwise = _new_data(format, width, aligned(tokens), device) if spec.columnwise else None
-    out = _with_scales(QuantOutput(rowwise, columnwise, sums, cast.amax), cast, device)
-    if format.per_row and whole_rows and columnwise is None:
+    out = new_quantized(result, spec, cast, sums)
+    if format.per_row and whole_rows and out.columnwise is None:
         out = out._replace(amax=(amax := _zeros((), device)))
     elif needs_amax_first(cast):
         if amax is None:
@@ -106,15 +104,28 @@ def produce(
             launch(out._replace(amax=amax, source=torch.ones_like(amax)))
             out = out._replace(source=scale_for(amax, cast))
     launch(out)
+    return quantized_outputs(out, format, amax)
+
+
+def new_quantized(result: Result, spec: OutputSpec, cast: Cast, sums: Tensor | None) -> QuantOutput:
+    """Allocates the quantized outputs that `spec` asks for, and their scales."""
+    tokens, width, _, device = result
+    rowwise = _new_data(cast.format, tokens, width, device) if spec.rowwise else None
+    columnwise = _new_data(cast.format, width, aligned(tokens), device) if spec.columnwise else None
+    return _with_scales(QuantOutput(rowwise, columnwise, sums, cast.amax), cast, device)
+
+
+def quantized_outputs(out: QuantOutput, format: QuantFormat, amax: Tensor | None) -> Outputs:
+    """Returns what a kernel has written to `out`. A scale per row comes with the `amax` for a later columnwise copy."""
 
     def operand(data: Tensor | None, own_scales: Tensor | None, format: QuantFormat) -> Operand | None:
         scales = out.tensor_scales if format.per_tensor else own_scales
         return None if data is None else Operand(data, scales, format, amax=amax if format.per_row else None)
 
     return Outputs(
-        operand(rowwise, out.rowwise_scales, format),
-        operand(columnwise, out.columnwise_scales, format.columnwise),
-        sums,
+        operand(out.rowwise, out.rowwise_scales, format),
+        operand(out.columnwise, out.columnwise_scales, format.columnwise),
+        out.sums,
     )
 
 

@@ -28,6 +28,11 @@ def _halves(f: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
     return (a, b) if f.limit is None else (a.clamp(max=f.limit), b.clamp(-f.limit, f.limit) + f.offset)
 
 
+def as_halves(x: Tensor) -> Tensor:
+    """Returns `[a | b]`, given rows in which the two inputs of a gate alternate."""
+    return x.unflatten(1, (-1, 2)).mT.flatten(1)
+
+
 def apply(f: Activation, x: Tensor) -> Tensor:
     if not f.gated:
         return _value_and_slope(f, x)[0]

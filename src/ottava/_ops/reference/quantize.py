@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._core.formats import E4M3, Cast, QuantFormat
+from ottava._core.groups import GROUP_ROWS, taken
 from ottava._core.operands import PREACT_GROUP, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.sizes import aligned
 from ottava._core.specs import Dropout
@@ -47,6 +48,35 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     padding = aligned(len(result)) - len(result)
     columns = quantized(F.pad(result.t(), (0, padding)), cast.format.columnwise) if spec.columnwise else None
     return Outputs(quantized(result, cast.format) if spec.rowwise else None, columns, sums)
+
+
+def grouped_outputs_of(result: Tensor, owners: Tensor, count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+    """Returns the outputs of an FP32 grouped matrix, given the group of each row. Unused rows must be zeros."""
+    cast, sums = spec.cast, result.unflatten(0, (-1, GROUP_ROWS)).sum(1) if spec.sums else None
+    if cast is None or cast.format.block:  # No scaling block has rows of two groups.
+        return outputs_of(result, dtype, spec._replace(sums=False))._replace(sums=sums)
+    result = _infinity_to_nan(result)
+    amaxes = group_amaxes(result, owners, count)
+    if cast.amax is not None and cast.amax.stride(0):  # Amaxes that are not wanted all go to one scratch value.
+        cast.amax.copy_(torch.maximum(cast.amax, amaxes))
+    scales = scale_for(amaxes if cast.known_amax is None else cast.known_amax, cast)
+    if cast.scale is not None:
+        scales = cast.scale.where(cast.scale != 1, scales)
+    data, pairs = (
+        _round(result * taken(scales, owners)[:, None], cast.format.dtype),
+        torch.stack((1 / scales, scales), 1),
+    )
+    rowwise = Operand(data, pairs, cast.format)
+    if cast.format.per_row:
+        rowwise = Operand(*_round_rows(result, cast), cast.format, amax=amaxes)
+    columnwise = Operand(data.t().contiguous(), pairs, cast.format.columnwise) if spec.columnwise else None
+    return Outputs(rowwise if spec.rowwise else None, columnwise, sums)
+
+
+def group_amaxes(x: Tensor, owners: Tensor, count: int) -> Tensor:
+    """Returns the amax of each group of a grouped matrix in FP32, given the group of each row."""
+    by_row = x.nan_to_num(0.0, 0.0, 0.0).abs().amax(1).float()
+    return by_row.new_zeros(count + 1).scatter_reduce(0, owners, by_row, "amax")[:count]
 
 
 def scale_for(amax: Tensor, cast: Cast) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
+from ottava._core.groups import Groups
 from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import (
     Activation,
@@ -23,6 +24,7 @@ from ottava._core.specs import (
     Rotary,
     RotaryTables,
     ScaleUpdate,
+    WeightedActivation,
 )
 from ottava._ops import reference
 from ottava._ops.pattern import Cache, Pattern, Side
@@ -195,8 +197,59 @@ def _rotation(ops: Any, new: Inputs) -> Any:
     return ops.rotate(new.noise(2, 3, _TOKENS, 40), new.noise(1, _TOKENS, 24, dtype=FP32), False, False)
 
 
+def _experts(ops: Any, new: Inputs, cast: Cast | None, f: Activation, interleaved: bool = False) -> Any:
+    """Each step starts from inputs of its own. One group has two tiles, one is empty, and some choices name none."""
+    chosen = torch.stack((torch.arange(_TOKENS) * 0, torch.arange(_TOKENS) % 3 + 2), 1)
+    groups, spec = Groups.of_choices(chosen.to(new.device), 4), OutputSpec(cast, columnwise=True, sums=True)
+    of_weights = cast and Cast.to(cast.format._replace(per_row=False, block=cast.format.block and BLOCK_2D))
+    parts = [new.noise(_INNER, _WIDTH) / 16 for _ in range(4)]
+    weight = ops.cast_groups(parts, 4, BF16, OutputSpec(of_weights, columnwise=True))
+    x, grad = (ops.gather(new.noise(_TOKENS, width), groups, BF16, spec) for width in (_WIDTH, _INNER))
+    y = ops.gemm(x.rowwise, weight.rowwise, groups, _INNER, False, BF16, _fast_if_allowed(cast), new.noise(4 * _INNER))
+    dx = ops.gemm(grad.rowwise, weight.columnwise, groups, _WIDTH, True, BF16, "promoted")
+    weights, preact = new.noise(_TOKENS, 2, dtype=FP32), SavedPreact(new.noise(groups.height, _INNER * (1 + f.gated)))
+    step = WeightedActivation(f, interleaved, weights)
+    hidden, compressed = ops.activate(preact, step, groups, BF16, spec, cast is not None)
+    back, for_weights = ops.activate_backward(
+        new.noise(groups.height, _INNER), compressed or preact, step, groups, spec
+    )
+    products = [ops.wgrad(outputs.columnwise, x.columnwise, groups, BF16) for outputs in (grad, hidden, back)]
+    combined = ops.combine(y, groups.places, weights), ops.combine(dx, groups.places)
+    dots = ops.row_dots(new.noise(groups.height, _WIDTH), new.noise(_TOKENS, _WIDTH), groups.sources // 2)
+    results = *combined, *products, for_weights, groups.totals(back.sums), dots
+    # Their operands have just been rounded, so the results are held to FP8's limits.
+    return results if cast is None else [Operand(result, torch.ones(1, device=new.device)) for result in results]
+
+
+def _fast_if_allowed(cast: Cast | None) -> str:
+    return "promoted" if cast is not None and cast.format.block else "fast"
+
+
+def _delayed_experts(ops: Any, new: Inputs) -> Any:
+    """The last group has no history."""
+    scales, amaxes = torch.tensor([13.7, 2.0, 40.0, 1.0], device=new.device), torch.zeros(4, 3, device=new.device)
+    groups = Groups.of_counts(new.totals(40, 0, 60, 31), _TOKENS)
+    spec = OutputSpec(_CURRENT.with_state(scales, amaxes[:, 1]), columnwise=True)
+    x = ops.gather(new.noise(_TOKENS, _WIDTH), groups, BF16, spec)
+    return ops.wgrad(x.columnwise, x.columnwise, groups, FP32), x.rowwise.scales[[0, 2, 3]], amaxes
+
+
+def _grouped(capability: int, fp8: bool) -> dict[str, Case]:
+    found: dict[str, Case] = {"experts in BF16": partial(_experts, cast=None, f=_SWIGLU)}
+    if fp8:
+        by_token, clamped = Cast.to(QuantFormat(E4M3, per_row=True)), _SWIGLU._replace(limit=1.5, offset=1.0)
+        found["experts in FP8"] = partial(_experts, cast=_CURRENT, f=_SWIGLU)
+        found["interleaved experts with token scaling"] = partial(_experts, cast=by_token, f=clamped, interleaved=True)
+        found["experts with delayed scaling"] = _delayed_experts
+    if fp8 and capability == 90:
+        found["experts with block scaling"] = partial(_experts, cast=Cast.to(QuantFormat(E4M3, BLOCK_1D)), f=_SWIGLU)
+    return found
+
+
 def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     """Returns a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
+    if family == "grouped":
+        return _grouped(capability, fp8)
     if family == "attention":
         attention: dict[str, Case] = {
             "causal attention": partial(_attention, biased=False),

@@ -26,7 +26,7 @@ def try_family(family: Family, device: torch.device, fp8: bool, announce: Callab
     try:
         announce(Outcome("failed", step))
         importlib.import_module("ottava._runtime.launch").GLUON = family == "Gluon"  # type: ignore[attr-defined]
-        part = ".attention" if family == "attention" else ""
+        part = f".{family}" if family in ("attention", "grouped") else ""
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
         for name, case in cases.of(family, hardware.chip(device.index).capability, fp8).items():
             step = f"the check of {name}"

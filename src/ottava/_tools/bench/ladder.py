@@ -28,7 +28,7 @@ def climb(
     doing("running the baseline in FP32")
     reference = _reference(work, device)
     ladder, stacks = Ladder(work, {}), {}
-    for rung in rungs(settings, device):
+    for rung in rungs(settings, device, bool(work.experts)):
         doing(f"checking {rung.name}")
         result = ladder.results[rung.name] = Result(rung.fp8)
         if rung.obstacle:

@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import ottava
-from ottava._tools.bench.settings import Work
+from ottava._tools.bench.experts import BaselineExperts, FusedExperts, GroupedLinears
+from ottava._tools.bench.settings import DTYPE, Work
 from ottava.models import BaselineLayer
-
-DTYPE = torch.bfloat16
 
 
 def rotary_angles(work: Work, device: torch.device) -> Tensor:
@@ -57,6 +56,8 @@ class _LlamaLayer(nn.Module):
 
 
 def baseline_layer(work: Work, device: torch.device) -> nn.Module:
+    if work.experts:
+        return BaselineExperts(work, device)
     if work.llama:
         return _LlamaLayer(work, device)
     return BaselineLayer(
@@ -94,8 +95,14 @@ class ModulesLayer(nn.Module):
         return x + self.layernorm_mlp(x)
 
 
+def modules_layer(work: Work, device: torch.device) -> nn.Module:
+    return GroupedLinears(ottava, work, device) if work.experts else ModulesLayer(work, device)
+
+
 def transformer_layer(library: Any, work: Work, device: torch.device) -> nn.Module:
     """Ottava's or Transformer Engine's. Batch first with one interleaved QKV weight is the latter's fastest set-up."""
+    if work.experts:
+        return FusedExperts(work, device) if library is ottava else GroupedLinears(library, work, device)
     shared, norm, activation = _options(work, device)
     return library.TransformerLayer(
         *(work.hidden, work.ffn, work.heads),

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ottava._tools.bench.layers import DTYPE, baseline_layer
-from ottava._tools.bench.settings import Work
+from ottava._tools.bench.layers import baseline_layer
+from ottava._tools.bench.settings import DTYPE, Work
 from ottava._tools.bench.stack import Inputs, Stack
 
 # Relative distances. Rounding alone gives about 0.01 and 0.12, and a missing term or a wrong layout about 1.
@@ -63,7 +63,7 @@ def _scaled(name: str, draw: Tensor, layers: int) -> Tensor:
     if draw.ndim == 1:
         return 0.1 * draw + name.endswith("weight")
     joins_residual = name.endswith(("proj.weight", "fc2.weight"))
-    return draw * (draw.shape[1] * (layers if joins_residual else 1)) ** -0.5
+    return draw * (draw.shape[-1] * (layers if joins_residual else 1)) ** -0.5
 
 
 def _gradient(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import nn
 import ottava
 from ottava._runtime import hardware
 from ottava._tools.bench.context import te_is_ottava
-from ottava._tools.bench.layers import ModulesLayer, baseline_layer, transformer_layer
+from ottava._tools.bench.layers import baseline_layer, modules_layer, transformer_layer
 from ottava._tools.bench.results import BASELINE, TOP, Status
 from ottava._tools.bench.settings import Settings, Work
 from ottava._tools.bench.stack import Stack
@@ -27,17 +27,18 @@ class Rung(NamedTuple):
     obstacle: tuple[Status, str] | None = None  # Why it cannot run here.
 
 
-def rungs(settings: Settings, device: torch.device) -> list[Rung]:
+def rungs(settings: Settings, device: torch.device, experts: bool = False) -> list[Rung]:
     """The ladder from the bottom up, then the peers that were asked for."""
     fp8 = fp8_region(settings.recipe, settings.memory, device)
     stack, no_fp8 = partial(Stack, device=device), _no_fp8(settings, device)
     whole_layer = partial(transformer_layer, ottava)
     ladder = [
         Rung(BASELINE, False, partial(stack, new_layer=baseline_layer)),
-        Rung("modules-bf16", False, partial(stack, new_layer=ModulesLayer)),
-        Rung("modules-fp8", True, partial(stack, new_layer=ModulesLayer, region=fp8), no_fp8),
+        Rung("modules-bf16", False, partial(stack, new_layer=modules_layer)),
+        Rung("modules-fp8", True, partial(stack, new_layer=modules_layer, region=fp8), no_fp8),
         Rung(TOP, True, partial(stack, new_layer=whole_layer, region=fp8, interleaved=True), no_fp8),
     ]
+    no_experts = (Status.UNAVAILABLE, "torchao.float8 converts only linear layers") if experts else None
     peers = [
         Rung(
             "compile",
@@ -55,7 +56,7 @@ def rungs(settings: Settings, device: torch.device) -> list[Rung]:
             "torchao",
             True,
             partial(stack, new_layer=_torchao_layer, compiled=True),
-            _not_installed("torchao") or _no_tensor_cores(device) or _not_installed("triton"),
+            no_experts or _not_installed("torchao") or _no_tensor_cores(device) or _not_installed("triton"),
         ),
     ]
     return ladder + [peer for peer in peers if peer.name in settings.peers]

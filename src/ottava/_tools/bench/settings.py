@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
+import torch
+
 from ottava._tools.train.settings import Memory, Recipe
 
 
@@ -18,6 +20,7 @@ class Preset(StrEnum):
     LLAMA8B = "llama8b"
     GPT2048 = "gpt2048"
     GPT768 = "gpt768"
+    MOE30B = "moe30b"
 
 
 class Style(StrEnum):
@@ -25,6 +28,7 @@ class Style(StrEnum):
     LLAMA = "llama"  # RMSNorm, SwiGLU, rotary embedding, grouped keys and values, and no biases.
 
 
+DTYPE = torch.bfloat16
 PEERS = ("compile", "te", "torchao")
 _LARGEST = 2**31 - 1
 
@@ -36,7 +40,10 @@ def _require_count(option: str, value: int) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """A stack of causal pre-norm layers, and its input. Each field is the option of the same name."""
+    """A stack of causal pre-norm layers, and its input. Each field is the option of the same name.
+
+    With `experts`, a layer is those alone, with a residual.
+    """
 
     hidden: int
     ffn: int
@@ -46,10 +53,16 @@ class Work:
     batch: int
     layers: int = 1
     style: Style = Style.GPT
+    experts: int = 0
+    top_k: int = 0
 
     def __post_init__(self) -> None:
         for name in ("hidden", "ffn", "heads", "kv_heads", "sequence", "batch", "layers"):
             _require_count("--" + name.replace("_", "-"), getattr(self, name))
+        if self.experts or self.top_k:
+            _require_count("--experts", self.experts)
+            if not 1 <= self.top_k <= self.experts:
+                raise BenchError(f"--top-k must be from 1 to --experts ({self.experts}), not {self.top_k}")
         if self.hidden % self.heads:
             raise BenchError(f"--hidden ({self.hidden}) must be a multiple of --heads ({self.heads})")
         if self.heads % self.kv_heads:
@@ -111,17 +124,21 @@ class Work:
 
     @property
     def matrix_weights(self) -> int:
+        if self.experts:
+            return self.layers * self.experts * 3 * self.hidden * self.ffn
         return self.layers * self.hidden * (self.qkv_width + self.hidden + (3 if self.llama else 2) * self.ffn)
 
     @property
     def flops(self) -> int:
         """Of the matrix products in a step. Backward counts as two forwards, and a causal mask halves attention."""
+        if self.experts:
+            return 6 * self.tokens * self.top_k * self.matrix_weights // self.experts
         return 6 * self.tokens * (self.matrix_weights + self.layers * self.sequence * self.hidden)
 
     @property
     def least_memory_bytes(self) -> int:
         """A lower bound: the reference's weights, gradients and results, and the activations that any rung keeps."""
-        kept = self.layers * (4 * self.hidden + self.ffn)
+        kept = self.layers * (2 * self.top_k * self.ffn if self.experts else 4 * self.hidden + self.ffn)
         return 10 * self.matrix_weights + self.tokens * (12 * self.hidden + kept)
 
 
@@ -131,6 +148,7 @@ _PRESETS = {
     Preset.LLAMA8B: Work(hidden=4096, ffn=14336, heads=32, kv_heads=8, sequence=4096, batch=4, style=Style.LLAMA),
     Preset.GPT2048: Work(hidden=2048, ffn=8192, heads=16, kv_heads=16, sequence=256, batch=32, layers=12),
     Preset.GPT768: Work(hidden=768, ffn=3072, heads=12, kv_heads=12, sequence=256, batch=32, layers=4),
+    Preset.MOE30B: Work(hidden=2048, ffn=768, heads=16, kv_heads=16, sequence=4096, batch=4, experts=128, top_k=8),
 }
 
 

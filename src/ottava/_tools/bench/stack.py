@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ottava._tools.bench import experts
 from ottava._tools.bench.layers import interleave, rotary_angles
 from ottava._tools.bench.settings import Work
 from ottava.models._weights import parameters_by_baseline_name
@@ -31,9 +32,10 @@ class Stack:
         interleaved: bool = False,
     ) -> None:
         layers = nn.ModuleList(new_layer(work, device) for _ in range(work.layers))
-        self.parameters = parameters_by_baseline_name(layers)
+        self.parameters = (experts.parameters_by_baseline_name if work.experts else parameters_by_baseline_name)(layers)
         self._layers = [torch.compile(layer, dynamic=False) if compiled else layer for layer in layers]
-        self._keywords = {"rotary_pos_emb": rotary_angles(work, device)} if work.llama else {}
+        rotary = {"rotary_pos_emb": rotary_angles(work, device)} if work.llama else {}
+        self._keywords = experts.routing(work, device) if work.experts else rotary
         self._work, self._region, self._interleaved = work, region, interleaved
 
     def arranged(self, name: str, tensor: Tensor) -> Tensor:

@@ -26,6 +26,11 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def title(work: Work) -> str:
+    if work.experts:
+        return (
+            f"{work.top_k} of {work.experts} experts: layers {work.layers}, width {work.hidden}, MLP {work.ffn}, "
+            f"batch {work.batch}, sequence {work.sequence}"
+        )
     grouped = f", KV heads {work.kv_heads}" if work.kv_heads != work.heads else ""
     return (
         f"{work.style} style: layers {work.layers}, width {work.hidden}, MLP {work.ffn}, heads {work.heads}{grouped}, "

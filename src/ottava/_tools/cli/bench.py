@@ -39,6 +39,8 @@ def bench(
     batch: Annotated[int | None, option(_SIZE, "Sequences in a step.")] = None,
     sequence: Annotated[int | None, option(_SIZE, "Tokens in a sequence.")] = None,
     style: Annotated[Style | None, option(_SIZE, "llama: RMSNorm, SwiGLU, rotary embedding, no biases.")] = None,
+    experts: Annotated[int | None, option(_SIZE, "Makes a layer this many SwiGLU experts, with no attention.")] = None,
+    top_k: Annotated[int | None, option(_SIZE, "Experts that each token visits.")] = None,
     sweep: Annotated[str | None, option(_SIZE, "Widths to scale the layer to, such as 512,1024,2048,4096.")] = None,
     recipe: Annotated[Recipe, option(_RUNGS, "How FP8 scales are chosen.", Settings.recipe)] = Settings.recipe,
     memory: Annotated[Memory, option(_RUNGS, "lean keeps less for backward.", Settings.memory)] = Settings.memory,

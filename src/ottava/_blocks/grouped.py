@@ -1,0 +1,172 @@
+"""The steps of one grouped linear map, and the block that has nothing else: gather, GEMM, and back to the tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava import _ops
+from ottava._blocks import gemm
+from ottava._blocks.function import Block, BlockCall, Context
+from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, ProductGrad, SavedOperand
+from ottava._blocks.padding import suits_fp8
+from ottava._blocks.tree import Saved, flatten
+from ottava._core.groups import Groups
+from ottava._core.operands import Operand, Outputs, OutputSpec, required
+from ottava._core.sizes import ALIGNMENT
+from ottava._core.tensors import as_matrix
+from ottava._ops import GroupedOps
+from ottava._ops.reference.quantize import group_amaxes
+from ottava._scaling.plan import GemmPlan, Plan, Role, Watch
+
+Make = Callable[[OutputSpec], Outputs]  # Gives whatever outputs of a grouped matrix it is asked for.
+
+
+@dataclass
+class SavedProduct(Saved):
+    """What backward needs of one grouped linear map."""
+
+    input: SavedOperand
+    weight: SavedOperand
+    needs: AffineNeeds
+    for_dgrad: bool
+    in_features: int
+    transposed: bool
+    dtype: torch.dtype
+
+    @property
+    def casts_gradient(self) -> bool:
+        return self.for_dgrad or self.needs.weight is not None
+
+
+class GroupedMap(NamedTuple):
+    """One grouped linear map, in one pass of a block."""
+
+    context: Context
+    plan: GemmPlan
+    groups: Groups
+
+    @staticmethod
+    def each(context: Context, groups: Groups) -> list["GroupedMap"]:
+        """Returns the map of each of a block's GEMMs."""
+        plans = (plan._replace(watch=plan.watch and partial(_watch, plan.watch, groups)) for plan in context.gemms)
+        return [GroupedMap(context, plan, groups) for plan in plans]
+
+    @property
+    def ops(self) -> GroupedOps:
+        ops: Any = self.context.ops
+        return ops
+
+    def forward(
+        self, make_input: Make, affine: Affine, dtype: torch.dtype, for_dgrad: bool, keeps_input: bool = False
+    ) -> tuple[Tensor, SavedProduct]:
+        """Returns the grouped product. Unless it `keeps_input`, backward makes the input again."""
+        (context, plan, groups), needs = self, AffineNeeds.of(self.context, affine)
+        weight: Any = affine.weight
+        x = make_input(OutputSpec(plan.input, columnwise=keeps_input and needs.weight is not None))
+        gemm.show(plan, "input", x, partial(make_input, OutputSpec()))
+        b, saved_weight = gemm.cast_weight(context, plan, weight, groups.height, dtype, for_dgrad)
+        (width, depth), accumulate, bias = weight.shape, plan.casts.accumulation.fprop, affine.joined_bias()
+        y = self.ops.gemm(required(x.rowwise), b, groups, width, weight.transposed, dtype, accumulate, bias)
+        return y, SavedProduct(SavedOperand.of(x), saved_weight, needs, for_dgrad, depth, weight.transposed, dtype)
+
+    def gradient(self, saved: SavedProduct, make: Make) -> ProductGrad:
+        """Returns the outputs of the product's gradient that `backward` needs."""
+        outputs = make(saved.needs.grad_spec(self.plan, saved.for_dgrad))
+        gemm.show(self.plan, "grad", outputs, partial(make, OutputSpec()))
+        return ProductGrad(*outputs, plain=None)
+
+    def backward(self, saved: SavedProduct, grad: ProductGrad, make_input: Make) -> tuple[Tensor | None, AffineGrads]:
+        """Returns the gradients of the grouped input and of the parameters."""
+        (context, plan, groups), needs, weight_grad, bias_grad = self, saved.needs, None, None
+        if needs.weight is not None:
+            x = saved.input.columnwise or required(make_input(saved.input.columnwise_spec(plan.input)).columnwise)
+            a, b = (x, required(grad.columnwise)) if saved.transposed else (required(grad.columnwise), x)
+            weight_grad = self.ops.wgrad(a, b, groups, needs.weight.dtype)
+            del x, a, b
+        if needs.bias is not None and grad.sums is not None:
+            bias_grad = groups.totals(grad.sums).flatten().to(needs.bias.dtype)
+        rowwise, grad.rowwise, grad.columnwise = grad.rowwise, None, None
+        del saved.input
+        grads = needs.grads(weight_grad, bias_grad, None)
+        if not saved.for_dgrad:
+            return None, grads
+        operands = required(rowwise), gemm.columnwise_weight(context.ops, plan, saved.weight, saved.dtype)
+        accumulate = plan.casts.accumulation.dgrad
+        return self.ops.gemm(*operands, groups, saved.in_features, not saved.transposed, saved.dtype, accumulate), grads
+
+
+def _watch(watch: Watch, groups: Groups, role: Role, _: Outputs, again: Callable[[], Outputs]) -> None:
+    """Shows a watch an operand in high precision, with zeros in its unused rows, and with the amax of each group."""
+    x, count = required(again().rowwise).data, groups.num_groups
+    if role == "weight":
+        x, owners = (x if x.is_contiguous() else x.t()).view(count, -1), torch.arange(count, device=x.device)
+    else:
+        x, owners = x.where(groups.sources[:, None] >= 0, 0.0), groups.row_owners()
+    shown = Outputs(Operand(x, amax=group_amaxes(x, owners, count)))
+    watch(role, shown, lambda: shown)
+
+
+def call(block: Block, plan: Plan, inputs: Any, *affines: Affine) -> BlockCall:
+    """Returns a block of grouped GEMMs ready to run, once their weights are known to suit the plan."""
+    for affine in affines:
+        if plan.is_quantized and not suits_fp8(*affine.weight.shape):
+            sizes = " x ".join(map(str, affine.weight.shape))
+            raise ValueError(f"In FP8, the sides of an expert's weight must be multiples of {ALIGNMENT}, not {sizes}")
+    ops: Any = _ops.select_grouped(inputs.x.device, plan.emulate)
+    return BlockCall(block, Context.of(ops, plan), flatten(inputs), small=False)
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    groups: Groups
+    affine: Affine
+    x_is_kept: bool  # Whether backward reads `x` itself, and not an FP8 copy of it.
+
+
+class Grads(NamedTuple):
+    x: Tensor | None
+    affine: AffineGrads
+
+
+@dataclass
+class SavedGrouped(Saved):
+    x: Tensor | None
+    groups: Groups
+    product: SavedProduct
+
+    @property
+    def casts_gradients(self) -> tuple[bool]:
+        return (self.product.casts_gradient,)
+
+
+def forward(context: Context, inputs: Inputs) -> tuple[Sequence[Tensor], SavedGrouped]:
+    (x, groups, affine, x_is_kept), (linear,) = inputs, GroupedMap.each(context, inputs.groups)
+    gather, for_dgrad = partial(linear.ops.gather, as_matrix(x), groups, x.dtype), context.gradient_dtype(x) is not None
+    y, product = linear.forward(gather, affine, x.dtype, for_dgrad, keeps_input=not x_is_kept)
+    saved = SavedGrouped(x if x_is_kept and product.needs.weight else None, groups, product)
+    return [linear.ops.combine(y, groups.places).view(*x.shape[:-1], y.shape[1])], saved
+
+
+def backward(context: Context, saved: SavedGrouped, grads: Sequence[Tensor]) -> Grads:
+    groups, product, (linear,) = saved.groups, saved.product, GroupedMap.each(context, saved.groups)
+
+    def gather(x: Any, spec: OutputSpec) -> Outputs:
+        return linear.ops.gather(as_matrix(x), groups, product.dtype, spec)
+
+    rows, affine = linear.backward(
+        product, linear.gradient(product, partial(gather, grads[0])), partial(gather, saved.x)
+    )
+    shape = *grads[0].shape[:-1], product.in_features
+    return Grads(None if rows is None else linear.ops.combine(rows, groups.places).view(shape), affine)
+
+
+_BLOCK = Block(forward, backward, replays=False)
+
+
+def grouped_linear(plan: Plan, inputs: Inputs) -> Tensor:
+    """Returns each token's row of `x`, through the linear map of its one group."""
+    return call(_BLOCK, plan, inputs, inputs.affine).apply()

@@ -1,0 +1,137 @@
+"""The stacked experts of a Hugging Face model: what they compute, and what they become."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava._compile.trace import one_operator
+from ottava._convert import recognize
+from ottava._convert.modules import WithGemms, beyond_kernels, is_decoding, original_class
+from ottava._core import torch_internals
+from ottava._core.specs import Activation
+from ottava._nn.mlp import ACTIVATIONS
+from ottava._nn.moe.experts import ExpertsLayout, run_experts
+from ottava._ops.reference import activations
+
+# Any other is a kernel that the user has chosen, and may communicate.
+_PLAIN_IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm")
+_HIDDEN, _FFN = 8, 12  # The sizes of the stand-in weights.
+
+
+class ConvertedExperts(WithGemms):
+    """Experts that run as one fused block. Their router is their parent's, and stays as it is."""
+
+    _layout: ExpertsLayout
+    _parent_decodes = False  # Its own input has lost the dimension that would tell.
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = hidden_states
+        if kwargs:
+            args = inspect.signature(self._original.forward).bind(self, x, *args, **kwargs).args[2:]
+        if reason := beyond_kernels(x):
+            self._leave_fp8(reason)
+        elif not self._skips_decoding(x):
+            return self._fused(x, *args).to(x.dtype)
+        return self._original.forward(self, x, *args)
+
+    @one_operator
+    def _fused(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        with self._region():
+            return run_experts(self, self._layout, x, chosen, weights, twice=True)
+
+    def _length(self, x: Tensor) -> int | None:
+        return 1 if self._parent_decodes else None
+
+    def _skips_decoding(self, x: Any) -> bool:
+        if torch.compiler.is_compiling() or self._stores_fp8 or not self._parent_decodes:
+            return False
+        return not torch_internals.may_have_backward() and self._scaling.skips_decoding(x.device, len(x))
+
+    def _reads_only_parameters(self) -> bool:
+        return all(name in self._parameters for name in (*self._layout.weights, *self._layout.biases))
+
+
+def watch_parent(parent: nn.Module) -> None:
+    """Makes the parent of converted experts tell them when it is given a step of decoding."""
+    if _note_decoding not in torch_internals.hooks_of(parent):
+        parent.register_forward_pre_hook(_note_decoding)
+
+
+def _note_decoding(parent: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for module in torch_internals.descendants(parent):  # An adapter may have wrapped them.
+            if isinstance(module, ConvertedExperts):
+                module._parent_decodes = bool(args) and is_decoding(args[0])
+
+
+def layout_of(module: Any) -> ExpertsLayout | str:
+    """Returns what a module of experts computes, or else why it cannot be converted."""
+    if (
+        name := getattr(getattr(module, "config", None), "_experts_implementation", None)
+    ) not in _PLAIN_IMPLEMENTATIONS:
+        return f"its experts_implementation is {name!r}"
+    weights = recognize.expert_weight_names(module)
+    biases = tuple(f"{name}_bias" for name in weights if module._parameters.get(f"{name}_bias") is not None)
+    has_only_those = len(list(module.parameters())) == len(weights) + len(biases) and not list(module.buffers())
+    takes_routing = len(inspect.signature(original_class(module).forward).parameters) == 4
+    if has_only_those and takes_routing and len(biases) != 1 and not recognize.has_dropout(module):
+        for transposed in (False, True):
+            if layout := _probe(
+                module, ExpertsLayout(Activation("swish", "gate" in weights[0]), weights, biases, transposed)
+            ):
+                return layout
+    return "it does not compute experts that Ottava has"
+
+
+def _probe(module: Any, guess: ExpertsLayout) -> ExpertsLayout | None:
+    """Returns `guess` with the activation for which it gives what the module's code does on stand-ins, if any."""
+    first, second = (module._parameters[name] for name in guess.weights)
+    count, draw = len(first), recognize.drawer()
+    if [x.shape for x in (first, second)] != guess.shapes(count, *guess.features(first)):
+        return None
+    parameters = {
+        name: draw(*shape) for name, shape in zip(guess.weights, guess.shapes(count, _HIDDEN, _FFN), strict=True)
+    }
+    up, down = (x if guess.transposed else x.mT for x in list(parameters.values()))
+    biases = [draw(count, x.shape[2]) if guess.biases else torch.zeros(count, 1, device="cpu") for x in (up, down)]
+    parameters |= zip(guess.biases, biases, strict=False)
+    x = draw(5, _HIDDEN) * torch.tensor(
+        [[0.03], [0.3], [1.0], [30.0], [3000.0]], device="cpu"
+    )  # Large rows show clamps.
+    chosen, weights = (torch.arange(10, device="cpu") - 3).view(5, 2) % count, draw(5, 2)
+    config = copy.copy(getattr(module, "config", None))
+    if config is not None:
+        config._experts_implementation_internal = "eager"
+    forward = recognize.stand_in(module, _parameters=module._parameters | parameters, config=config)
+    result = recognize.tried(lambda: forward(x.clone(), chosen, weights))
+    if not isinstance(result, Tensor) or result.shape != x.shape:
+        return None
+    beyond = recognize.tried(lambda: forward(x.clone(), torch.full_like(chosen, count), weights))
+    if beyond is not None and beyond.any():  # It has more experts than weights, such as some that are the identity.
+        return None
+
+    preact = (torch.einsum("th,tkhn->tkn", x, up[chosen]) + biases[0][chosen]).flatten(0, 1)
+    for f, interleaved in itertools.product(_activations(module, guess.activation.gated), (False, True)):
+        hidden = activations.apply(f, activations.as_halves(preact) if interleaved else preact).unflatten(
+            0, chosen.shape
+        )
+        each = torch.einsum("tkf,tkfh->tkh", hidden, down[chosen]) + biases[1][chosen]
+        if recognize.agree(result, (each * weights[..., None]).sum(1)):
+            return guess._replace(activation=f, interleaved=interleaved)
+    return None
+
+
+def _activations(module: nn.Module, gated: bool) -> Iterator[Activation]:
+    """Yields the activations that a module may have: the usual ones, and a clamped SwiGLU with its own constants."""
+    yield from (f for f in ACTIVATIONS.values() if f.gated == gated and f.limit is None)
+    limits, alphas = (
+        [getattr(module, prefix + name, None) for prefix in ("", "swiglu_")] for name in ("limit", "alpha")
+    )
+    for limit, alpha, offset in itertools.product(limits, (*alphas, 1.0), (0.0, 1.0)):
+        if gated and isinstance(limit, int | float) and isinstance(alpha, int | float):
+            yield Activation("swish", True, float(alpha), float(limit), offset)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: the modules, and the functions that route tokens to them."""

@@ -1,0 +1,85 @@
+"""The grouped GEMMs: their tiles, and how their operands are read."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava._core.groups import GROUP_ROWS, Groups
+from ottava._core.operands import Accumulate, Operand
+from ottava._core.sizes import ceil_div
+from ottava._kernels.grouped.gemm import Corner, Layout, grouped_gemm_kernel, grouped_wgrad_kernel
+from ottava._ops import admission
+from ottava._ops.cuda import gemm_sm90
+from ottava._runtime import hardware
+from ottava._runtime.launch import Const, Count, Options, Tiles
+
+
+class Tiling(NamedTuple):
+    """The work of one program, whose tile has `GROUP_ROWS` rows."""
+
+    options: Options
+    columns: Const
+    depth: Const
+
+
+def choose_tiling(capability: int, itemsize: int, promotes: bool, width: int) -> Tiling:
+    """Returns the tiling for operands with elements of this size.
+
+    Promotion takes a second set of accumulators, and so a narrow tile. Other chips than Hopper may have under half of
+    its shared memory.
+    """
+    if capability != 90 or itemsize == 4:
+        return Tiling(Options(8, 3), Const(128), Const(64 // itemsize))
+    is_wide = not promotes and ceil_div(width, 128) % 2 == 0
+    return Tiling(Options(8, 3 if is_wide else 4), Const(256 if is_wide else 128), Const(128 // itemsize))
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    width: int,
+    along_depth: bool,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    bias: Tensor | None = None,
+) -> Tensor:
+    (height, depth), device, count = a.data.shape, a.data.get_device(), groups.num_groups
+    promotes, chip = a.scales is not None and gemm_sm90.promotes(a, accumulate), hardware.chip(device)
+    tiling, step = choose_tiling(chip.capability, a.data.itemsize, promotes, width), b.data.shape[along_depth] // count
+    # TMA fills with zeros only past the end of the matrix. A NaN in the next group's weight must not get into the sum.
+    operands = _operands(a, b, tiling, may_use_tma=not (along_depth and step % tiling.depth))
+    result = torch.empty(height, width, dtype=dtype, device=a.data.device)
+    programs = min(chip.num_sms, height // GROUP_ROWS * ceil_div(width, tiling.columns))
+    arguments = groups, Count(count), Corner(0, step) if along_depth else Corner(step, 0), bias, result, width, depth
+    grouped_gemm_kernel(device, programs, tiling.options, *operands, *arguments, promotes, *tiling[1:])
+    return result
+
+
+def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
+    (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.scales is not None
+    tiling = choose_tiling(hardware.chip(device).capability, a.data.itemsize, promotes, width)
+    result = torch.empty(groups.num_groups * height, width, dtype=dtype, device=a.data.device)
+    programs = groups.num_groups * ceil_div(height, GROUP_ROWS) * ceil_div(width, tiling.columns)
+    operands = _operands(a, b, tiling)
+    grouped_wgrad_kernel(device, programs, tiling.options, *operands, groups, result, promotes, *tiling[1:])
+    return result
+
+
+def _operands(a: Operand, b: Operand, tiling: Tiling, may_use_tma: bool = True) -> tuple[Any, ...]:
+    """Returns a kernel's arguments for two operands: their descriptors or their pointers, and then their layouts."""
+    stored = [x.data if x.data.is_contiguous() else x.data.t() for x in (a, b)]
+    is_hopper = hardware.chip(a.data.get_device()).capability == 90
+    tma = may_use_tma and is_hopper and a.data.itemsize < 4 and all(map(admission.is_aligned, stored))
+    sources, layouts = [], []
+    for operand, matrix, rows in zip((a, b), stored, (GROUP_ROWS, +tiling.columns), strict=True):
+        k_major, (data, scales, format, *_) = matrix is operand.data, operand
+        box = (rows, +tiling.depth) if k_major else (+tiling.depth, rows)
+        sources.append(Tiles(matrix, box) if tma else matrix)
+        scaling, scale_stride = (
+            "none" if format is None else format.granularity,
+            0 if scales is None else scales.stride(0),
+        )
+        layouts.append(Layout(len(data), matrix.shape[1], Count(scale_stride), scales, scaling, k_major, tma))
+    return *sources, *layouts

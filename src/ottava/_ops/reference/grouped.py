@@ -1,0 +1,117 @@
+"""The `GroupedOps` in plain PyTorch. The GEMMs read the counts on the host, and run group by group."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava._core.groups import Groups, padded_height, taken
+from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.specs import WeightedActivation
+from ottava._core.tensors import joined
+from ottava._ops import reference
+from ottava._ops.reference import activations
+from ottava._ops.reference.quantize import compress, dequantize, expand, grouped_outputs_of
+
+
+def gather(x: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+    return _outputs(taken(x, groups.sources // groups.places.shape[1]).float(), groups, dtype, spec)
+
+
+def cast_groups(parts: Sequence[Tensor], count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+    weights = joined(parts).unflatten(0, (count, -1)).float()
+    height = padded_height(weights.shape[1])
+    owners = torch.arange(count * height, device=weights.device) // height
+    padded = F.pad(weights, (0, 0, 0, height - weights.shape[1]))
+    return grouped_outputs_of(padded.flatten(0, 1), owners, count, dtype, spec)
+
+
+def activate(
+    preact: SavedPreact, f: WeightedActivation, groups: Groups, dtype: torch.dtype, spec: OutputSpec, save: bool
+) -> tuple[Outputs, SavedPreact | None]:
+    x = expand(preact, f.halves)
+    return _outputs(weighted_activation(x, f, groups), groups, dtype, spec), compress(x, f.halves) if save else None
+
+
+def weighted_activation(x: Tensor, f: WeightedActivation, groups: Groups) -> Tensor:
+    """Returns `f(x)` for a grouped matrix in FP32. It is differentiable."""
+    return activations.apply(f.activation, _as_halves(x, f)) * _row_weights(f, groups)
+
+
+def activate_backward(
+    grad: Tensor, preact: SavedPreact, f: WeightedActivation, groups: Groups, spec: OutputSpec
+) -> tuple[Outputs, Tensor]:
+    x = _as_halves(expand(preact, f.halves), f)
+    result = activations.backward(f.activation, x, grad * _row_weights(f, groups))
+    if f.interleaved:
+        result = result.unflatten(1, (2, -1)).mT.flatten(1)
+    by_row = (grad * activations.apply(f.activation, x)).sum(1)
+    return _outputs(result, groups, grad.dtype, spec), taken(by_row, groups.places)
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    width: int,
+    along_depth: bool,
+    dtype: torch.dtype,
+    accumulate: Accumulate,
+    bias: Tensor | None = None,
+) -> Tensor:
+    depth, count = a.data.shape[1], groups.num_groups
+    size, step = depth if along_depth else width, b.data.shape[along_depth] // count
+    rights = _parts(b, [slice(group * step, group * step + size) for group in range(count)], along_depth)
+    biases = [None] * count if bias is None else bias.view(count, width)
+    operands = zip(_parts(a, spans(groups), False), rights, biases, strict=True)
+    result = joined([reference.gemm(left, right, dtype, accumulate, own) for left, right, own in operands])
+    return F.pad(result, (0, 0, 0, groups.height - len(result)))
+
+
+def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
+    operands = zip(*[_parts(operand, spans(groups), True) for operand in (a, b)], strict=True)
+    return joined([reference.gemm(left, right, dtype, "promoted") for left, right in operands])
+
+
+def combine(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
+    total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
+    for choice, place in enumerate(places.unbind(1)):
+        row = taken(rows, place)
+        if weights is not None:
+            row = row * weights[:, choice].where((place >= 0) & (place < len(rows)), 0.0)[:, None]
+        total = total + row
+    return total.to(rows.dtype)
+
+
+def row_dots(rows: Tensor, others: Tensor, partners: Tensor) -> Tensor:
+    return (rows.float() * taken(others, partners)).sum(1)
+
+
+def spans(groups: Groups) -> list[slice]:
+    """Returns the rows of each group, with its padding. The host waits for them."""
+    return list(itertools.starmap(slice, itertools.pairwise(groups.starts.tolist())))
+
+
+def _parts(operand: Operand, spans: Sequence[slice], along_depth: bool) -> list[Operand]:
+    """Returns an operand for each group: these spans of its rows, or of its columns."""
+    if operand.format is not None and not operand.format.per_tensor:
+        operand = Operand(dequantize(operand))
+    data, scales, format, *_ = operand
+    return [
+        Operand(data[:, span] if along_depth else data[span], None if scales is None else scales[group], format)
+        for group, span in enumerate(spans)
+    ]
+
+
+def _outputs(result: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+    return grouped_outputs_of(result, groups.row_owners(), groups.num_groups, dtype, spec)
+
+
+def _as_halves(x: Tensor, f: WeightedActivation) -> Tensor:
+    return activations.as_halves(x) if f.interleaved else x
+
+
+def _row_weights(f: WeightedActivation, groups: Groups) -> Tensor:
+    return taken(f.weights.flatten(), groups.sources)[:, None]
