@@ -4,7 +4,7 @@ import sys as _sys
 import typing as _typing
 
 from ottava import compat, recipe
-from ottava._convert import convert
+from ottava._convert import convert, gather_in_fp8
 from ottava._core import legacy as _legacy
 from ottava._core.fallback import FallbackWarning
 from ottava._core.version import __version__
@@ -14,7 +14,7 @@ from ottava._nn.attention import DotProductAttention
 from ottava._nn.checkpoint import checkpoint
 from ottava._nn.inference import InferenceParams
 from ottava._nn.linear import LayerNormLinear, Linear
-from ottava._nn.loss import linear_cross_entropy
+from ottava._nn.loss import linear_cross_entropy, parallel_cross_entropy
 from ottava._nn.mlp import LayerNormMLP
 from ottava._nn.moe.experts import Experts
 from ottava._nn.moe.grouped_linear import Fp8Padding, Fp8Unpadding, GroupedLinear
@@ -28,6 +28,7 @@ from ottava._nn.moe.permutation import (
 )
 from ottava._nn.multihead import MultiheadAttention
 from ottava._nn.norm import LayerNorm, RMSNorm
+from ottava._nn.offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from ottava._nn.rng import CudaRNGStatesTracker
 from ottava._nn.rotary import RotaryPositionEmbedding, apply_fused_qkv_rotary_pos_emb, apply_rotary_pos_emb
 from ottava._nn.transformer import TransformerLayer
@@ -56,6 +57,7 @@ __all__ = [
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "ManualOffloadSynchronizer",
     "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
@@ -71,6 +73,8 @@ __all__ = [
     "export_state_dict",
     "fp8_autocast",
     "fp8_model_init",
+    "gather_in_fp8",
+    "get_cpu_offload_context",
     "get_default_recipe",
     "is_bf16_available",
     "is_fp8_available",
@@ -80,6 +84,7 @@ __all__ = [
     "linear_cross_entropy",
     "load_checkpoint",
     "make_graphed_callables",
+    "mark_not_offload",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",
@@ -87,6 +92,7 @@ __all__ = [
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
     "monitor",
+    "parallel_cross_entropy",
     "quantized_model_init",
     "recipe",
     "report",

@@ -93,14 +93,17 @@ _R = TypeVar("_R", bound=Recipe)
 
 
 def _taking_retired_keywords(cls: type[_R]) -> type[_R]:
-    """Accepts the two keywords that Transformer Engine has retired and its callers still pass, at their defaults."""
+    """Accepts the two keywords that Transformer Engine has retired and its callers still pass, at their defaults.
+
+    Megatron also passes its modules' `params_dtype` and `device`, which mean nothing to a recipe.
+    """
     initialize = cls.__init__
 
     @functools.wraps(initialize)
     def __init__(self: _R, *args: Any, interval: int = 1, override_linear_precision: Any = (), **kwargs: Any) -> None:
         if interval != 1 or any(override_linear_precision or ()):
             raise NotImplementedError("interval and override_linear_precision are retired; leave them out")
-        initialize(self, *args, **kwargs)
+        initialize(self, *args, **{name: x for name, x in kwargs.items() if name not in ("params_dtype", "device")})
 
     cls.__init__ = __init__  # type: ignore[method-assign, assignment]
     return cls

@@ -82,16 +82,16 @@ def test_an_absent_name_is_harmless_until_it_is_called():
 
 @pytest.mark.parametrize(
     "statement",
-    ["import ottava.optimizers", "from ottava import optimizers", "from ottava.optimizers import FusedAdam"],
+    ["import ottava.ep", "from ottava import ep", "from ottava.ep import ep_dispatch"],
 )
 def test_an_absent_module_fails_to_import_so_that_a_caller_can_fall_back(statement):
-    with pytest.raises(ImportError, match=r"Ottava does not support optimizers.*torch\.optim"):
+    with pytest.raises(ImportError, match=r"Ottava does not support ep.*all_to_all_single"):
         exec(statement, {})
 
 
 def test_an_absent_module_is_no_attribute():
-    with pytest.raises(AttributeError, match=r"Ottava does not support ops.*LayerNormMLP"):
-        te.ops.Sequential()
+    with pytest.raises(AttributeError, match=r"Ottava does not support debug.*monitor"):
+        te.debug.initialize()
 
 
 def test_other_names_fail_as_usual():

@@ -50,8 +50,8 @@ def test_installing_again_changes_nothing():
     "statement",
     [
         "import transformer_engine.jax",
-        "from transformer_engine.pytorch import ops",
-        "from transformer_engine.pytorch.optimizers import FusedAdam",
+        "from transformer_engine.pytorch import ep",
+        "from transformer_engine.pytorch.cpp_extensions import general_gemm",
         "from transformer_engine.pytorch.fp8 import RecipeState",
         "from transformer_engine.pytorch import onnx_export; onnx_export(True)",
         "from transformer_engine.common.recipe import MXFP8BlockScaling; MXFP8BlockScaling()",

@@ -128,8 +128,17 @@ def test_generation(causal_lm, device, fp8_weights):
         assert torch.equal(model.generate(prompt, **options), original.eval().generate(prompt, **options))
 
 
-@pytest.mark.parametrize("on_experts", [False, True])
-def test_lora(causal_lm, device, on_experts):
+@torch.no_grad()
+def test_compiled_experts_know_a_step_of_decoding(causal_lm, device):
+    mlp = pair(causal_lm, "qwen3_moe", device)[1].model.layers[1].mlp
+    compiled, x = torch.compile(mlp, fullgraph=True, backend="aot_eager"), torch.randn(2, 5, 64, device=device)
+    for run, length in ((mlp, 5), (compiled, 1), (mlp, 1), (compiled, 5)):
+        run(x[:, :length])
+        assert mlp.experts.fp8 == (length > 1)
+
+
+@pytest.mark.parametrize(("on_experts", "stored"), [(False, False), (True, False), (True, True)])
+def test_lora(causal_lm, device, on_experts, stored):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -140,9 +149,11 @@ def test_lora(causal_lm, device, on_experts):
             peft.LoraConfig(target_modules=["q_proj", "o_proj"], target_parameters=targets, init_lora_weights=False),
         )
 
-    original, model = map(adapted, pair(causal_lm, "qwen3_moe", device, enabled=False))
-    given = batch(device=device)
-    assert worst(step(model, given), step(original, given)) < 1e-4
+    original, model = pair(causal_lm, "qwen3_moe", device, fp8_weights=stored)
+    original.load_state_dict(ottava.export_state_dict(model))
+    original, model, given = adapted(original), adapted(model), batch(device=device)
+    with ottava.autocast(enabled=False):
+        assert worst(step(model, given), step(original, given)) < 1e-4
     assert paths(model) == {("blocks", "its MLP has experts")} and len(ottava.report(model).loads) == 2
 
 

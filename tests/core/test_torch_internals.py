@@ -48,6 +48,13 @@ def test_after_backward_pass_runs_last_and_lets_go():
     assert callback() is None
 
 
+def test_tensors_sharing():
+    x = torch.zeros(4)
+    view, counts = x[1:], [internals.tensors_sharing(x)]
+    del view
+    assert [*counts, internals.tensors_sharing(x)] == [2, 1]
+
+
 def test_node_numbers():
     start = internals.next_node_number()
     assert in_backward(internals.running_node_number, internals.running_node_number) == [start + 1, start]

@@ -3,4 +3,4 @@
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-DATA, DOCS = ROOT / "tests" / "data", ROOT / "docs"
+DATA, DOCS, EXAMPLES = ROOT / "tests" / "data", ROOT / "docs", ROOT / "examples"

@@ -21,7 +21,7 @@ from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import CrossEntropy, Heads, QKNorm, QKSteps, Rotary, RotaryTables
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import cuda
-from ottava._ops.cuda import grouped
+from ottava._ops.cuda import grouped, optimizer
 from ottava._ops.reference.quantize import compress
 from ottava._ops.trial import cases
 from ottava._runtime import driver, launch
@@ -104,6 +104,12 @@ def experts(capability):
         cases.of("grouped", capability, capability >= 89)[name](grouped, cases.Inputs(torch.device("cpu")))
 
 
+def adam(capability):
+    found = cases.of("optimizer", capability, capability >= 89)
+    for name in list(found)[0 if capability == 90 else -1 :]:
+        found[name](optimizer, cases.Inputs(torch.device("cpu")))
+
+
 def workload(capability):
     """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
     thorough = capability in (89, 90)
@@ -117,6 +123,7 @@ def workload(capability):
     partial_rotation()
     converted_models(capability)
     experts(capability)
+    adam(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
     if thorough:

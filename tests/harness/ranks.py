@@ -1,5 +1,7 @@
 """Run a test's function in several real processes, which meet through a file and talk over loopback."""
 
+import collections
+import contextlib
 import datetime
 import multiprocessing
 import os
@@ -10,6 +12,8 @@ import warnings
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+
+from ottava._core import torch_internals
 
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "ottava"])
 
@@ -26,7 +30,9 @@ def _rank(rank, count, backend, store, file, name, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     warnings.filterwarnings("ignore", "FP8 on the CPU")
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(backend, store, datetime.timedelta(seconds=90), count, rank)
     torch.manual_seed(0)
     runpy.run_path(file)[name](rank, *arguments)
@@ -38,3 +44,31 @@ def from_all_ranks(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def whole(tensors):
+    """The same names, with each DTensor gathered."""
+    return {name: getattr(x, "full_tensor", x.detach)() for name, x in tensors.items()}
+
+
+# For each operator of a collective, its name and which of its arguments a rank contributes.
+_COLLECTIVES = {
+    "_allgather_base_": ("all_gather", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "allreduce_": ("all_reduce", 0),
+    "alltoall_base_": ("all_to_all", 1),
+}
+
+
+@contextlib.contextmanager
+def counting_bytes():
+    """Counts the bytes that this rank hands to each kind of collective."""
+    counts = collections.Counter()
+
+    def note(operator, args, kwargs, result):
+        if operator.namespace == "c10d":
+            name, index = _COLLECTIVES[operator.overloadpacket.__name__]
+            counts[name] += sum(x.nbytes for x in torch_internals.flatten(args[index])[0])
+
+    with torch_internals.WatchOperators(note):
+        yield counts

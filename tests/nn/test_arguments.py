@@ -11,10 +11,10 @@ from harness.modules import BF16, GEMM_MODULES, MODULES, angles, arguments, asse
 TENSOR = torch.zeros(3)
 # A value for each option that is not built, whichever module takes it.
 NOT_BUILT = {
-    **dict.fromkeys(("delay_wgrad_compute", "return_max_logit", "fp8_output", "fp8_grad"), True),
+    **dict.fromkeys(("return_max_logit", "fp8_output", "fp8_grad"), True),
     **dict.fromkeys(("score_mod_tensors", "score_mod_bprop_tensors"), TENSOR),
     **dict.fromkeys(("score_mod", "score_mod_bprop"), print),
-    **dict.fromkeys(("cp_group", "thd_attention_policies"), object()),
+    "thd_attention_policies": object(),
 }
 # These are hints, or matter only with several ranks or with another option.
 NO_EFFECT = {

@@ -65,6 +65,23 @@ def test_training_from_recordings(kernel_device, monkeypatch, plays, style, reci
     assert len(plays) == blocks * (3 + 1)
 
 
+def test_later_microbatches_are_played_with_the_weights_that_were_kept(kernel_device, monkeypatch, plays):
+    def run(module):
+        found = []
+        for number, x in enumerate(batches):
+            with ottava.autocast(recipe=Float8CurrentScaling()):
+                found.append(y := module(x, is_first_microbatch=number % 4 == 0))
+            found += torch.autograd.grad(y.square().sum(), list(module.parameters()))
+            module.fc1_weight.data.mul_(2)
+        return found
+
+    module, batches = ottava.LayerNormMLP(32, 32, device=kernel_device), torch.randn(6, 8, 32).to(kernel_device)
+    played = run(copy.deepcopy(module))
+    assert len(plays) >= 2
+    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+    torch.testing.assert_close(played, run(module), rtol=0, atol=0)
+
+
 def test_a_large_block_has_a_recording_for_its_forward_alone(kernel_device, monkeypatch, plays):
     monkeypatch.setattr("ottava._blocks.function._SMALL", 0)
     module = ottava.LayerNormMLP(32, 32, device=kernel_device)

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.nn.functional import all_to_all_single
+from torch.utils.checkpoint import checkpoint
 
 import ottava
 from harness.compare import distance
-from harness.experts import RECIPES, build, exact, ours, region, routed
+from harness.experts import RECIPES, build, exact, ours, region, routed, step
 from harness.modules import assert_equal
 from harness.ranks import from_all_ranks, on_ranks
 from ottava.recipe import DelayedScaling, Format
@@ -50,6 +51,24 @@ def test_an_idle_expert_does_not_keep_an_outdated_scale(device, monkeypatch, bet
         monkeypatch.setitem(RECIPES, "delayed", DelayedScaling(amax_history_len=4, fp8_format=Format.E4M3))
     ours(module, to_expert(module, 0), "delayed")
     assert error(module, to_expert(module, 2, 1.0 if between == "plain" else 1e-3)) < 0.15
+
+
+def test_a_callback_gives_an_idle_expert_no_scale(device, monkeypatch):
+    recipe = DelayedScaling(scaling_factor_compute_algo=lambda amax, _, limit, __: limit / amax.clamp(min=1e-6))
+    monkeypatch.setitem(RECIPES, "delayed", recipe)
+    module = build(device)
+    assert max(error(module, to_expert(module, expert)) for expert in (0, 2)) < 0.15
+
+
+def test_a_recompute_has_the_scales_of_a_forward_that_ends_with_their_reset(device, monkeypatch):
+    module = build(device)
+    ours(module, inputs := routed(module), "delayed")
+    monkeypatch.setitem(RECIPES, "delayed", DelayedScaling(amax_history_len=4, margin=3))
+    plain, twin = build(device), build(device)
+    for each in (plain, twin):
+        each.load_state_dict(module.state_dict())
+    checkpointed = region("delayed")(lambda *given: checkpoint(twin, *given, use_reentrant=False))
+    assert_equal(step(checkpointed, twin, *inputs), ours(plain, inputs, "delayed"))
 
 
 @pytest.mark.parametrize("how", ["state dict", "pickle"])

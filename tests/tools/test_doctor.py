@@ -104,7 +104,7 @@ def test_a_healthy_machine(machine):
             "Why": "the GPU has compute capability 8.9 or more, and Triton is usable",
             "Block scaling": "yes",
             "Kernels": f"\n{'':17}".join(
-                f"{name}: passed" for name in ("16-bit", "FP8", "Gluon", "attention", "grouped")
+                f"{name}: passed" for name in ("16-bit", "FP8", "Gluon", "attention", "grouped", "optimizer")
             ),
             "GEMM kernel": "Gluon, with its epilogue overlapped",
             "Trial": "passed: a Linear, forward and backward, in FP8",

@@ -71,3 +71,27 @@ def test_a_checkpointed_mlp_keeps_nothing_but_its_input(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
         lean(x)
     assert sum(kept) <= x.numel()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("kind", "options"), [("Linear", {"parameters_split": ("a", "b")}), ("LayerNormMLP", {})])
+def test_delayed_weight_gradients_come_one_backward_at_a_time(kernel_device, kind, options, fused):
+    def gradients(delay):
+        torch.manual_seed(0)
+        module, weights = with_main_grads(kind, 32, kernel_device, delay_wgrad_compute=delay, **options)
+        module.fuse_wgrad_accumulation, found = fused, []
+
+        def note():
+            found.append([(w.main_grad if fused else w.grad).clone() for w in weights.values()])
+
+        module.register_wgrad_accumulation_and_reduce_hooks(note)
+        for x in torch.randn(4, 8, 32).to(kernel_device, BF16):
+            with region("current", kernel_device):
+                module(x, is_first_microbatch=False).square().sum().backward()
+            delay or note()
+        assert not delay or all(w.grad is None and w.main_grad.eq(5).all() for w in weights.values())
+        for _ in range(4):
+            module.backward_dw()
+        return found
+
+    assert_equal(gradients(True), gradients(False))

@@ -1,8 +1,8 @@
 """The collectives inside a block, for tensor parallelism as in Megatron-LM.
 
-Under tensor parallelism a block hands its input to `Comm.cast_input`, and gets back the operands of its first GEMM.
-Only high precision crosses between ranks, so no rank needs another's scales. A gather in FP8 would go there: the ranks
-would agree on a scale, cast, and gather the bytes.
+Sums cross between ranks in high precision. Under sequence parallelism, tokens are gathered in FP8 if the recipe has one
+scale for a tensor: the ranks agree on the scale, each casts its own tokens, and they gather the bytes. With finer
+scales the columnwise copy would need a gather of its own, which would save nothing.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava._core import torch_internals
-from ottava._core.operands import Outputs, OutputSpec
+from ottava._core.operands import Outputs, OutputSpec, required
+from ottava._core.sizes import ALIGNMENT
 from ottava._core.tensors import require_group
 from ottava._ops import Ops, reference
+from ottava._ops.reference.quantize import scale_for
 
 
 class TensorParallel(NamedTuple):
@@ -64,6 +66,22 @@ class TensorParallel(NamedTuple):
         """Returns all ranks' tokens of the contiguous `x`. Without sequence parallelism, each rank has them already."""
         return ops.one_step(self._all_gather, x) if self.sequence else x
 
+    def gathers_in_fp8(self, x: Tensor, spec: OutputSpec) -> bool:
+        """Returns whether `cast_and_gather` can make the outputs that `spec` asks for. All ranks agree on that."""
+        has_one_scale = spec.cast is not None and spec.cast.format.per_tensor
+        return self.sequence and has_one_scale and x.numel() > 0 and x.shape[:-1].numel() * self.size % ALIGNMENT == 0
+
+    def cast_and_gather(self, ops: Ops, x: Tensor, spec: OutputSpec) -> tuple[Outputs, Outputs]:
+        """Returns the outputs of all ranks' tokens of the matrix `x`, without sums, and that of this rank's alone."""
+        cast: Any = spec.cast
+        scale = cast.scale
+        if scale is None:
+            amax = torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0), torch.inf)
+            scale = scale_for(amax.float().clamp(min=torch.finfo(torch.float32).tiny), cast)  # Zeros suit any scale.
+        own = ops.cast(x, x.dtype, OutputSpec(cast.with_state(ops.one_step(self._smallest, scale), cast.amax)))
+        rowwise = required(own.rowwise)._replace(data=ops.one_step(self._all_gather_bytes, required(own.rowwise).data))
+        return Outputs(rowwise, ops.transpose(rowwise) if spec.columnwise else None), own
+
     def reduce(self, ops: Ops, x: Tensor) -> Tensor:
         """Returns this rank's tokens of the sum over all ranks of the contiguous `x`, which it may overwrite."""
         if self.size == 1:
@@ -75,6 +93,15 @@ class TensorParallel(NamedTuple):
 
     def _all_gather(self, x: Tensor) -> Tensor:
         dist.all_gather_into_tensor(result := x.new_empty(self.gathered(x.shape)), x, self.group)
+        return result
+
+    def _all_gather_bytes(self, x: Tensor) -> Tensor:
+        result = x.new_empty(self.gathered(x.shape))
+        dist.all_gather_into_tensor(result.view(torch.uint8), x.view(torch.uint8), self.group)
+        return result
+
+    def _smallest(self, scale: Tensor) -> Tensor:
+        dist.all_reduce(result := scale.clone(), dist.ReduceOp.MIN, self.group)
         return result
 
     def _reduce_scatter(self, x: Tensor) -> Tensor:
@@ -110,11 +137,6 @@ class Comm:
         """Returns the shape of the block's result on this rank."""
         return self.row.scattered(self.column.gathered((*input_shape[:-1], width)))
 
-    def cast_input(self, ops: Ops, x: Tensor, spec: OutputSpec) -> tuple[Outputs, Tensor]:
-        """Returns the outputs that `spec` asks for of all ranks' tokens, and those tokens in high precision."""
-        x = self.column.gather(ops, x)
-        return ops.cast(x, x.dtype, spec), x
-
     def reduce_input_grad(self, ops: Ops, grad: Tensor) -> Tensor:
         """Returns the gradient of this rank's input, given what this rank's shard of the weight adds to it."""
         return self.column.reduce(ops, grad)
@@ -123,25 +145,26 @@ class Comm:
         """Returns this rank's result, given what this rank's shard of the weight adds to it."""
         return self.row.reduce(ops, y)
 
-    def gather_output_grad(self, ops: Ops, grad: Tensor) -> Tensor:
-        """Returns the gradient of all ranks' tokens of the result."""
-        return self.row.gather(ops, grad)
-
 
 NO_COMM = Comm()
 
 
 def gather_outside(x: Tensor, parallel: TensorParallel) -> Tensor:
-    """Returns all ranks' tokens of `x`, with autograd. This is for a module that returns its gathered input."""
-    return _Gather.apply(x, parallel)
+    """Returns what `parallel.gather` does, with autograd, for use outside a block."""
+    return _Collective.apply(x, parallel.gather, parallel.reduce)
 
 
-class _Gather(torch.autograd.Function):
+def reduce_outside(x: Tensor, parallel: TensorParallel) -> Tensor:
+    """Returns what `parallel.reduce` does, with autograd, for use outside a block."""
+    return _Collective.apply(x if parallel.sequence else x.clone(), parallel.reduce, parallel.gather)
+
+
+class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, parallel: TensorParallel) -> Tensor:
-        ctx.parallel = parallel
-        return parallel.gather(reference, x.contiguous())
+    def forward(ctx: Any, x: Tensor, collective: Any, adjoint: Any) -> Tensor:
+        ctx.adjoint = adjoint
+        return collective(reference, x.contiguous()).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.parallel.reduce(reference, grad.contiguous()), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.adjoint(reference, grad.contiguous()), None, None

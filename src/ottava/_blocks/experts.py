@@ -7,7 +7,7 @@ activation, so the second GEMM's result need not be kept. Backward has only the 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +18,13 @@ from ottava._blocks.function import Block, Context
 from ottava._blocks.gemm import Affine, AffineGrads
 from ottava._blocks.grouped import GroupedMap, SavedProduct
 from ottava._blocks.tree import Saved
-from ottava._core.groups import Groups, taken
+from ottava._core.groups import Groups, group_or_none, taken
 from ottava._core.operands import Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import as_matrix
 from ottava._ops import reference_grouped
 from ottava._scaling.plan import Plan
+from ottava._weights.stacked import WeightStack
 
 
 class Inputs(NamedTuple):
@@ -115,7 +116,7 @@ def formula(inputs: Inputs, saved: SavedExperts) -> list[Tensor]:
 
 def _plain(affine: Affine, x: Tensor, groups: Groups) -> Tensor:
     """Returns a grouped linear map of `x` in differentiable PyTorch."""
-    stack: Any = affine.weight
+    stack = cast(WeightStack, affine.weight)
     values, bias, count = stack.values(), affine.joined_bias(), groups.num_groups
     weights = (values if stack.proxy is None else values + stack.proxy).to(x.dtype).unflatten(0, (count, -1))
     biases = [None] * count if bias is None else bias.to(x.dtype).view(count, -1)
@@ -132,8 +133,12 @@ def experts(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
     return grouped.call(_BLOCK, plan, inputs, inputs.fc1, inputs.fc2).apply([inputs.x] if twice else (), are_kept=True)
 
 
-def weighted_bias(bias: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Returns each token's weighted sum of its experts' rows of `bias`, which is one small dense GEMM."""
+def weighted_bias(bias: Tensor, chosen: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+    """Returns each token's weighted sum of its experts' rows of `bias`, which is one small dense GEMM.
+
+    Zero times NaN is NaN, so idle experts and tokens without an expert are masked.
+    """
     count = len(bias)
-    columns = chosen.long().where(chosen >= 0, count).clamp(max=count)
-    return weights.new_zeros(len(chosen), count + 1).scatter_add(1, columns, weights)[:, :count].to(bias.dtype) @ bias
+    by_expert = weights.new_zeros(len(chosen), count + 1).scatter_add(1, group_or_none(chosen, count), weights)
+    total = by_expert[:, :count].to(bias.dtype) @ bias.where(groups.counts[:, None] > 0, 0.0)
+    return total.where((groups.places >= 0).any(1, keepdim=True), 0.0)

@@ -141,7 +141,12 @@ class BlockFunction(torch_internals.Function):
             # replayed.
             bundle = small and not torch_internals.saved_tensors_are_hooked()
             state = [x for gemm in context.gemms for x in (*gemm.input_slot, *gemm.weight_slot)]
-            result = context.ops.replay(run, key, inputs, state, bundle, small)
+            read: list[Tensor] = inputs
+            replay_key: tuple[Any, ...] = key
+            if any(gemm.cache is not None for gemm in context.gemms):  # The pass reads weights that were kept.
+                kept = flatten(tuple([gemm.kept_weight for gemm in context.gemms]))
+                read, replay_key = inputs + kept.tensors, (*key, kept.structure)
+            result = context.ops.replay(run, replay_key, read, state, bundle, small)
         ctx.block, ctx.context, ctx.structure, ctx.small, ctx.key = block, context, structure, small, key
         ctx.note, ctx.views = result.note, result.views
         saving.save(ctx, result.saved)
@@ -178,7 +183,7 @@ class BlockFunction(torch_internals.Function):
                 list(matching(ctx.structure, block.backward(context._replace(gemms=gemms), saved, inputs)))
             )
 
-        if views is None and (not ctx.small or any(gemm.watch for gemm in context.gemms)):
+        if views is None and (not ctx.small or any(gemm.acts_in_backward for gemm in context.gemms)):
             return None, *run().outputs
         key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
         return None, *context.ops.replay(run, key, inputs, [x for slot in slots for x in slot], False).outputs

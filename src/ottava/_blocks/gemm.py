@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ottava._blocks.comm import TensorParallel
 from ottava._blocks.function import Context
 from ottava._blocks.low_rank import LowRank, LowRankGrads, SavedLowRank
 from ottava._blocks.tree import Saved
@@ -130,7 +131,7 @@ def cast_weight(
 ) -> tuple[Operand, SavedOperand]:
     """Returns the weight as the forward GEMM's operand, and what dgrad needs of it."""
     ops, cast, cache = context.ops, plan.weight, None if weight.is_quantized else plan.cache
-    outputs = None if cache is None or cast is None else cache.lookup(cast)
+    outputs = None if cache is None else plan.kept_weight
     if outputs is None:
         columnwise = for_dgrad and (cache is not None or weight.keeps_columnwise(cast, tokens, context.lean))
         outputs = weight.outputs(ops, dtype, OutputSpec(cast, columnwise=columnwise))
@@ -153,9 +154,20 @@ def product_grad(
 
 
 def cast_gradient(
-    ops: Ops, plan: GemmPlan, grad: Tensor, dropout: Dropout | None, spec: OutputSpec, adapter: SavedLowRank | None
+    ops: Ops,
+    plan: GemmPlan,
+    grad: Tensor,
+    dropout: Dropout | None,
+    spec: OutputSpec,
+    adapter: SavedLowRank | None,
+    ranks: TensorParallel,
 ) -> ProductGrad:
-    """Returns the gradient of a GEMM's product, given that of the result of the dropout which follows it."""
+    """Returns the gradient of a GEMM's product, given that of the dropout or the sum over `ranks` which follows it."""
+    if ranks.gathers_in_fp8(grad, spec) and not spec.sums:
+        outputs, own = ranks.cast_and_gather(ops, grad, spec)
+        show(plan, "grad", own, lambda: Outputs(Operand(grad)))
+        return ProductGrad(*outputs, None)
+    grad = ranks.gather(ops, grad)
     return product_grad(ops, plan, lambda spec: ops.cast(grad, grad.dtype, spec, dropout), spec, adapter)
 
 
@@ -172,11 +184,15 @@ def columnwise_weight(ops: Ops, plan: GemmPlan, saved: SavedOperand, dtype: torc
     return saved.columnwise or required(saved.source.outputs(ops, dtype, saved.columnwise_spec(plan.weight)).columnwise)
 
 
-def wgrad(ops: Ops, plan: GemmPlan, grad: Operand | None, x: Operand | None, layout: GradientLayout) -> Tensor:
+def wgrad(ops: Ops, plan: GemmPlan, grad: Operand | None, x: Operand | None, layout: GradientLayout) -> Tensor | None:
     """Returns the weight's gradient, from the columnwise copies of the product's gradient and of the input."""
     a, b = (x, grad) if layout.transposed else (grad, x)
-    result = ops.gemm(required(a), required(b), layout.dtype, plan.casts.accumulation.wgrad)
-    return result.t() if layout.transposed else result
+
+    def run() -> Tensor:
+        result = ops.gemm(required(a), required(b), layout.dtype, plan.casts.accumulation.wgrad)
+        return result.t() if layout.transposed else result
+
+    return plan.weight_grad(run)
 
 
 class Sums:

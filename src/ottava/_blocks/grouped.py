@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from ottava._core.tensors import as_matrix
 from ottava._ops import GroupedOps
 from ottava._ops.reference.quantize import group_amaxes
 from ottava._scaling.plan import GemmPlan, Plan, Role, Watch
+from ottava._weights.stacked import WeightStack
 
 Make = Callable[[OutputSpec], Outputs]  # Gives whatever outputs of a grouped matrix it is asked for.
 
@@ -57,15 +58,14 @@ class GroupedMap(NamedTuple):
 
     @property
     def ops(self) -> GroupedOps:
-        ops: Any = self.context.ops
-        return ops
+        return cast(GroupedOps, self.context.ops)
 
     def forward(
         self, make_input: Make, affine: Affine, dtype: torch.dtype, for_dgrad: bool, keeps_input: bool = False
     ) -> tuple[Tensor, SavedProduct]:
         """Returns the grouped product. Unless it `keeps_input`, backward makes the input again."""
         (context, plan, groups), needs = self, AffineNeeds.of(self.context, affine)
-        weight: Any = affine.weight
+        weight = cast(WeightStack, affine.weight)
         x = make_input(OutputSpec(plan.input, columnwise=keeps_input and needs.weight is not None))
         gemm.show(plan, "input", x, partial(make_input, OutputSpec()))
         b, saved_weight = gemm.cast_weight(context, plan, weight, groups.height, dtype, for_dgrad)
@@ -85,7 +85,7 @@ class GroupedMap(NamedTuple):
         if needs.weight is not None:
             x = saved.input.columnwise or required(make_input(saved.input.columnwise_spec(plan.input)).columnwise)
             a, b = (x, required(grad.columnwise)) if saved.transposed else (required(grad.columnwise), x)
-            weight_grad = self.ops.wgrad(a, b, groups, needs.weight.dtype)
+            weight_grad = plan.weight_grad(partial(self.ops.wgrad, a, b, groups, needs.weight.dtype))
             del x, a, b
         if needs.bias is not None and grad.sums is not None:
             bias_grad = groups.totals(grad.sums).flatten().to(needs.bias.dtype)
@@ -116,7 +116,7 @@ def call(block: Block, plan: Plan, inputs: Any, *affines: Affine) -> BlockCall:
         if plan.is_quantized and not suits_fp8(*affine.weight.shape):
             sizes = " x ".join(map(str, affine.weight.shape))
             raise ValueError(f"In FP8, the sides of an expert's weight must be multiples of {ALIGNMENT}, not {sizes}")
-    ops: Any = _ops.select_grouped(inputs.x.device, plan.emulate)
+    ops = cast(_ops.Ops, _ops.select_grouped(inputs.x.device, plan.emulate))  # `GroupedMap.ops` undoes this.
     return BlockCall(block, Context.of(ops, plan), flatten(inputs), small=False)
 
 
@@ -157,9 +157,8 @@ def backward(context: Context, saved: SavedGrouped, grads: Sequence[Tensor]) -> 
     def gather(x: Any, spec: OutputSpec) -> Outputs:
         return linear.ops.gather(as_matrix(x), groups, product.dtype, spec)
 
-    rows, affine = linear.backward(
-        product, linear.gradient(product, partial(gather, grads[0])), partial(gather, saved.x)
-    )
+    grad = linear.gradient(product, partial(gather, grads[0]))
+    rows, affine = linear.backward(product, grad, partial(gather, saved.x))
     shape = *grads[0].shape[:-1], product.in_features
     return Grads(None if rows is None else linear.ops.combine(rows, groups.places).view(shape), affine)
 

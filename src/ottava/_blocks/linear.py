@@ -98,8 +98,8 @@ def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tup
 def backward(context: Context, saved: SavedLinear, grads: Sequence[Tensor]) -> Grads:
     ops, (plan,), first, qk_grads = context.ops, context.gemms, saved.first, None
     if saved.heads is None:
-        dy, bypass = first.comm.gather_output_grad(ops, as_matrix(grads[0])), None
-        grad = gemm.cast_gradient(ops, plan, dy, saved.dropout, first.grad_spec(plan), first.adapter)
+        dy, bypass = as_matrix(grads[0]), None
+        grad = gemm.cast_gradient(ops, plan, dy, saved.dropout, first.grad_spec(plan), first.adapter, first.comm.row)
     else:
         (grad, qk_grads), bypass = _merge_heads(ops, plan, saved, saved.heads, grads[:3]), as_matrix(grads[3])
         del saved.packed

@@ -4,10 +4,12 @@ The loss kernel overwrites a chunk's logits with their gradient, which the two b
 of the losses is wanted, the gradients are known up to a factor, so the forward pass makes them and no GEMM runs twice.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ottava import _ops
@@ -37,6 +39,11 @@ def linear_losses(head: Head, target: Tensor, loss: CrossEntropy, dtype: torch.d
 def losses_of_logits(logits: Tensor, target: Tensor, loss: CrossEntropy) -> Tensor:
     """Returns the loss of each row of `logits` in FP32."""
     return _Losses.apply(logits.contiguous(), target, loss)
+
+
+def losses_of_shard(logits: Tensor, target: Tensor, loss: CrossEntropy, group: Any) -> Tensor:
+    """Returns the loss of each row in FP32, when each rank of `group` has the next equal share of its classes."""
+    return _ShardedLosses.apply(logits.contiguous(), target, loss, group)
 
 
 class _LinearLosses(torch.autograd.Function):
@@ -135,6 +142,47 @@ class _Losses(torch.autograd.Function):
         logits, target, upstream = admitted(ops, [*saving.restore(ctx), grad.contiguous()])
         ops.cross_entropy(logits, target, ctx.loss, result := torch.empty_like(logits), upstream)
         return result, None, None
+
+
+class _ShardedLosses(torch.autograd.Function):
+    """Runs the loss kernel on one rank's classes, with each row's largest as its target.
+
+    That gives the shard's log-sum-exp, and in backward its softmax, in which two entries are then replaced.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, loss: CrossEntropy, group: Any) -> Tensor:
+        ops, width, ranks = _ops.select(logits), logits.shape[1], dist.get_world_size(group)
+        logits, target = admitted(ops, [logits, target])
+        smoothing, own = loss.label_smoothing or 0.0, target - dist.get_rank(group) * width
+        columns = torch.stack((logits.argmax(1), own.clamp(0, width - 1)), 1)
+        values, is_target = logits.gather(1, columns).float(), columns == own[:, None]
+        own_lse = values[:, 0] + ops.cross_entropy(logits, columns[:, 0].contiguous(), CrossEntropy(), None, None)
+        own_lse = own_lse.where(values[:, 0] != -math.inf, -math.inf)
+        expected = (1 - smoothing) * values[:, 1].where(is_target[:, 1], 0.0)
+        if smoothing:
+            expected += smoothing / (ranks * width) * logits.sum(1, dtype=torch.float32)
+        dist.all_gather_into_tensor(
+            parts := own_lse.new_empty(2 * ranks, len(target)), torch.stack((own_lse, expected)), group
+        )
+        lse = parts[::2].logsumexp(0).where((target >= 0) & (target < ranks * width), math.nan)
+        counted = target != loss.ignore_index
+        entries = (values - lse[:, None]).exp() - (1 - smoothing) * is_target
+        saving.save(ctx, [logits, columns, entries, (own_lse - lse).exp(), counted])
+        ctx.uniform = smoothing / (ranks * width)
+        return (lse - parts[1::2].sum(0)).where(counted, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        ops = _ops.select(grad)
+        logits, columns, entries, share, counted, grad = admitted(ops, [*saving.restore(ctx), grad])
+        largest = columns[:, 0].where(counted & (share != 0), CrossEntropy().ignore_index)
+        ops.cross_entropy(logits, largest, CrossEntropy(), result := torch.empty_like(logits), grad * share)
+        result.scatter_(1, columns, (entries * grad[:, None]).where(counted[:, None], 0.0).to(result.dtype))
+        if ctx.uniform:
+            result -= (ctx.uniform * grad).where(counted, 0.0)[:, None]
+        return result, None, None, None
 
 
 def _refuse_second_derivative() -> None:

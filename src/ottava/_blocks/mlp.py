@@ -117,10 +117,9 @@ def _second_gemm(ops: Ops, *arguments: Any) -> Tensor:
 
 def backward(context: Context, saved: SavedMLP, grads: Sequence[Tensor]) -> Grads:
     ops, (fc1, fc2), first, needs, f = context.ops, context.gemms, saved.first, saved.fc2_needs, saved.activation
-    dy, dtype, weight_grad = first.comm.gather_output_grad(ops, as_matrix(grads[0])), first.dtype, None
-    grad = gemm.cast_gradient(
-        ops, fc2, dy, saved.dropout, needs.grad_spec(fc2, first.needs_gradient), saved.fc2_adapter
-    )
+    dy, dtype, weight_grad = as_matrix(grads[0]), first.dtype, None
+    spec = needs.grad_spec(fc2, first.needs_gradient)
+    grad = gemm.cast_gradient(ops, fc2, dy, saved.dropout, spec, saved.fc2_adapter, first.comm.row)
     last_bias = grad.sums, needs.bias and needs.bias.dtype
 
     if needs.weight is not None:

@@ -112,8 +112,12 @@ def _cast_input(
         next_cast = None if step.comm.is_column_parallel else cast  # Other ranks' tokens may join these.
         normalized, saved_norm = run_norm(context, step.x, step.norm, OutputSpec(next_cast=next_cast))
         x, spec = required(normalized.rowwise).data, spec.knowing(required(normalized.rowwise).amax)
-    found = None if shared is None else shared.lookup(spec)
-    outputs, x = (found, x) if found is not None else step.comm.cast_input(ops, x, spec)
+    if (ranks := step.comm.column).gathers_in_fp8(x, spec):
+        outputs, own = ranks.cast_and_gather(ops, x, spec._replace(columnwise=for_wgrad))
+        gemm.show(plan, "input", own, lambda: Outputs(Operand(x)))
+        return required(outputs.rowwise), SavedOperand(outputs.columnwise), saved_norm, None
+    x, found = ranks.gather(ops, x), None if shared is None else shared.lookup(spec)
+    outputs = found or ops.cast(x, x.dtype, spec)
     if shared is not None:
         shared.store(spec, outputs)
     gemm.show(plan, "input", outputs, lambda: Outputs(Operand(x)))

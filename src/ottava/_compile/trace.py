@@ -18,6 +18,7 @@ from ottava._compile import operators
 from ottava._core import torch_internals
 from ottava._core.tensors import autocast_dtype, require_dense
 from ottava._core.version import __version__
+from ottava._weights.sharded import GatheredInFp8
 from ottava._weights.weight import is_stored
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -138,6 +139,8 @@ def _parameter_names(module: Compilable) -> list[str] | None:
         return None
     names = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
+        if type(parameter) is GatheredInFp8:
+            return None
         if not is_stored(parameter):
             names.append(name)
         elif parameter.requires_grad and torch.is_grad_enabled():

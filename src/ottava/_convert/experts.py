@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ottava._compile.trace import one_operator
 from ottava._convert import recognize
-from ottava._convert.modules import WithGemms, beyond_kernels, is_decoding, original_class
+from ottava._convert.modules import WithGemms, beyond_kernels, original_class
 from ottava._core import torch_internals
 from ottava._core.specs import Activation
 from ottava._nn.mlp import ACTIVATIONS
@@ -33,24 +33,19 @@ class ConvertedExperts(WithGemms):
         x = hidden_states
         if kwargs:
             args = inspect.signature(self._original.forward).bind(self, x, *args, **kwargs).args[2:]
+        given = x, *args
+        if self._parent_decodes:  # Give the inputs back the dimension that tells.
+            self._parent_decodes, given = False, tuple(tensor[:, None] for tensor in given)
         if reason := beyond_kernels(x):
             self._leave_fp8(reason)
-        elif not self._skips_decoding(x):
-            return self._fused(x, *args).to(x.dtype)
+        elif not self._skips_decoding(given[0]):
+            return self._fused(*given).to(x.dtype).view(x.shape)
         return self._original.forward(self, x, *args)
 
     @one_operator
     def _fused(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         with self._region():
             return run_experts(self, self._layout, x, chosen, weights, twice=True)
-
-    def _length(self, x: Tensor) -> int | None:
-        return 1 if self._parent_decodes else None
-
-    def _skips_decoding(self, x: Any) -> bool:
-        if torch.compiler.is_compiling() or self._stores_fp8 or not self._parent_decodes:
-            return False
-        return not torch_internals.may_have_backward() and self._scaling.skips_decoding(x.device, len(x))
 
     def _reads_only_parameters(self) -> bool:
         return all(name in self._parameters for name in (*self._layout.weights, *self._layout.biases))
@@ -63,27 +58,26 @@ def watch_parent(parent: nn.Module) -> None:
 
 
 def _note_decoding(parent: nn.Module, args: Any) -> None:
-    if not torch.compiler.is_compiling():
+    """Changes nothing in training, where a compiled checkpoint would refuse a side effect."""
+    if not torch.is_grad_enabled() and args and isinstance(x := args[0], Tensor) and x.ndim == 3 and x.shape[1] == 1:
         for module in torch_internals.descendants(parent):  # An adapter may have wrapped them.
             if isinstance(module, ConvertedExperts):
-                module._parent_decodes = bool(args) and is_decoding(args[0])
+                module._parent_decodes = True
 
 
 def layout_of(module: Any) -> ExpertsLayout | str:
     """Returns what a module of experts computes, or else why it cannot be converted."""
-    if (
-        name := getattr(getattr(module, "config", None), "_experts_implementation", None)
-    ) not in _PLAIN_IMPLEMENTATIONS:
+    name = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    if name not in _PLAIN_IMPLEMENTATIONS:
         return f"its experts_implementation is {name!r}"
     weights = recognize.expert_weight_names(module)
     biases = tuple(f"{name}_bias" for name in weights if module._parameters.get(f"{name}_bias") is not None)
     has_only_those = len(list(module.parameters())) == len(weights) + len(biases) and not list(module.buffers())
     takes_routing = len(inspect.signature(original_class(module).forward).parameters) == 4
     if has_only_those and takes_routing and len(biases) != 1 and not recognize.has_dropout(module):
+        guess = ExpertsLayout(Activation("swish", "gate" in weights[0]), weights, biases)
         for transposed in (False, True):
-            if layout := _probe(
-                module, ExpertsLayout(Activation("swish", "gate" in weights[0]), weights, biases, transposed)
-            ):
+            if layout := _probe(module, guess._replace(transposed=transposed)):
                 return layout
     return "it does not compute experts that Ottava has"
 
@@ -94,15 +88,13 @@ def _probe(module: Any, guess: ExpertsLayout) -> ExpertsLayout | None:
     count, draw = len(first), recognize.drawer()
     if [x.shape for x in (first, second)] != guess.shapes(count, *guess.features(first)):
         return None
-    parameters = {
-        name: draw(*shape) for name, shape in zip(guess.weights, guess.shapes(count, _HIDDEN, _FFN), strict=True)
-    }
+    shapes = guess.shapes(count, _HIDDEN, _FFN)
+    parameters = {name: draw(*shape) for name, shape in zip(guess.weights, shapes, strict=True)}
     up, down = (x if guess.transposed else x.mT for x in list(parameters.values()))
     biases = [draw(count, x.shape[2]) if guess.biases else torch.zeros(count, 1, device="cpu") for x in (up, down)]
     parameters |= zip(guess.biases, biases, strict=False)
-    x = draw(5, _HIDDEN) * torch.tensor(
-        [[0.03], [0.3], [1.0], [30.0], [3000.0]], device="cpu"
-    )  # Large rows show clamps.
+    sizes = torch.tensor([0.03, 0.3, 1.0, 30.0, 3000.0], device="cpu")  # Large rows show clamps.
+    x = draw(5, _HIDDEN) * sizes[:, None]
     chosen, weights = (torch.arange(10, device="cpu") - 3).view(5, 2) % count, draw(5, 2)
     config = copy.copy(getattr(module, "config", None))
     if config is not None:
@@ -117,10 +109,8 @@ def _probe(module: Any, guess: ExpertsLayout) -> ExpertsLayout | None:
 
     preact = (torch.einsum("th,tkhn->tkn", x, up[chosen]) + biases[0][chosen]).flatten(0, 1)
     for f, interleaved in itertools.product(_activations(module, guess.activation.gated), (False, True)):
-        hidden = activations.apply(f, activations.as_halves(preact) if interleaved else preact).unflatten(
-            0, chosen.shape
-        )
-        each = torch.einsum("tkf,tkfh->tkh", hidden, down[chosen]) + biases[1][chosen]
+        hidden = activations.apply(f, activations.as_halves(preact) if interleaved else preact)
+        each = torch.einsum("tkf,tkfh->tkh", hidden.unflatten(0, chosen.shape), down[chosen]) + biases[1][chosen]
         if recognize.agree(result, (each * weights[..., None]).sum(1)):
             return guess._replace(activation=f, interleaved=interleaved)
     return None
@@ -129,9 +119,8 @@ def _probe(module: Any, guess: ExpertsLayout) -> ExpertsLayout | None:
 def _activations(module: nn.Module, gated: bool) -> Iterator[Activation]:
     """Yields the activations that a module may have: the usual ones, and a clamped SwiGLU with its own constants."""
     yield from (f for f in ACTIVATIONS.values() if f.gated == gated and f.limit is None)
-    limits, alphas = (
-        [getattr(module, prefix + name, None) for prefix in ("", "swiglu_")] for name in ("limit", "alpha")
-    )
+    limits = [getattr(module, name, None) for name in ("limit", "swiglu_limit")]
+    alphas = [getattr(module, name, None) for name in ("alpha", "swiglu_alpha")]
     for limit, alpha, offset in itertools.product(limits, (*alphas, 1.0), (0.0, 1.0)):
         if gated and isinstance(limit, int | float) and isinstance(alpha, int | float):
             yield Activation("swish", True, float(alpha), float(limit), offset)

@@ -15,6 +15,7 @@ from ottava._nn.fusion import Feature
 from ottava._scaling.region import Settings
 from ottava._weights.weight import can_join, is_stored
 
+_LOOKS_AT_TYPES = {"isinstance", "type", "hasattr", "getattr", "__class__"}
 _APART = f"not fused: {Feature.STORED_PARTS.decision.reason}"
 
 
@@ -34,7 +35,7 @@ def fuse_mlp(name: str, module: Any, settings: Settings, account: Account) -> No
     """Makes a gated MLP one block, or says in the account why not."""
     children, (first, act_name) = mlp_layer_names(name, module), recognize.mlp_names(module) or ((), "")
     if not all(child in account.converted for child in children):
-        account.left[name] = "not fused: one of its layers is left, or has an adapter that is not LoRA"
+        account.left[name] = "not fused: one of its layers is left, or has a forward or an adapter that cannot be fused"
     elif any(map(recognize.is_partitioned, module.parameters())):
         account.left[name] = "not fused: ZeRO-3 gathers each weight only for the call of its own layer"
     elif not recognize.has_mlp_layout(module, first):
@@ -63,7 +64,7 @@ def fuse_decoder_layer(name: str, layer: Any, layout: Layout | None, settings: S
     elif "forward" in vars(layer):
         account.left[name] = "not fused: its forward has been replaced"
     elif left := [part for part in _part_names(name, layer, layout) if part not in account.converted]:
-        account.left[name] = f"not fused: its {left[0].removeprefix(name).lstrip('.')} is left"
+        account.left[name] = f"not fused: its {left[0].removeprefix(name).lstrip('.')} is left or cannot be fused"
     elif not _can_share_a_gemm(layer.self_attn, layout.qkv):
         account.left[name] = _APART
     else:
@@ -93,7 +94,7 @@ def has_known_mlp(layer: Any) -> bool:
     """
     if not recognize.has_experts(layer.mlp):
         return recognize.is_mlp(layer.mlp)
-    return "isinstance" not in inspect.unwrap(original_class(layer).forward).__code__.co_names
+    return _LOOKS_AT_TYPES.isdisjoint(inspect.unwrap(original_class(layer).forward).__code__.co_names)
 
 
 def _can_share_a_gemm(owner: nn.Module, names: Iterable[str]) -> bool:

@@ -20,10 +20,11 @@ from ottava._blocks.padding import suits_fp8
 from ottava._compile import operators
 from ottava._compile.trace import Compilable, one_operator
 from ottava._convert import adapters
+from ottava._convert.dtensor import parallel_linear
 from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
 from ottava._core.specs import Activation, Norm
-from ottava._core.tensors import autocast_dtype
+from ottava._core.tensors import autocast_dtype, is_dtensor
 from ottava._nn import checks, fusion
 from ottava._nn.fusion import Child, Feature, LayerParts, in_use
 from ottava._nn.scaled import Scaled
@@ -250,9 +251,25 @@ class ConvertedLinear(WithGemms):
     _transposed: bool  # Whether the weight is `[in, out]`.
     _shared: SharedInput | None
 
+    def forward(self, input: Tensor) -> Tensor:
+        if is_dtensor(input) and is_dtensor(self.weight) and not self._transposed:
+            return self._product(input, self.weight, self.bias)
+        return self._whole(input)
+
+    @torch_internals.not_compiled
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Returns `F.linear` of these tensors, which may be DTensors."""
+        if is_dtensor(x) and is_dtensor(weight):
+            return parallel_linear(self._product, x, weight, bias)
+        if reason := beyond_kernels(x):
+            self._leave_fp8(reason)
+            return F.linear(x, weight, bias)
+        with self._region():
+            return linear.linear(*self._inputs_with(x, weight, bias), twice=True)
+
     @_or_own_forward
     @one_operator
-    def forward(self, input: Tensor) -> Tensor:
+    def _whole(self, input: Tensor) -> Tensor:
         shared = self._shared
         with self._region():
             plan, inputs = self._block_inputs(input)
@@ -272,7 +289,9 @@ class ConvertedLinear(WithGemms):
 
     def _block_inputs(self, x: Tensor) -> tuple[Plan, linear.Inputs]:
         """Returns the plan of a call and the inputs of its block, once those are known to fit each other."""
-        weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
+        return self._inputs_with(x, self.weight.t() if self._transposed else self.weight, self.bias)
+
+    def _inputs_with(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Plan, linear.Inputs]:
         checks.shaped("bias", bias, len(weight))
         x = checks.block_input(self, x, weight.shape[1], weight, bias)
         plan = self._plan(x, weight)

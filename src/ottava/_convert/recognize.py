@@ -5,6 +5,7 @@ differ. So a name only suggests a candidate. Its code is then run on small stand
 """
 
 import inspect
+import math
 import random
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ from torch.nn.utils import parametrize
 from ottava._convert import published
 from ottava._convert.adapters import base_of
 from ottava._convert.modules import original_class
+from ottava._convert.subclasses import ReplacedLinear
 from ottava._core import torch_internals
 from ottava._core.operands import OutputSpec
 from ottava._core.specs import Activation, Norm
@@ -57,8 +59,8 @@ def shape_of(parameter: Tensor) -> tuple[int, ...]:
 
 def features(layer: Any) -> tuple[int, int]:
     """Returns a linear layer's input features and output features."""
-    height, width = shape_of(layer.weight)
-    return (height, width) if is_conv1d(layer) else (width, height)
+    *heights, width = shape_of(layer.weight)
+    return (heights[0], width) if is_conv1d(layer) else (width, math.prod(heights))
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -106,8 +108,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "transformers holds it in FP8. Ottava takes that over only for a whole model, in 128x128 blocks"
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return "its parent reads its weight and never calls it"
-    if isinstance(module, nn.Linear) and original_class(module).forward is not nn.Linear.forward:
-        return "its class has a forward of its own"
+    if has_own_forward(module) and not _is_plain_linear(module):
+        return "its class has a forward of its own, which is more than one linear map that autograd can see"
     if is_mlp(module):
         return None
     weight = module._parameters.get("down_proj" if is_experts(module) else "weight")
@@ -117,9 +119,37 @@ def obstacle(module: nn.Module) -> str | None:
         return "it has no weight"
     if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"its weight is {weight.dtype}"
-    if is_linear(module) and len(shape_of(weight)) != 2:
+    if is_linear(module) and len(shape_of(weight)) != 2 and not has_own_forward(module):
         return "its weight has been flattened"
     return None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Returns whether this is an `nn.Linear` whose class has overridden `forward`."""
+    return isinstance(module, nn.Linear) and original_class(module).forward is not nn.Linear.forward
+
+
+def _is_plain_linear(layer: Any) -> bool:
+    """Returns whether a subclass computes one linear map, in the type of its weight. Its weight may be a stack."""
+    if layer._parameters.keys() != {"weight", "bias"} or layer.weight is None or layer._modules or layer._buffers:
+        return False
+    if len(shape := shape_of(layer.weight)) < 2:
+        return False
+    draw, outputs, seen = drawer(), (*shape[:-2], 5), []
+    x, weight, bias = (y.requires_grad_() for y in (draw(3, 8) * 100, draw(*outputs, 8), draw(*outputs)))
+    parameters = {"weight": weight, "bias": None if layer.bias is None else bias}
+    run = stand_in(layer, _parameters=parameters, in_features=8, out_features=5)
+
+    def linear(*arguments: Any) -> Tensor:
+        seen.append(torch.is_grad_enabled())  # Inside an autograd function, backward would stay in high precision.
+        return nn.functional.linear(*arguments)
+
+    with ReplacedLinear(weight, linear):
+        y = tried(torch.enable_grad()(lambda: run(x)))
+    if seen != [True] or not isinstance(y, Tensor) or y.shape != (3, *outputs):
+        return False
+    expected = nn.functional.linear(x, weight.flatten(0, -2), None if layer.bias is None else bias.flatten())
+    return agree(y.flatten(1), expected) and tried(lambda: run(x.bfloat16())) is None
 
 
 class NormKind(NamedTuple):

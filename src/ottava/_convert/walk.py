@@ -16,6 +16,7 @@ from ottava._convert.modules import Converted, ConvertedLinear, ConvertedMLP, Co
 from ottava._convert.neighbours import can_share, share_input
 from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
+from ottava._convert.subclasses import ConvertedSubclass
 from ottava._convert.work import fp8_share, other_work
 from ottava._nn.module import Composite, Module
 from ottava._nn.moe.experts import ExpertsLayout
@@ -43,6 +44,7 @@ def convert(
     min_features: int = 512,
     fp8_weights: bool = False,
     fused_loss: bool = False,
+    fp8_all_gather: bool = False,
 ) -> Account:
     """Makes a model's linear layers and experts run in FP8, and fuses its decoder layers, in place. Print the result.
 
@@ -50,6 +52,7 @@ def convert(
     The default recipe is `Float8TokenScaling`, or `Float8BlockScaling` for weights that come in FP8 blocks. `include`
     and `exclude` are shell patterns for module names. A GEMM with a side under `min_features` is left. `fp8_weights`
     stores weights in FP8 alone. With `fused_loss`, a language model's training loss never holds all the logits.
+    `fp8_all_gather` makes FSDP2 gather the weights in FP8.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -76,6 +79,7 @@ def convert(
     decoders = {name: module for name, module in model.named_modules() if recognize_decoder.is_decoder_layer(module)}
     layouts = {layer: recognize_decoder.layout_of(layer) for layer in decoders.values()}
     layers, mlps, norms, stacks = _sorted_out(model, choice, _joint_outputs(layouts, choice), account)
+    subclassed = {name: layers.pop(name) for name, layer in list(layers.items()) if recognize.has_own_forward(layer)}
     with_weights = layers | {name: module for name, (module, _) in stacks.items()}
     for layer in set(adopted) - set(with_weights.values()):  # Its own forward would widen it on every call.
         published.widen(layer)
@@ -96,7 +100,14 @@ def convert(
             account.left[name] = "converted before, and now none of its parts is included"
         else:
             fuse.fuse_decoder_layer(name, module, layouts[module], settings, account)
+    for name, layer in subclassed.items():  # They come after fusion, which would skip their own code.
+        _convert_linear(layer, settings, ConvertedSubclass)
+        account.converted[name] = "FP8, inside the forward of its own class"
     _share_inputs(model, layers, account)
+    if fp8_all_gather:
+        account.notes.append("FSDP2 gathers the converted weights in FP8.")
+        for name, reason in storage.gather_in_fp8(model, recipe).items():
+            account.converted[name] = f"{account.converted.get(name, 'FP8')}, but {reason}"
     for module in heads.values():
         set_fused_loss(module, fused_loss)
     if fused_loss:
@@ -180,9 +191,9 @@ def _convert_norm(name: str, module: nn.Module, account: Account) -> None:
     account.converted[name] = f"fused {'LayerNorm' if kind.centered else 'RMSNorm'}"
 
 
-def _convert_linear(layer: Any, settings: Settings) -> None:
+def _convert_linear(layer: Any, settings: Settings, mixin: type = ConvertedLinear) -> None:
     attributes = {"_transposed": recognize.is_conv1d(layer), "_stores_fp8": isinstance(layer.weight, Fp8Weight)}
-    become(layer, ConvertedLinear, _shared=None, _fused_scaling=None, **attributes, **scaling(1, settings))
+    become(layer, mixin, _shared=None, _fused_scaling=None, **attributes, **scaling(1, settings))
 
 
 def _convert_experts(parent: nn.Module, module: Any, layout: ExpertsLayout, settings: Settings) -> None:

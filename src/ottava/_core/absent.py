@@ -8,12 +8,11 @@ _FORMATS = "MXFP8 or NVFP4", "Use Float8BlockScaling, Float8CurrentScaling or De
 _CUSTOM = "custom recipes or quantizers", "Use DelayedScaling, Float8CurrentScaling or Float8BlockScaling"
 _TENSORS = "public quantized tensors", "Modules take and return plain tensors; quantized_model_init gives FP8 weights"
 _OVERLAP = "userbuffers", "Leave the call out: the ub_* arguments need no set-up"
-_OFFLOAD = "CPU offloading", "Use checkpoint, or autocast(memory='lean')"
-_LOSS = "fused cross entropy", "Use torch.nn.functional.cross_entropy"
+_OFFLOAD = "older form of CPU offloading", "Use get_cpu_offload_context"
+_MASTERS = "way to train FP8 weights in a trainer's own buffers", "In Megatron, turn fp8_param off"
 _ONNX = "ONNX export", "Load export_state_dict(model) into a PyTorch model, and export that"
 _ATTENTION = "linear attention or fused MLA", "Use DotProductAttention, or another library for these layers"
-_OPTIMIZERS = "optimizers", "Use torch.optim, such as AdamW(fused=True)"
-_OPS = "operation fuser", "Use Linear, LayerNormLinear and LayerNormMLP, which are fused already"
+_OPTIMIZERS = "Newton-Schulz iteration", "Use torch.optim.Muon"
 _NATIVE = "C++ extension", "Use the modules, such as Linear"
 _JAX = "JAX API", "Use its PyTorch API, or NVIDIA's Transformer Engine"
 _DEBUG = "debug API", "Use report and monitor"
@@ -27,23 +26,18 @@ RECIPES = _each(_FORMATS, "MXFP8BlockScaling NVFP4BlockScaling") | _each(_CUSTOM
 TOP_LEVEL = (
     _each(_FORMATS, "MXFP8Quantizer MXFP8Tensor MXFP8TensorStorage NVFP4Quantizer NVFP4Tensor NVFP4TensorStorage")
     | _each(_CUSTOM, "Quantizer Float8Quantizer Float8CurrentScalingQuantizer Float8BlockQuantizer")
-    | _each(_TENSORS, "DType QuantizedTensor QuantizedTensorStorage Float8Tensor Float8TensorStorage")
+    | _each(_TENSORS, "DType QuantizedTensorStorage Float8Tensor Float8TensorStorage")
     | _each(_TENSORS, "Float8BlockwiseQTensor Float8BlockwiseQTensorStorage")
     | _each(_OVERLAP, "initialize_ub destroy_ub UserBufferQuantizationMode")
-    | _each(_OFFLOAD, "get_cpu_offload_context mark_not_offload ManualOffloadSynchronizer")
-    | _each(_LOSS, "parallel_cross_entropy")
     | _each(_ONNX, "onnx_export")
     | _each(_ATTENTION, "GatedDeltaNetAttention GatedDeltaNet2Attention GatedDeltaProductAttention")
     | _each(_ATTENTION, "FusedMLAQUpProjFunction FusedMLAQUpProjRopeQuant")
     | _each(_OPTIMIZERS, "newton_schulz newton_schulz_tp")
 )
-NAMES = RECIPES | TOP_LEVEL
+NAMES = RECIPES | TOP_LEVEL | _each(_MASTERS, "replace_raw_data")
 MODULES = (
-    _each(_OPS, "ops")
-    | _each(_OPTIMIZERS, "optimizers")
-    | _each(_DISPATCH, "ep")
-    | _each(_OFFLOAD, "cpu_offload cpu_offload_v1")
-    | _each(_LOSS, "cross_entropy")
+    _each(_DISPATCH, "ep")
+    | _each(_OFFLOAD, "cpu_offload_v1")
     | _each(_ONNX, "export")
     | _each(_CUSTOM, "custom_recipes")
     | _each(_NATIVE, "cpp_extensions")

@@ -2,9 +2,10 @@
 
 Rows are sorted by group, and each group is padded with rows of zeros to a multiple of `GROUP_ROWS`. So a tile, or a
 scaling block, belongs to one group, and a sum over a group's rows takes whole steps of a GEMM. The matrix is sized for
-the worst case, and the counts stay on the device. The rows after the last group are never written or read.
+the worst case, and the counts stay on the device. The rows after the last group are never written, and reach no result.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,21 +30,15 @@ class Groups(NamedTuple):
     @staticmethod
     def of_choices(chosen: Tensor, count: int) -> "Groups":
         """Returns the layout for the groups `[tokens, choices]` that tokens have chosen. The host does not wait."""
-        flat, device = chosen.flatten(), chosen.device
-        height = max(1, (len(flat) + min(count, len(flat)) * (GROUP_ROWS - 1)) // GROUP_ROWS) * GROUP_ROWS
-        keys, order = flat.long().where(flat >= 0, count).clamp(max=count).int().sort(stable=True)
-        firsts = torch.searchsorted(keys, torch.arange(count + 1, dtype=keys.dtype, device=device))
-        counts = firsts.diff()
-        starts = F.pad((-(-counts // GROUP_ROWS) * GROUP_ROWS).cumsum(0), (1, 0))
-        rows = (torch.arange(len(flat), device=device) + (starts - firsts)[keys]).where(keys < count, -1)
-        owners = torch.searchsorted(starts, torch.arange(0, height, GROUP_ROWS, device=device), right=True) - 1
-        places = rows.scatter(0, order, rows).view(chosen.shape).int()
-        return Groups(counts.int(), starts.int(), owners.int(), inverted(places, height), places)
+        keys, order = group_or_none(chosen.flatten(), count).int().sort(stable=True)
+        firsts = torch.searchsorted(keys, torch.arange(count + 1, dtype=keys.dtype, device=keys.device))
+        return _laid_out(keys, firsts, lambda rows: rows.scatter(0, order, rows).view(chosen.shape))
 
     @staticmethod
     def of_counts(counts: Tensor, tokens: int) -> "Groups":
         """Returns the layout for tokens that are sorted by group already. Any after the last group belong to none."""
-        return Groups.of_choices(run_of_each(counts, tokens)[:, None], len(counts))
+        firsts = F.pad(counts.clamp(0, tokens).cumsum(0).clamp(max=tokens), (1, 0))
+        return _laid_out(_span_of_each(firsts, tokens), firsts, lambda rows: rows[:, None])
 
     @property
     def num_groups(self) -> int:
@@ -64,6 +59,30 @@ class Groups(NamedTuple):
         return torch.segment_reduce(partials, "sum", offsets=offsets, unsafe=True, initial=0.0)
 
 
+def _laid_out(keys: Tensor, firsts: Tensor, unsorted: Callable[[Tensor], Tensor]) -> Groups:
+    """Returns the layout for choices whose groups are the sorted `keys`, among which each group begins at its `firsts`.
+
+    `unsorted` takes a value for each of the keys to the place of its choice.
+    """
+    counts, choices = firsts.diff(), len(keys)
+    height = max(1, (choices + min(len(counts), choices) * (GROUP_ROWS - 1)) // GROUP_ROWS) * GROUP_ROWS
+    starts = F.pad(((counts + (GROUP_ROWS - 1)) & -GROUP_ROWS).cumsum(0), (1, 0))
+    rows = (torch.arange(choices, device=keys.device) + (starts - firsts)[keys]).where(keys < len(counts), -1)
+    places = unsorted(rows).int()
+    owners = _span_of_each(starts, height, GROUP_ROWS)
+    return Groups(counts.int(), starts.int(), owners.int(), inverted(places, height), places)
+
+
+def _span_of_each(bounds: Tensor, rows: int, step: int = 1) -> Tensor:
+    """Returns between which two of the `bounds` every `step`-th row lies. The first bound is zero."""
+    return torch.searchsorted(bounds[1:], torch.arange(0, rows, step, device=bounds.device), right=True)
+
+
+def group_or_none(chosen: Tensor, count: int) -> Tensor:
+    """Returns the chosen groups in int64, with `count` in place of any index that is out of range."""
+    return chosen.long().where(chosen >= 0, count).clamp(max=count)
+
+
 def padded_height(rows: int) -> int:
     """Returns the rows that a group of this many takes, with its padding."""
     return ceil_div(rows, GROUP_ROWS) * GROUP_ROWS
@@ -71,8 +90,7 @@ def padded_height(rows: int) -> int:
 
 def run_of_each(lengths: Tensor, rows: int) -> Tensor:
     """Returns the run that each row is in, for runs of these lengths. After the last, that is the number of runs."""
-    ends = lengths.clamp(min=0).cumsum(0)
-    return torch.searchsorted(ends, torch.arange(rows, device=lengths.device), right=True)
+    return _span_of_each(F.pad(lengths.clamp(min=0).cumsum(0), (1, 0)), rows)
 
 
 def inverted(places: Tensor, height: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Small checks of tensors and process groups, and operations on tensors, that several layers share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,22 @@ def require_dense(name: str, x: object) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not a nested or a sparse one. Pad it, or pack it as 'thd'")
+
+
+def is_dtensor(x: object) -> bool:
+    return hasattr(type(x), "device_mesh")  # Importing DTensor itself would slow the import of Ottava.
+
+
+def local_part(x: Any) -> Tensor:
+    """Returns this rank's shard of a DTensor, or any other tensor as it is."""
+    return x.to_local() if is_dtensor(x) else x
+
+
+def with_local_part(x: Any, part: Tensor) -> Tensor:
+    """Returns a DTensor that is placed as `x` is and has this shard, or `part` itself if `x` is no DTensor."""
+    if not is_dtensor(x):
+        return part
+    return type(x).from_local(part, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

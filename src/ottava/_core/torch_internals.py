@@ -282,6 +282,12 @@ def graph_is_retained() -> bool:
 storage_of: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 
+def tensors_sharing(x: Tensor) -> int:
+    """Returns how many tensors, `x` included, have the storage of `x`."""
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Python's object for the storage counts too.
+
+
 def gradients(outputs: Sequence[Any], inputs: Sequence[Any], grads: Sequence[Tensor], retain: bool) -> Any:
     """Returns `torch.autograd.grad` between gradient edges, without its checks, which take longer than a small
     backward.

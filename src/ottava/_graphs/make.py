@@ -11,6 +11,7 @@ from torch import nn
 from ottava._graphs.capture import Capture, restoring
 from ottava._graphs.replay import Replay
 from ottava._nn import checks
+from ottava._nn.gemm_module import GemmModule
 from ottava._scaling.region import autocast, current_region, get_default_recipe
 from ottava.recipe import Recipe
 
@@ -65,6 +66,8 @@ def make_graphed_callables(
     recipes = [recipe if on else None for on in flags]
     if not len(functions) == len(all_args) == len(all_kwargs) == len(recipes):
         raise ValueError("sample_args, sample_kwargs and enabled must each have one entry for each module")
+    inside = [module for x in functions if isinstance(x, torch.nn.Module) for module in x.modules()]
+    checks.unsupported(delay_wgrad_compute=any(isinstance(x, GemmModule) and x.need_backward_dw() for x in inside))
 
     calibrating = bool(_either("calibrating", calibrating, fp8_calibrating))
     caching = bool(_either("cache_quantized_params", cache_quantized_params, fp8_weight_caching))

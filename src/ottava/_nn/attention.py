@@ -1,6 +1,7 @@
 """DotProductAttention."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ottava._compile.trace import one_operator
 from ottava._core.specs import Rotary
 from ottava._core.tensors import autocast_dtype
 from ottava._nn import checks, masks
+from ottava._nn.context_parallel import COMM_TYPES, ContextParallel
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.layouts import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, Window
@@ -29,6 +31,8 @@ class DotProductAttention(Module):
     """
 
     softmax_offset: Tensor | None
+    cp_comm_type = "p2p"
+    _context_parallel = ContextParallel()
 
     def __init__(
         self,
@@ -60,7 +64,8 @@ class DotProductAttention(Module):
     ) -> None:
         super().__init__()
         parallel = self._shard(True, tp_group, tp_size, False, get_rng_state_tracker)
-        checks.unsupported(cp_group=cp_group, return_max_logit=return_max_logit)
+        checks.unsupported(return_max_logit=return_max_logit)
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         checks.one_of("attention_type", attention_type, ("self", "cross"))
         checks.one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
@@ -85,6 +90,23 @@ class DotProductAttention(Module):
                 self._mark_sharded(0, "softmax_offset")
         else:
             self.softmax_offset = None
+
+    @property
+    def cp_group(self) -> Any:
+        """The ranks that share each sequence: None, a process group, or a list of those."""
+        groups = self._context_parallel.groups
+        return list(groups) if len(groups) > 1 else next(iter(groups), None)
+
+    @cp_group.setter
+    def cp_group(self, group: Any) -> None:
+        self._context_parallel = ContextParallel.of(group)
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: Any = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        """Sets the ranks that share each sequence. Every `cp_comm_type` runs the same all-to-all."""
+        checks.one_of("cp_comm_type", cp_comm_type, COMM_TYPES)
+        self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
 
     @one_operator
     def forward(
@@ -137,7 +159,14 @@ class DotProductAttention(Module):
         sizes, device, mixed = self._sizes(*inputs, qkv_format), inputs[0].device, autocast_dtype(inputs[0])
         for name, x in zip(("query_layer", "key_layer", "value_layer"), inputs, strict=True):
             check_tensor(name, x, device, *(masks.FLOATS if mixed or name == "query_layer" else [inputs[0].dtype]))
-        dtype = mixed or inputs[0].dtype
+        dtype, ranks = mixed or inputs[0].dtype, self._context_parallel
+        if ranks.size > 1:
+            if inference_params is not None:
+                raise NotImplementedError("Ottava does not support inference_params with context parallelism")
+            attention_mask, core_attention_bias = (
+                ranks.all_rows(x, sizes.queries) for x in (attention_mask, core_attention_bias)
+            )
+            sizes = sizes._replace(queries=ranks.size * sizes.queries, keys=ranks.size * sizes.keys)
         if inference_params is not None:
             if sizes.queries != sizes.keys:
                 raise ValueError("With inference_params, pass only the new tokens' keys and values, one for each query")
@@ -150,10 +179,13 @@ class DotProductAttention(Module):
         )
         pattern = masks.checked_pattern(options, sizes, qkv_format == "thd", self.attention_type == "cross", device)
         query, key, value = (heads_first(aligned(x.to(dtype)), qkv_format) for x in inputs)
-        if not (self.training and self.attention_dropout):
-            return self._attend(query, key, value, pattern, qkv_format, inference_params)
-        with self._rank_rng():
-            return self._attend(query, key, value, pattern, qkv_format, inference_params)
+        with self._rank_rng() if self.training and self.attention_dropout else nullcontext():
+            if ranks.size == 1:
+                return self._attend(query, key, value, pattern, qkv_format, inference_params)
+            query, key, value = ranks.to_heads(query, key, value, pattern)
+            merged = self._attend(query, key, value, ranks.own_pattern(pattern), qkv_format)
+        context = heads_first(merged.unflatten(-1, (-1, self._dims[1])), qkv_format)
+        return tokens_first(ranks.to_tokens(context, pattern.queries, sizes.heads), qkv_format).flatten(-2)
 
     def _check_slopes(self, bias_type: str, slopes: Tensor | None) -> None:
         if bias_type == "alibi" and slopes is None and self._parallel.size > 1:
@@ -177,7 +209,7 @@ class DotProductAttention(Module):
         value: Tensor,
         pattern: Pattern,
         qkv_format: str,
-        cache: InferenceParams | None,
+        cache: InferenceParams | None = None,
         rotary: Rotary | None = None,
     ) -> Tensor:
         """Returns attention over `[batch, heads, tokens, dim]`, in the layout of the hidden states.
@@ -193,7 +225,8 @@ class DotProductAttention(Module):
             backend = select_dense(query, query.shape, key.shape, causal, dropout) if is_plain else None
             if backend is None:
                 return tokens_first(attend_densely(query, key, value, causal, dropout, scale), qkv_format).flatten(-2)
-        pattern = pattern._replace(offsets=self._offsets(query.device), scale=scale, batch_first=qkv_format != "sbhd")
+        offsets = self._context_parallel.own_heads(self._offsets(query.device), 0)
+        pattern = pattern._replace(offsets=offsets, scale=scale, batch_first=qkv_format != "sbhd")
         if cache is None:
             context = attend(query, key, value, Attention(backend or select(query, key, value), pattern, dropout))
         else:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ottava._blocks.function import is_small
 from ottava._blocks.padding import suits_fp8
 from ottava._core import torch_internals
+from ottava._weights.sharded import GatheredInFp8
 from ottava._weights.weight import is_stored
 
 
@@ -34,6 +35,7 @@ class Feature(Enum):
 
     RETURNED_NORM = Path.MODULES, "a norm's output is returned"
     TENSOR_PARALLELISM = Path.MODULES, "it uses tensor parallelism"
+    CONTEXT_PARALLELISM = Path.MODULES, "it uses context parallelism"
     RNG_TRACKER = Path.MODULES, "its attention has an RNG tracker"
     PARALLEL_BRANCHES = Path.MODULES, "its attention and its MLP run in parallel"
     DROP_PATH = Path.MODULES, "it uses drop-path"
@@ -106,6 +108,8 @@ def choose(parts: LayerParts) -> Decision:
         return _BLOCKS
     if any(map(is_stored, parts.weights)):
         return Decision(Path.BLOCKS, "its weights are stored in FP8")
+    if any(type(weight) is GatheredInFp8 for weight in parts.weights):
+        return Decision(Path.BLOCKS, "its weights are to be gathered in FP8, but have not been sharded")
     if not (parts.tokens and all(weight.numel() and suits_fp8(*weight.shape) for weight in parts.weights)):
         return Decision(Path.BLOCKS, "a size is zero, or a width is not a multiple of 16")
     weights = sum(map(Tensor.numel, parts.weights))

@@ -1,6 +1,7 @@
 """The base class of the modules that have GEMMs of their own, and perhaps a norm ahead of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from ottava._blocks.comm import NO_COMM, Comm, gather_outside
 from ottava._blocks.gemm import Affine
 from ottava._blocks.norm import normalize
+from ottava._blocks.padding import suits_fp8
+from ottava._core import torch_internals
+from ottava._core.sizes import ALIGNMENT
 from ottava._core.specs import Norm
 from ottava._core.tensors import joined
 from ottava._nn import checks
@@ -16,8 +20,9 @@ from ottava._nn.module import Device, Initializer, Module, gain_initializer
 from ottava._nn.scaled import Scaled
 from ottava._scaling import extra_state
 from ottava._scaling.model_init import current_storage
-from ottava._scaling.plan import GemmPlan
+from ottava._scaling.plan import GemmPlan, Plan
 from ottava._scaling.state import ModuleScaling
+from ottava._weights.deferred import DeferredWgrads
 from ottava._weights.fp8_weight import Fp8Weight
 from ottava._weights.weight import is_stored
 
@@ -31,6 +36,7 @@ class GemmModule(Scaled, Module):
     """A module with GEMMs that can run in FP8, and perhaps a norm ahead of them."""
 
     fuse_wgrad_accumulation = return_layernorm_output = return_layernorm_output_gathered = False
+    _deferred: DeferredWgrads | None = None
 
     def __init__(self, gemms: int, name: str | None, fuse_wgrad_accumulation: bool, groups: int = 0) -> None:
         super().__init__()
@@ -51,7 +57,44 @@ class GemmModule(Scaled, Module):
         return extra_state.encode(self._scaling.save())
 
     def set_extra_state(self, state: Any) -> None:
-        self._scaling.load(extra_state.decode(state), self._parameter_device())
+        self._scaling.load(self._decoded(state), self._parameter_device())
+
+    def need_backward_dw(self) -> bool:
+        """Returns whether it was built with `delay_wgrad_compute`."""
+        return self._deferred is not None
+
+    def backward_dw(self) -> None:
+        """Computes the gradients of the weights that the oldest backward pass has left, under `delay_wgrad_compute`."""
+        if self._deferred is not None:
+            self._deferred.run_oldest()
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], Any]) -> None:
+        """Has `backward_dw` call `hook` once it has added to the gradients."""
+        if self._deferred is not None:
+            self._deferred.hooks.append(hook)
+
+    def _delay_wgrad(self, wanted: bool, *names: Sequence[str]) -> None:
+        """Sets `delay_wgrad_compute` up if it is `wanted`. `names` has the parameters of each GEMM's weight."""
+        if wanted:
+            self._deferred, self._deferred_names = DeferredWgrads(len(names)), names
+            self._mark([name for each in names for name in each], skip_backward_post_hook=True)
+
+    def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
+        plan = super()._plan(x, weight, is_first_microbatch)
+        if self._deferred is None:
+            return plan
+        if torch_internals.is_fully_sharded(self):
+            raise NotImplementedError("delay_wgrad_compute cannot be used under FSDP, which would miss the gradients")
+        weights = [[getattr(self, name) for name in names] for names in self._deferred_names]
+        if plan.is_quantized and not all(suits_fp8(sum(map(len, parts)), parts[0].shape[1]) for parts in weights):
+            raise ValueError(f"In FP8, delay_wgrad_compute needs sizes that are multiples of {ALIGNMENT}")
+        overwrite = self._overwrites_main_grad(is_first_microbatch)
+        defers = (partial(self._deferred.add, index, parts, overwrite) for index, parts in enumerate(weights))
+        return plan._replace(gemms=tuple(x._replace(defer_wgrad=f) for x, f in zip(plan.gemms, defers, strict=True)))
+
+    def _overwrites_main_grad(self, is_first_microbatch: bool | None) -> bool | None:
+        """Returns whether a call's gradient replaces `main_grad`, or None if it does not go there."""
+        return bool(is_first_microbatch) if self.fuse_wgrad_accumulation else None
 
     def _add_weight(
         self,
@@ -100,8 +143,7 @@ class GemmModule(Scaled, Module):
         self, plan: GemmPlan, weight: Sequence[Tensor], bias: Sequence[Tensor], is_first_microbatch: bool | None
     ) -> Affine:
         """Returns a linear map's parameters as a block takes them in this call."""
-        overwrite = bool(is_first_microbatch) if self.fuse_wgrad_accumulation else None
-        return Affine(self._weight(plan, weight, overwrite), tuple(bias))
+        return Affine(self._weight(plan, weight, self._overwrites_main_grad(is_first_microbatch)), tuple(bias))
 
     def _returned_norm(self, x: Tensor, norm: Norm | None, comm: Comm) -> tuple[Tensor, Comm]:
         """Returns the norm's output as `return_layernorm_output` asks for it, and the collectives that then remain."""

@@ -73,6 +73,8 @@ class LinearBase(GemmModule):
         elif self.parallel_mode == "row":
             self._mark_sharded(1, *self.weight_names)
             self._mark_replicated(*self.bias_names)
+        elif self.rng_tracker_name is not None:  # Megatron divides an expert's sizes itself, and counts on TE's mark.
+            self._mark_sharded(0, *self.weight_names)
 
     @one_operator
     def forward(
@@ -101,6 +103,11 @@ class LinearBase(GemmModule):
     def _sums_over_ranks(self) -> bool:
         return self._parallel.size > 1 and self.parallel_mode == "row"
 
+    @property
+    def _comm(self) -> Comm:
+        parallel = self._parallel
+        return NO_COMM if parallel.size == 1 else Comm(row=parallel) if self._sums_over_ranks else Comm(column=parallel)
+
     def _norm(self) -> Norm | None:
         return None
 
@@ -122,12 +129,11 @@ class LinearBase(GemmModule):
 
     def _block_inputs(self, given: Tensor, is_first_microbatch: bool | None) -> tuple[Plan, linear.Inputs]:
         """Returns the plan of a call, and the inputs of its block."""
-        (x, norm, weight, bias), parallel = self._checked(given), self._parallel
+        x, norm, weight, bias = self._checked(given)
         plan = self._plan(x, weight[0], is_first_microbatch)
         affine = self._affine(plan.gemms[0], weight, bias, is_first_microbatch)
-        comm = NO_COMM if parallel.size == 1 else Comm(row=parallel) if self._sums_over_ranks else Comm(column=parallel)
         # If `torch.autocast` made a copy of the input, nothing else holds that, so saving it is not free.
-        return plan, linear.Inputs(x, norm, affine, comm, x_is_kept=self.save_original_input and x is given)
+        return plan, linear.Inputs(x, norm, affine, self._comm, x_is_kept=self.save_original_input and x is given)
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
         resized = self._parallel.scattered if self._sums_over_ranks else self._parallel.gathered
@@ -183,11 +189,11 @@ class Linear(LinearBase):
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
         self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self.parallel_mode = parallel_mode
-        checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         self.rng_tracker_name, self.save_original_input = rng_tracker_name, bool(save_original_input)
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
         )
+        self._delay_wgrad(delay_wgrad_compute, self.weight_names)
 
 
 class LayerNormLinear(LinearBase):
@@ -228,7 +234,6 @@ class LayerNormLinear(LinearBase):
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
         self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self.parallel_mode = parallel_mode
-        checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         if self._sums_over_ranks:
             raise ValueError("A norm needs its whole input, so parallel_mode must be 'column' or None, not 'row'")
         self.return_layernorm_output = return_layernorm_output
@@ -237,6 +242,7 @@ class LayerNormLinear(LinearBase):
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
         )
+        self._delay_wgrad(delay_wgrad_compute, self.weight_names)
 
     def _norm(self) -> Norm:
         return self._input_norm(self.in_features)

@@ -1,17 +1,18 @@
-"""`linear_cross_entropy`: an output head and its loss, without all the logits."""
+"""The fused losses: of an output head without all its logits, and of logits that ranks share by class."""
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ottava._blocks import loss as loss_block
 from ottava._core import torch_internals
 from ottava._core.specs import CrossEntropy
-from ottava._core.tensors import as_matrix, autocast_dtype, require_dense
+from ottava._core.tensors import as_matrix, autocast_dtype, require_dense, require_group
 
 Reduction = Literal["mean", "sum", "none"]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -39,6 +40,42 @@ def linear_cross_entropy(
     """
     loss = checked_loss(ignore_index, label_smoothing, softcap, logit_scale, z_loss)
     return linear_loss(hidden, weight, bias, target, loss, reduction)
+
+
+@torch_internals.not_compiled
+def parallel_cross_entropy(
+    inp: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    reduce_loss: bool = False,
+    dist_process_group: Any = None,
+    ignore_idx: int = -100,
+    is_cg_capturable: bool = False,
+    *,
+    overwrite_input: bool = False,
+) -> Tensor:
+    """Returns each token's cross-entropy in FP32, or with `reduce_loss` their mean. `inp` is `[..., classes]`.
+
+    Each rank of `dist_process_group` has the next equal share of the classes, and all have the same `target`. The host
+    never waits and `inp` is never written to, so the last two arguments have no effect.
+    """
+    require_dense("inp", inp)
+    require_dense("target", target)
+    require_group("dist_process_group", dist_process_group)
+    if inp.dtype not in _FLOATS:
+        raise TypeError(f"inp must be bfloat16, float16 or float32, not {inp.dtype}")
+    if not inp.shape[-1:].numel() or not inp.ndim or target.numel() != inp.shape[:-1].numel():
+        raise ValueError(
+            f"inp {list(inp.shape)} must have a row of classes for each entry of target {list(target.shape)}"
+        )
+    loss = checked_loss(ignore_idx, label_smoothing, None, 1.0, 0.0)
+    ranks = 1 if dist_process_group is None else dist.get_world_size(dist_process_group)
+    targets = checked_target(target.reshape(inp.shape[:-1]), inp, ranks * inp.shape[-1], loss, "none")
+    if ranks == 1:
+        losses = loss_block.losses_of_logits(as_matrix(inp), targets, loss)
+    else:
+        losses = loss_block.losses_of_shard(as_matrix(inp), targets, loss, dist_process_group)
+    return losses.sum() / (targets != ignore_idx).sum().clamp(min=1) if reduce_loss else losses.view(inp.shape[:-1])
 
 
 def linear_loss(

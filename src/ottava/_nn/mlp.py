@@ -106,7 +106,6 @@ class LayerNormMLP(GemmModule):
         super().__init__(2, name, fuse_wgrad_accumulation)
         parallel = self._shard(set_parallel_mode, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         ffn_hidden_size = parallel.share("ffn_hidden_size", ffn_hidden_size)
-        checks.unsupported(delay_wgrad_compute=delay_wgrad_compute)
         self.hidden_size, self.ffn_hidden_size, self.activation = hidden_size, ffn_hidden_size, activation
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
@@ -121,6 +120,7 @@ class LayerNormMLP(GemmModule):
             self._mark_sharded(0, "fc1_weight", "fc1_bias")
             self._mark_sharded(1, "fc2_weight")
             self._mark_replicated("fc2_bias")
+        self._delay_wgrad(delay_wgrad_compute, ["fc1_weight"], ["fc2_weight"])
 
     @one_operator
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:

@@ -105,9 +105,13 @@ class Module(Compilable):
                     )
                 module.tp_group = tp_group
 
-    def set_context_parallel_group(self, cp_group: Any, *args: Any, **kwargs: Any) -> None:
-        """Raises unless the group is None, because Ottava has no context parallelism."""
-        checks.unsupported(cp_group=cp_group)
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: Any = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        """Gives the ranks that share each sequence to the attention inside this module. None turns that off."""
+        for child in self.children():
+            if isinstance(child, Module):
+                child.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     @property
     def _parallel(self) -> TensorParallel:
@@ -142,14 +146,17 @@ class Module(Compilable):
             self._mark(names, sequence_parallel=True)
 
     def _mark(self, names: Iterable[str], **marks: Any) -> None:
-        self._marks = {**self._marks, **dict.fromkeys(names, marks)}
+        self._marks = {**self._marks, **{name: self._marks.get(name, {}) | marks for name in names}}
         self._put_marks()
 
     def _put_marks(self) -> None:
-        """Puts the marks on the parameters. Those made by a copy, `to_empty` or an assigning load lack them."""
+        """Puts the marks on the parameters. Those made by a copy, `to_empty` or an assigning load lack them.
+
+        A trainer may have changed one, as Megatron does the stride of a gated weight, and that stays.
+        """
         for name, marks in self._marks.items():
             if (parameter := self._parameters.get(name)) is not None:
-                vars(parameter).update(marks)
+                vars(parameter).update(marks | vars(parameter))
 
     # Moving, saving and loading
 

@@ -8,36 +8,22 @@ from torch import Tensor
 
 from ottava._blocks import linear
 from ottava._blocks.attention import rotate
-from ottava._blocks.norm import normalize
 from ottava._compile.trace import one_operator
-from ottava._core.specs import Heads, Norm, Rotary
+from ottava._core.specs import Heads, Rotary
 from ottava._core.tensors import autocast_dtype
 from ottava._nn import checks, fusion
 from ottava._nn.attention import DotProductAttention
+from ottava._nn.context_parallel import ContextParallel
 from ottava._nn.fusion import Child, Feature, LayerParts, in_use
 from ottava._nn.inference import InferenceParams, checked_cache
 from ottava._nn.layouts import batch_and_tokens, checked_format, heads_first, tokens_first
 from ottava._nn.linear import LayerNormLinear, Linear, LinearBase
-from ottava._nn.masks import AttentionOptions, Sizes, Window, checked_pattern, options_of
+from ottava._nn.masks import UNMASKED, AttentionOptions, Sizes, Window, checked_pattern, options_of
 from ottava._nn.module import Composite, Device, Initializer, Module
-from ottava._nn.norm import LayerNorm, RMSNorm
-from ottava._nn.rotary import Angles, checked_rotary, token_angles
+from ottava._nn.norm import L2Normalization, LayerNorm, RMSNorm
+from ottava._nn.rotary import Angles, checked_rotary, own_angles, token_angles
 from ottava._ops.layouts import view_heads
 from ottava._ops.pattern import Pattern
-
-
-class L2Normalization(Module):
-    """An L2 norm over the last dimension, `x / sqrt(sum(x^2) + eps)`, which is an RMSNorm with a fixed gain."""
-
-    def __init__(self, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-
-    @one_operator
-    def forward(self, x: Tensor) -> Tensor:
-        width = x.shape[-1]
-        gain = x.new_full((width,), width**-0.5, dtype=torch.float32)
-        return normalize(x, Norm(gain, None, self.eps / width, False, False))
 
 
 class AttentionCall(NamedTuple):
@@ -232,13 +218,22 @@ class MultiheadAttention(Composite):
         qkv_format, cross, cache = self.qkv_format, self.attention_type == "cross", options.inference_params
         packed, device, has_norm = qkv_format == "thd", hidden_states.device, self.q_norm is not None
         sizes = self._sizes(hidden_states, encoder_output, cache)
-        pattern = checked_pattern(options, sizes, packed, cross, device)
+        ranks = getattr(self.core_attention, "_context_parallel", ContextParallel())
+        if ranks.size == 1:
+            pattern = checked_pattern(options, sizes, packed, cross, device)
+        else:  # The core checks the rest, once it has gathered the rows of any mask.
+            sizes = sizes._replace(queries=ranks.size * sizes.queries, keys=ranks.size * sizes.keys)
+            pattern = checked_pattern(options, sizes, packed, cross, device) if packed else UNMASKED
         # The rotation rides on the kernel that fills the cache or that splits the heads, unless a norm is in the way.
         rotates_in_cache = fused and cache is not None and (self.qk_norm_before_rope or not has_norm)
         rotary = None
         if call.rotary_pos_emb is not None:
             rotary = self._rotary(call.rotary_pos_emb, sizes, cache, device)
             rotary = rotary if rotates_in_cache else by_token(rotary, pattern, sizes, cache)
+            if ranks.size > 1:
+                sides = zip(rotary[:2], (pattern.queries, pattern.keys), strict=True)
+                query_angles, key_angles = (own_angles(x, side, ranks.size, ranks.rank) for x, side in sides)
+                rotary = rotary._replace(query=query_angles, key=key_angles)
 
         if fused:  # Before the first projection launches anything.
             self.proj._checked(hidden_states.new_empty((0, self.proj.in_features)))
@@ -284,6 +279,7 @@ class MultiheadAttention(Composite):
         features = {
             Feature.RETURNED_NORM: self.return_layernorm_output,
             Feature.TENSOR_PARALLELISM: self._parallel.size > 1,
+            Feature.CONTEXT_PARALLELISM: getattr(core, "_context_parallel", ContextParallel()).size > 1,
             Feature.RNG_TRACKER: getattr(core, "get_rng_state_tracker", None),
             Feature.CROSS_ATTENTION: self.attention_type == "cross",
             Feature.POST_NORM: not self.input_layernorm,

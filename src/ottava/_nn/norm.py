@@ -48,6 +48,12 @@ class _Norm(Module):
 
     @one_operator
     def forward(self, input: Tensor) -> Tensor:
+        x, norm = self._checked(input)
+        y = normalize(x, norm)
+        return y if y.shape == input.shape else y.view(input.shape)
+
+    def _checked(self, input: Tensor) -> tuple[Tensor, Norm]:
+        """Returns the input and the norm as a block takes them, once they are known to fit each other."""
         weight, bias, shape = self.weight, self.bias if self._centered else None, input.shape
         checks.shaped("bias", bias, *weight.shape)
         if shape[input.ndim - weight.ndim :] != weight.shape:
@@ -56,8 +62,7 @@ class _Norm(Module):
             input = input.reshape(*shape[: input.ndim - weight.ndim], math.prod(weight.shape))
             weight, bias = weight.flatten(), None if bias is None else bias.flatten()
         x = checks.block_input(self, input.to(autocast_dtype(input) or weight.dtype), len(weight), weight, bias)
-        y = normalize(x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma)))
-        return y if y.shape == shape else y.view(shape)
+        return x, Norm(weight, bias, float(self.eps), self._centered, bool(self.zero_centered_gamma))
 
     def _result_dtype(self, x: Tensor, mixed: torch.dtype | None) -> torch.dtype:
         return mixed or self.weight.dtype
@@ -79,3 +84,17 @@ class RMSNorm(_Norm):
     """An RMS norm: `x / sqrt(mean(x^2) + eps) * weight`. With `zero_centered_gamma` the gain is `1 + weight`."""
 
     _centered = False
+
+
+class L2Normalization(Module):
+    """An L2 norm over the last dimension, `x / sqrt(sum(x^2) + eps)`, which is an RMSNorm with a fixed gain."""
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    @one_operator
+    def forward(self, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        gain = x.new_full((width,), width**-0.5, dtype=torch.float32)
+        return normalize(x, Norm(gain, None, self.eps / width, False, False))

@@ -10,7 +10,7 @@ from ottava._blocks.attention import rotate
 from ottava._core.specs import Rotary
 from ottava._core.tensors import require_dense
 from ottava._core.torch_internals import not_compiled
-from ottava._nn import checks
+from ottava._nn.context_parallel import token_indices
 from ottava._nn.layouts import batch_and_tokens, check_tensor, checked_format, heads_first, tokens_first
 from ottava._nn.masks import FLOATS, checked_side
 from ottava._ops.layouts import angles_at, locate
@@ -69,9 +69,14 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> Tensor:
-    """Rotates the leading channels of each head of `t`, in FP32. Sequence `i` starts at `start_positions[i]`, or 0."""
-    checks.unsupported(cp_size=cp_size != 1, cp_rank=cp_rank)
+    """Rotates the leading channels of each head of `t`, in FP32. Sequence `i` starts at `start_positions[i]`, or 0.
+
+    Under context parallelism `t` is one rank's share, while `freqs` and `cu_seqlens` are those of whole sequences.
+    """
+    if not 0 <= cp_rank < cp_size:
+        raise ValueError(f"cp_rank must be from 0 to cp_size - 1, but they are {cp_rank} and {cp_size}")
     batch, tokens = batch_and_tokens("t", t, checked_format("tensor_format", tensor_format), 2)
+    tokens *= cp_size
     check_tensor("t", t, t.device, *FLOATS[:3])
     packed = tensor_format == "thd"
     side = checked_side("cu_seqlens", cu_seqlens, None, None, tokens, t.device) if packed else Side()
@@ -81,7 +86,7 @@ def apply_rotary_pos_emb(
         if start_positions.ndim != 1 or len(start_positions) < sequences:
             raise ValueError(f"start_positions must be [{sequences} or more], not {list(start_positions.shape)}")
     angles = _table("freqs", freqs, 1 if packed else tokens, t.shape[-1], t.device)
-    angles = token_angles("freqs", angles, side, batch, tokens, start_positions)
+    angles = own_angles(token_angles("freqs", angles, side, batch, tokens, start_positions), side, cp_size, cp_rank)
     return tokens_first(rotate(heads_first(t, tensor_format), angles, bool(interleaved)), tensor_format).contiguous()
 
 
@@ -134,6 +139,13 @@ def token_angles(name: str, table: Tensor, side: Side, batch: int, tokens: int, 
     if angles.is_cpu and angles.isnan().any():
         raise ValueError(f"{name} has angles for {len(table)} positions, and a token lies outside them")
     return angles.squeeze(0)
+
+
+def own_angles(angles: Tensor, side: Side, cp_size: int, cp_rank: int) -> Tensor:
+    """Returns the angles of one context-parallel rank's tokens, given those that `token_angles` gives for all."""
+    if cp_size == 1:
+        return angles
+    return angles[..., token_indices(side.cu_seqlens_padded, angles.shape[-2], cp_size, angles.device)[cp_rank], :]
 
 
 def _table(name: str, given: Tensor, positions: int, dim: int, device: torch.device) -> Tensor:

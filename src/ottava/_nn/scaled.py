@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ottava._core import torch_internals
 from ottava._scaling import extra_state
+from ottava._scaling.extra_state import SavedScales
 from ottava._scaling.plan import GemmPlan, Plan
 from ottava._scaling.state import ModuleScaling
 from ottava._weights import stored
@@ -60,12 +61,16 @@ class Scaled(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         stored.save(self, destination, prefix)
 
+    def _decoded(self, state: Any) -> SavedScales | None:
+        """Returns the scales in an `_extra_state`."""
+        return extra_state.decode(state)
+
     def _check_saved(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         """Raises ValueError for any scales that would fail to load."""
         for name, parameter in self.named_parameters(recurse=False):
             stored.saved_weight(state_dict, prefix + name, parameter.dtype)
         try:
-            self._scaling.check(extra_state.decode(state_dict.get(prefix + "_extra_state")))
+            self._scaling.check(self._decoded(state_dict.get(prefix + "_extra_state")))
         except ValueError as error:
             raise ValueError(f"{error} Its key is {prefix}_extra_state.") from error
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ottava._ops import reference
-from ottava._ops.interface import GroupedOps, Ops
+from ottava._ops.interface import GroupedOps, Ops, OptimizerOps
 from ottava._ops.reference import grouped as reference_grouped
+from ottava._ops.reference import optimizer as reference_optimizer
 from ottava._runtime import hardware
 
-__all__ = ["GroupedOps", "Ops", "reference", "reference_grouped", "select", "select_grouped"]
+__all__ = ["GroupedOps", "Ops", "reference", "reference_grouped", "select", "select_grouped", "select_optimizer"]
 
 
 @functools.cache
@@ -33,9 +34,18 @@ def select(x: Tensor, plain: bool = False) -> Ops:
 
 def select_grouped(device: torch.device, plain: bool = False) -> GroupedOps:
     """Returns the operations on grouped matrices: the reference if `plain` is set or their kernels cannot run."""
-    if plain or hardware.grouped_problem(device):
+    if plain or hardware.problem_on_demand("grouped", device):
         return reference_grouped
     _kernels(hardware.path(device).no_gluon)
     from ottava._ops.cuda import grouped
 
     return grouped
+
+
+def select_optimizer(device: torch.device) -> OptimizerOps:
+    """Returns the optimizer's step: the reference if its kernel cannot run."""
+    if hardware.problem_on_demand("optimizer", device):
+        return reference_optimizer
+    from ottava._ops.cuda import optimizer
+
+    return optimizer

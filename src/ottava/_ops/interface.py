@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.groups import Groups
 from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import (
@@ -80,6 +81,9 @@ class Ops(Protocol):
 
     def activate(self, preact: SavedPreact, dtype: torch.dtype, f: Activation, spec: OutputSpec) -> Outputs:
         """Returns the outputs of `gemm_activate` again, from what it saved."""
+
+    def activate_backward(self, grad: Tensor, f: Activation, preact: SavedPreact) -> Tensor:
+        """Returns the gradient of the input of `f`, given that of its result."""
 
     def gemm_activate_backward(
         self,
@@ -268,3 +272,8 @@ class FullAttentionOps(AttentionOps, Protocol):
         Queries come as `[batch, groups, group_size, tokens, dim]`. They and the keys are rotated by their place in the
         cache.
         """
+
+
+class OptimizerOps(Protocol):
+    def adam(self, parameters: Sequence[AdamTensors], step: AdamStep) -> None:
+        """Takes one step of Adam in place, for parameters that are on one device."""

@@ -22,6 +22,10 @@ _INSTEAD = {
     "Gluon": "Plain Triton kernels run in their place, which are slower and take more memory",
     "attention": "Attention runs in plain PyTorch, which holds all its scores in memory unless it is dense",
 }
+_INSTEAD_ON_DEMAND = {
+    "grouped": "Experts run one by one in plain PyTorch",
+    "optimizer": "FusedAdam updates tensors one by one in plain PyTorch",
+}
 
 
 class Chip(NamedTuple):
@@ -128,30 +132,31 @@ def try_again(device: torch.device) -> trials.Outcomes:
     _outcomes[capability] = trials.outcomes(device.index, capability, again=True)
     if _outcomes[capability]["16-bit"] != trials.PASSED:
         return _outcomes[capability]
-    _grouped_outcome.cache_clear()
-    return _outcomes[capability] | trials.outcomes(device.index, capability, again=True, grouped=True)
+    _outcome_on_demand.cache_clear()
+    found = dict(_outcomes[capability])
+    for family in trials.ON_DEMAND:
+        found |= trials.outcomes(device.index, capability, again=True, alone=family)
+    return found
 
 
-def grouped_problem(device: torch.device) -> str:
-    """Returns why the grouped kernels cannot run on a device, or an empty string. A GPU gets a warning of that.
+def problem_on_demand(family: trials.Family, device: torch.device) -> str:
+    """Returns why a family that is tried on demand cannot run on a device, or an empty string. A GPU gets a warning.
 
-    The first call for a GPU may wait for their trial.
+    The first call for a GPU may wait for the trial.
     """
     problem = path(device).no_kernels
     if device.type != "cuda" or _simulated:
         return problem
-    if not problem and (outcome := _grouped_outcome(device.index)) != trials.PASSED:
-        problem = (
-            f"the grouped kernels have not passed their trial ({outcome.reason}). `ottava doctor` tries them again"
-        )
+    if not problem and (outcome := _outcome_on_demand(family, device.index)) != trials.PASSED:
+        problem = f"the {family} kernels have not passed their trial ({outcome.reason})"
     if problem:
-        warn_once(f"Experts run one by one in plain PyTorch, which is slow, because {problem}.")
+        warn_once(f"{_INSTEAD_ON_DEMAND[family]}, which is slow, because {problem}. Run `ottava doctor` for more.")
     return problem
 
 
 @functools.cache
-def _grouped_outcome(index: int) -> trials.Outcome:
-    return trials.outcomes(index, chip(index).capability, grouped=True).get("grouped", trials.PASSED)
+def _outcome_on_demand(family: trials.Family, index: int) -> trials.Outcome:
+    return trials.outcomes(index, chip(index).capability, alone=family).get(family, trials.PASSED)
 
 
 @torch_internals.constant_under_dynamo

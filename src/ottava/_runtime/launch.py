@@ -41,6 +41,7 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.int64: "i64",
     torch.int32: "i32",
+    torch.int16: "i16",
     torch.uint8: "u8",
 }
 GLUON = True  # Whether the Gluon kernels are used. `_ops.select` clears this if they do not pass their trial.

@@ -18,12 +18,13 @@ import torch
 from ottava._runtime.packs import files
 from ottava._runtime.packs.instances import compiler_variables, digest, toolchain
 
-Family = Literal["16-bit", "FP8", "Gluon", "attention", "grouped"]
+Family = Literal["16-bit", "FP8", "Gluon", "attention", "grouped", "optimizer"]
 Verdict = Literal["passed", "failed", "untried"]
 
 # The Triton releases and compute capabilities under which the GPU tests have passed. These need no trial.
 TESTED = {("3.6.0", 90), ("3.8.0", 90), ("3.9.0", 90)}
-TESTED_GROUPED: set[tuple[str, int]] = set()  # The same for the grouped kernels.
+# The families that are always tried, each at its own first use, so that only those who need one wait for it.
+ON_DEMAND: tuple[Family, ...] = ("grouped", "optimizer")
 SWITCH = "OTTAVA_TRIALS"
 REPORT_PREFIX = "ottava trial: "  # It marks the lines of a trial's output that are meant for this module.
 _SECONDS = 300  # A family compiles in well under a minute, so one that takes this long has hung.
@@ -41,21 +42,21 @@ Outcomes = dict[Family, Outcome]
 PASSED = Outcome("passed")
 
 
-def outcomes(index: int, capability: int, again: bool = False, grouped: bool = False) -> Outcomes:
+def outcomes(index: int, capability: int, again: bool = False, alone: Family | None = None) -> Outcomes:
     """Returns the outcome of each family that was tried for this GPU, running the trials if they are due.
 
     With `again`, they run whatever is known already. Of the processes that share a cache, one runs them while the
-    others wait. The `grouped` family is tried apart from the rest, so that only experts wait for it.
+    others wait. `alone` names a family that is tried `ON_DEMAND`. Without it, all the others are meant.
     """
     if not again and _is_switched_off():
         return {}
-    entry, tested = _entry(capability, grouped), TESTED_GROUPED if grouped else TESTED
-    if not again and ((known := _read(entry)) or (toolchain().triton, capability) in tested):
+    entry = _entry(capability, alone)
+    if not again and ((known := _read(entry)) or (not alone and (toolchain().triton, capability) in TESTED)):
         return known
     with files.locked(entry.with_suffix(".lock")):
         if not again and (known := _read(entry)):
             return known
-        found = _try_each(index, capability, grouped)
+        found = {alone: run(alone, index, capability, capability >= 89)} if alone else _try_each(index, capability)
         if all(outcome.verdict != "untried" for outcome in found.values()):
             _write(entry, found)
         return found
@@ -68,10 +69,8 @@ def _is_switched_off() -> bool:
     return value == "0"
 
 
-def _try_each(index: int, capability: int, grouped: bool) -> Outcomes:
+def _try_each(index: int, capability: int) -> Outcomes:
     """Tries the families in turn, leaving out those that cannot run without one that has not passed."""
-    if grouped:
-        return {"grouped": run("grouped", index, capability, capability >= 89)}
     found: Outcomes = {"16-bit": run("16-bit", index, capability, False)}
     if found["16-bit"] == PASSED:
         if capability >= 89:
@@ -117,8 +116,8 @@ def _cut_short(last: Outcome, how: str) -> Outcome:
     return last if last == PASSED else Outcome(last.verdict, f"{last.reason} {how}")
 
 
-def _entry(capability: int, grouped: bool) -> Path:
-    name = digest([toolchain(), str(torch.__version__), capability, compiler_variables(), grouped])
+def _entry(capability: int, alone: Family | None) -> Path:
+    name = digest([toolchain(), str(torch.__version__), capability, compiler_variables(), alone])
     return files.cache_folder() / f"{name}.trials"
 
 
@@ -128,7 +127,7 @@ def _read(entry: Path) -> Outcomes:
         known = {family: Outcome(*fields) for family, fields in json.loads(entry.read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
-    is_sound = ("16-bit" in known or "grouped" in known) and all(
+    is_sound = not known.keys().isdisjoint(("16-bit", *ON_DEMAND)) and all(
         family in get_args(Family) and verdict in ("passed", "failed") and isinstance(reason, str)
         for family, (verdict, reason) in known.items()
     )

@@ -124,6 +124,7 @@ class GemmPlan(NamedTuple):
     cache: CastCache | None = None  # For the weight, under `is_first_microbatch`.
     shared: SharedInput | None = None
     watch: Watch | None = None
+    defer_wgrad: Callable[[Callable[[], Tensor]], None] | None = None  # Takes the GEMM that backward then leaves out.
 
     @property
     def input(self) -> Cast | None:
@@ -138,9 +139,24 @@ class GemmPlan(NamedTuple):
         return self.casts.grad and self.casts.grad.with_state(*self.grad_slot)
 
     @property
+    def kept_weight(self) -> Outputs | None:
+        """The FP8 weight that an earlier microbatch has left, if one has."""
+        return None if self.cache is None or self.casts.weight is None else self.cache.lookup(self.casts.weight)
+
+    @property
+    def acts_in_backward(self) -> bool:
+        """Whether a backward pass does more than compute tensors, and so cannot be replayed."""
+        return self.watch is not None or self.defer_wgrad is not None
+
+    @property
     def has_side_effects(self) -> bool:
-        """Whether a forward pass does more than compute tensors, and so cannot be replayed."""
-        return self.cache is not None or self.shared is not None or self.watch is not None
+        """Whether either pass does more than compute tensors, so that the forward pass cannot be replayed."""
+        fills_cache = self.cache is not None and self.kept_weight is None
+        return fills_cache or self.shared is not None or self.acts_in_backward
+
+    def weight_grad(self, gemm: Callable[[], Tensor]) -> Tensor | None:
+        """Returns the result of the GEMM for the weight's gradient, or None if that is deferred."""
+        return gemm() if self.defer_wgrad is None else self.defer_wgrad(gemm)
 
 
 class Plan(NamedTuple):

@@ -234,12 +234,16 @@ class Scales:
 
         return restore
 
+    def starts_afresh(self, update: PendingUpdate) -> bool:
+        """Returns whether `update` is the first after the scales have gone out of date."""
+        return bool(self._expected) and (self._stale or not self.match_format(update))
+
     def begin_update(self, update: PendingUpdate) -> None:
         """Sets the status that they have once `update` has run.
 
         Until all slots in use are warm, the host waits here.
         """
-        if self._expected and (self._stale or not self.match_format(update)):
+        if self.starts_afresh(update):
             self.assume_warm(False)  # A slot that sees only zeros keeps its outdated scale.
         if not self._cold.isdisjoint(self._expected):
             self._notice_warm_slots()
@@ -329,10 +333,11 @@ def run_updates(pending: dict[Scales, PendingUpdate]) -> dict[Scales, OldScales]
     batches: dict[tuple[Any, ...], list[Scales]] = defaultdict(list)
     old = {}
     for scales, update in pending.items():
+        if update.has_callbacks or (scales.groups and scales.starts_afresh(update)):
+            old[scales] = scales.scale.clone(), 0  # They change ahead of the kernel that would copy them.
         scales.begin_update(update)
         recipe, fp8_max, emulate = update
         if update.has_callbacks:
-            old[scales] = scales.scale.clone(), 0
             _update_by_callbacks(scales, update)
         else:
             batches[scales.device, emulate, fp8_max, recipe.margin, recipe.amax_compute_algo].append(scales)
@@ -341,7 +346,8 @@ def run_updates(pending: dict[Scales, PendingUpdate]) -> dict[Scales, OldScales]
         rule = ScaleUpdate(update.limit, update.recipe.amax_compute_algo == "most_recent")
         copies = _ops.select(batch[0].scale, update.emulate).update_scales(states, rule)
         for scales in batch:
-            old[scales], start = (copies, start), start + len(scales.slot_scales)
+            old.setdefault(scales, (copies, start))
+            start += len(scales.slot_scales)
     return old
 
 
@@ -361,6 +367,8 @@ def _update_by_callbacks(scales: Scales, update: PendingUpdate) -> None:
     else:
         scale = custom_scale(amax, scales.scale.clone(), update.fp8_max, update.recipe)
         scale = torch.where(scale.isfinite() & (scale > 0), scale, scales.scale)  # Unused slots divide by zero.
+    if scales.groups:  # An idle expert must keep the 1 which says that it has no history.
+        scale = scale.where(scales.amax_history.any(0), scales.scale)
     used = scales.newest.any()
     scales.scale = torch.where(used, scale, scales.scale)
     scales.amax_history = torch.where(used, rolled(scales.amax_history), scales.amax_history)

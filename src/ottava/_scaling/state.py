@@ -128,7 +128,7 @@ class ModuleScaling:
             plan = self._new_plan(device, Size(tokens, length, stored), region, original)
         if is_first_microbatch:
             self.clear_caches()
-        if is_first_microbatch is not None and plan.is_quantized:
+        if is_first_microbatch is not None and plan.is_quantized and not stored:
             cached = (gemm._replace(cache=cache) for gemm, cache in zip(plan.gemms, self._caches, strict=True))
             plan = plan._replace(gemms=tuple(cached))
         if stored:

@@ -18,13 +18,16 @@ from ottava._core import torch_internals
 from ottava._core.formats import BLOCK, Cast, QuantFormat
 from ottava._core.operands import Operand, OutputSpec
 from ottava._runtime import hardware
-from ottava._weights.guards import ADAPTER_ADVICE, History, check_change, refuse_sharding
+from ottava._weights.guards import ADAPTER_ADVICE, History, called_by_fsdp2, check_change, refuse_sharding
+from ottava._weights.sharded import GatheredInFp8, Gathering
 
 _aten = torch.ops.aten
 _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_)
+_SHARDING = (_aten.split, _aten.new_zeros, _aten._to_copy)
 _REFUSAL = (
     "A weight that is stored in FP8 cannot be changed in place, because small changes would be rounded away. Freeze it "
-    "with requires_grad_(False), or keep a master copy in high precision and write it back with weight.copy_(master). "
+    "with requires_grad_(False), or train it with optimizers.FusedAdam(master_weights=True), or keep a master copy in "
+    "high precision and write it back with weight.copy_(master). "
     f"{ADAPTER_ADVICE}"
 )
 
@@ -245,19 +248,34 @@ class Fp8Weight(_Wrapper):
         each = scales.flatten(-2)  # `save_pretrained` repeats a weight's one scale over the blocks.
         return each[..., :1] if bool((each == each[..., :1]).all()) else None
 
-    def _apply_own(self, operator: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    def _apply_own(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs an operator that keeps a weight in FP8, and returns None for any other."""
         name = operator.overloadpacket
         if name in (_aten.detach, _aten.alias):
             return self._alias(self.codes, self.inverse_scales)
+        if name in (_aten.view, _aten.as_strided) and self._is_whole_view(operator, *args, **kwargs):
+            return self._alias(self.codes, self.inverse_scales)  # FSDP and DTensor ask for one of a gathered weight.
+        if name in _SHARDING and not self.requires_grad and called_by_fsdp2():
+            if name is _aten._to_copy:
+                return self.changed_like(operator(torch.empty(0, dtype=self.dtype), **kwargs))
+            gathering = Gathering(self.cast, Fp8Weight, self.inverse_scales)
+            return GatheredInFp8(self.codes, gathering, self.dtype).like(operator, *args, **kwargs)
         if name is _aten.t:
             return self._transposed()
+        if name is _aten.set_ and args and getattr(args[0], "codes", None) is self.codes:
+            return self  # A parametrization, such as LoRA's on experts, sets its original to itself.
         if name in _OVERWRITES:
             blank = None if name is _aten.copy_ else torch.empty(self.shape, dtype=self.dtype, device=self.device)
             self._write(self._checked(args[0]) if blank is None else operator(blank, *args, **kwargs))
             self.history.was_read = False
             return self
         return None
+
+    def _is_whole_view(self, operator: Any, *args: Any, **kwargs: Any) -> bool:
+        if not self.codes.is_contiguous() or operator is _aten.view.dtype:
+            return False
+        view = operator(torch.empty(self.shape, device="meta"), *args, **kwargs)
+        return view.shape == self.shape and view.is_contiguous() and not view.storage_offset()
 
     def changed_like(self, probe: Tensor, blank: bool = False) -> "Fp8Weight":
         """Returns this weight with the device and the dtype of `probe`.
@@ -300,7 +318,7 @@ def widen_stack(stack: Operand, dtype: torch.dtype) -> Tensor:
     if stack.block:
         return _ops.select(stack.data, plain=bool(hardware.path(stack.data.device).no_fp8)).widen(stack, dtype)
     scales: Any = stack.scales
-    return (stack.data.view(len(scales), -1).float() * scales).to(dtype).view(stack.data.shape)
+    return stack.data.view(len(scales), -1).to(dtype).mul_(scales).view(stack.data.shape)  # It multiplies in FP32.
 
 
 def stored_scale_shape(format: QuantFormat, shape: Sequence[int]) -> tuple[int, ...]:
@@ -350,6 +368,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs
 
     A closure makes gradients inside the step, so the check follows it too.
     """
+    if getattr(optimizer, "trains_fp8_weights", False):
+        return None
     stored = [weight for group in optimizer.param_groups for weight in group["params"] if type(weight) is Fp8Weight]
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
 

@@ -51,15 +51,22 @@ def check_change(history: History, before: Tensor, wanted: Tensor, rounded: Tens
     history.has_lost |= is_lost
 
 
+def called_by_fsdp2() -> bool:
+    return _caller().startswith("torch.distributed.fsdp._fully_shard.")
+
+
 def refuse_sharding() -> None:
     """Raises if the code that reads a weight means to keep a shard of it, which would be in high precision."""
-    caller = next((name for name in _callers() if not name.startswith(_BETWEEN)), "")
-    if caller.startswith(_SHARDERS):
+    if _caller().startswith(_SHARDERS):
         raise NotImplementedError(
-            "A weight that is stored in FP8 cannot be sharded, because its shards would be in high precision. Build "
-            "the model again without FP8 weights, or give them to fully_shard as ignored_params, or to "
-            "FullyShardedDataParallel as ignored_states."
+            "A weight that is stored in FP8 cannot be sharded, other than by fully_shard once it is frozen. Call "
+            "requires_grad_(False) on it, or build the model again without FP8 weights and call gather_in_fp8."
         )
+
+
+def _caller() -> str:
+    """Returns the name of the module that has called the operator which is running."""
+    return next((name for name in _callers() if not name.startswith(_BETWEEN)), "")
 
 
 def _callers() -> Iterator[str]:

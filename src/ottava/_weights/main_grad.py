@@ -21,34 +21,43 @@ class _IntoMainGrad(torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, overwrite: bool, *parameters: Any) -> Tensor:
         ctx.overwrite, ctx.parameters, first = overwrite, parameters, parameters[0]
+        ctx.set_materialize_grads(False)  # The gradient may have been deferred.
         # Some trainers make `main_grad` only after the forward pass.
         dtype = getattr(getattr(first, "main_grad", None), "dtype", torch.float32)
         return torch.empty((), dtype=dtype, device=first.device).expand(sum(map(len, parameters)), first.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Gives autograd nothing, or zeros for a trainer whose hook on the parameter must still fire."""
-        results: list[Tensor | None] = [None]
-        for parameter, part in zip(ctx.parameters, grad.split(list(map(len, ctx.parameters))), strict=True):
-            if parameter.requires_grad:
-                _accumulate(parameter, part, ctx.overwrite)
-            is_hooked = parameter.requires_grad and hasattr(parameter, "grad_added_to_main_grad")
-            results.append(torch.zeros_like(part, dtype=parameter.dtype) if is_hooked else None)
-        return tuple(results)
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (1 + len(ctx.parameters))
+        return None, *add_to_main_grads(ctx.parameters, grad, ctx.overwrite)
 
 
-def _accumulate(parameter: Any, grad: Tensor, overwrite: bool) -> None:
+def add_to_main_grads(parameters: Sequence[Tensor], grad: Tensor, overwrite: bool) -> Sequence[Tensor | None]:
+    """Adds each parameter's rows of `grad` to its `main_grad`, and returns what is left for its `grad`.
+
+    That is nothing, or zeros for a trainer whose hook on the parameter must still fire.
+    """
+    heights = list(map(len, parameters))
+    learned = [pair for pair in zip(parameters, grad.split(heights), strict=True) if pair[0].requires_grad]
+    overwrite = overwrite or getattr(parameters[0], "overwrite_main_grad", False)  # TE asks only the first.
+    update = torch._foreach_copy_ if overwrite else torch._foreach_add_
+    update([_main_grad(parameter) for parameter, _ in learned], [part for _, part in learned])
+    for parameter, _ in learned:
+        mark_added(parameter)
+    if not any(hasattr(parameter, "grad_added_to_main_grad") for parameter, _ in learned):
+        return [None] * len(parameters)
+    return torch.zeros_like(grad, dtype=parameters[0].dtype).split(heights)
+
+
+def _main_grad(parameter: Tensor) -> Tensor:
     target = getattr(parameter, "main_grad", None)
-    if not isinstance(target, Tensor) or target.shape != grad.shape:
+    if not isinstance(target, Tensor) or target.shape != parameter.shape:
         raise RuntimeError(
-            f"fuse_wgrad_accumulation needs weight.main_grad, a tensor of shape {list(grad.shape)}. "
+            f"fuse_wgrad_accumulation needs weight.main_grad, a tensor of shape {list(parameter.shape)}. "
             "Set it to torch.zeros_like(weight, dtype=torch.float32)"
         )
-    if overwrite or getattr(parameter, "overwrite_main_grad", False):
-        target.copy_(grad)
-    else:
-        target.add_(grad)
-    mark_added(parameter)
+    return target
 
 
 def mark_added(parameter: Any) -> None:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ottava._core.formats import BLOCK_2D, E4M3, Cast, QuantFormat
+from ottava._core.tensors import local_part, with_local_part
 from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
+from ottava._weights.sharded import GatheredInFp8, plain
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
 _SCALE_DTYPES = torch.float32, torch.bfloat16  # Some published checkpoints have the second.
@@ -27,6 +29,17 @@ def save(module: nn.Module, destination: dict[str, Any], prefix: str) -> None:
         destination[prefix + name] = weight.codes.contiguous()
         destination[prefix + name + SCALES] = weight.inverse_scales.contiguous()
         vars(module).setdefault(name + SCALES, None)  # A distributed checkpoint looks each key up on its module.
+    for name, (parameter, part) in _gathered_weights(module).items():
+        destination[prefix + name] = with_local_part(parameter, part.held.detach())
+        if part.is_frozen:
+            destination[prefix + name + SCALES] = part.gathering.inverse_scales
+            vars(module).setdefault(name + SCALES, None)
+
+
+def _gathered_weights(module: nn.Module) -> dict[str, tuple[Tensor, GatheredInFp8]]:
+    """Returns by name a module's own parameters that FSDP gathers in FP8, each with this rank's part of it."""
+    parts = {name: (p, local_part(p.detach())) for name, p in module._parameters.items() if p is not None}
+    return {name: (p, part) for name, (p, part) in parts.items() if isinstance(part, GatheredInFp8)}
 
 
 def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) -> Fp8Weight | None:
@@ -50,9 +63,13 @@ def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) ->
 
 def prepare_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
     """Joins saved bytes with their scales, so that PyTorch can copy them into either kind of parameter."""
+    gathered = _gathered_weights(module)
     for name, parameter in module._parameters.items():
         key = prefix + name
         if parameter is None or key not in state_dict:
+            continue
+        if name in gathered and gathered[name][1].is_frozen:
+            _prepare_frozen_shard(gathered[name][1], state_dict, key, assign)
             continue
         if (weight := saved_weight(state_dict, key, parameter.dtype)) is not None:
             state_dict[key] = weight if isinstance(parameter, Fp8Weight) else weight.dequantize()
@@ -62,6 +79,25 @@ def prepare_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, ass
         source = state_dict[key]
         if assign and isinstance(parameter, Fp8Weight) and getattr(source, "shape", None) == parameter.shape:
             state_dict[key] = parameter.changed_like(source.new_empty(0), blank=True).copy_(source.detach())
+        elif assign and name in gathered and isinstance(source, Tensor):
+            values = plain(local_part(source.detach()))
+            state_dict[key] = with_local_part(source, GatheredInFp8(values, gathered[name][1].gathering))
+
+
+def _prepare_frozen_shard(part: GatheredInFp8, state_dict: dict[str, Any], key: str, assign: bool) -> None:
+    """Takes the scales of a sharded FP8 weight, and leaves its codes in a form that PyTorch can copy or assign."""
+    saved: Any = saved_weight(state_dict, key, part.dtype)
+    own: Any = part.gathering.inverse_scales
+    if saved is None or saved.inverse_scales.shape != own.shape or local_part(saved.codes).shape != part.shape:
+        raise ValueError(
+            f"{key} is stored in FP8 and sharded, so it loads only from shards in FP8 with the same kind of scales. "
+            "Load any other form before fully_shard"
+        )
+    del state_dict[key + SCALES]
+    gathering = part.gathering._replace(
+        inverse_scales=saved.inverse_scales if assign else own.copy_(saved.inverse_scales)
+    )
+    state_dict[key] = with_local_part(saved.codes, GatheredInFp8(local_part(saved.codes), gathering, part.dtype))
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """The one interface through which a block uses a weight `[out, in]`, however that is held.
 
 A module resolves its parameters to a `Weight` once for each call, with `weight_of`. A `Weight` is a named tuple of
-plain tensors and plain data, so that it can be a block's input. To add a way of holding weights, such as a shard that
-is gathered in FP8, write one more class with these methods, and return it from `weight_of`. Its gradient reaches only
-the fields that `WeightGrads` names.
+plain tensors and plain data, so that it can be a block's input. To add a way of holding weights, write one more class
+with these methods, and return it from `weight_of`. Its gradient reaches only the fields that `WeightGrads` names.
 """
 
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from ottava._core.tensors import joined
 from ottava._ops import Ops, reference
 from ottava._weights.fp8_weight import Fp8Weight
 from ottava._weights.main_grad import main_grad_proxy
+from ottava._weights.sharded import GatheredInFp8, plain
 
 # How long a weight's memory lasts: for good, until the module's call ends (as under FSDP), or for this call alone.
 Lifetime = Literal["parameter", "gathered", "temporary"]
@@ -171,7 +171,7 @@ def can_join(parameters: Sequence[Any]) -> bool:
     """Returns whether these parameters can be the rows of one weight, with no value rounded again."""
     first, *others = parameters
     if not others or not any(map(is_stored, parameters)):
-        return True
+        return len({type(part) is GatheredInFp8 for part in parameters}) == 1
     if not all(is_stored(part) and part.format.block == first.format.block for part in parameters):
         return False
     if first.format.block is None:
@@ -200,6 +200,8 @@ def weight_of(
             "which is slower and less accurate. Pass the same recipe where they are made."
         )
         parameters = [part.clone() for part in parameters]
+    elif type(first) is GatheredInFp8:
+        parameters = list(map(plain, parameters))
     return PlainWeight(tuple(parameters), proxy, "gathered" if gathered else "parameter")
 
 

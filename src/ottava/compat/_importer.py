@@ -13,9 +13,8 @@ from typing import Any
 
 from ottava import recipe
 from ottava._core import absent
-from ottava._nn.moe import router
 from ottava.compat import _queries
-from ottava.compat._layout import SUBMODULES
+from ottava.compat._layout import SOURCES, SUBMODULES
 
 _TE_VERSION = "2.20.2+ottava"  # The release whose API Ottava follows. The metadata in `_site` repeats it.
 _TE, _TE_PYTORCH = "transformer_engine", "transformer_engine.pytorch"
@@ -38,7 +37,7 @@ def attribute(api: ModuleType, module: str, name: str) -> Any:
     if f"{module}.{name}" in SUBMODULES:
         return importlib.import_module(f"{module}.{name}")
     if name in _names(api, module):
-        for source in (api, recipe, router, _queries):
+        for source in _sources(api, module):
             if name in source.__all__:
                 return getattr(source, name)
         if name in absent.NAMES:
@@ -46,10 +45,16 @@ def attribute(api: ModuleType, module: str, name: str) -> Any:
     raise AttributeError(_why_not(module, name) or f"module {module!r} has no attribute {name!r}")
 
 
+def _sources(api: ModuleType, module: str) -> Sequence[ModuleType]:
+    """Returns the modules in which the names of this one are looked up."""
+    own = SOURCES.get(module.rpartition(".")[2])
+    return (api, recipe, _queries) if own is None else (own,)
+
+
 def _names(api: ModuleType, module: str) -> Sequence[str]:
     if module in ("ottava", _TE_PYTORCH):
         own = [name for name in api.__all__ if name != "__version__"]
-        return [*own, *absent.TOP_LEVEL, "get_device_compute_capability", "get_cudnn_version"]
+        return [*own, *absent.TOP_LEVEL, "QuantizedTensor", "get_device_compute_capability", "get_cudnn_version"]
     return SUBMODULES.get(module, ())
 
 
@@ -64,7 +69,7 @@ def _why_not(module: str, name: str) -> str:
 
 def _fill(module: ModuleType, api: ModuleType) -> None:
     """Placeholders stay out of `dir` and `import *`."""
-    working = {*api.__all__, *recipe.__all__, *router.__all__, *_queries.__all__}
+    working = {name for source in _sources(api, module.__name__) for name in source.__all__}
     names = [name for name in _names(api, module.__name__) if name in working]
     children = [path.rpartition(".")[2] for path in SUBMODULES if path.rpartition(".")[0] == module.__name__]
     vars(module).update(

@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import cast
 
 import torch
 
+from ottava._core import torch_internals
 from ottava._nn.checkpoint import settings_in_force
 from ottava._nn.gemm_module import GemmModule as TransformerEngineBaseModule
 from ottava._runtime import availability
 from ottava._scaling.model_init import current_storage
 from ottava._scaling.region import get_default_recipe as get_default_fp8_recipe
+from ottava._weights.fp8_weight import Fp8Weight as QuantizedTensor
 from ottava.recipe import Recipe
+from ottava.recipe import _Range as _FormatHelper  # The pickles in Megatron's checkpoints name it.
 
 __all__ = [
     "FP8GlobalStateManager",
+    "QuantizedTensor",
     "TransformerEngineBaseModule",
+    "_FormatHelper",
+    "activation_recompute_forward",
     "check_fp8_block_scaling_support",
     "check_fp8_support",
     "check_mxfp8_support",
@@ -26,10 +33,27 @@ __all__ = [
     "get_device_compute_capability",
     "init_method_normal",
     "is_bf16_compatible",
+    "prepare_te_modules_for_fsdp",
     "scaled_init_method_normal",
 ]
 
 Support = tuple[bool, str]  # Whether the current GPU runs it, and why not.
+
+
+def prepare_te_modules_for_fsdp(fsdp_root: torch.nn.Module) -> None:
+    """Raises unless FSDP manages the model. Transformer Engine's modules must be told that, but Ottava's can see it."""
+    if not any(map(torch_internals.is_fully_sharded, fsdp_root.modules())):
+        raise ValueError("Wrap the model in FullyShardedDataParallel, or call fully_shard on it, first")
+
+
+def activation_recompute_forward(
+    activation_recompute: bool = False, recompute_phase: bool = False
+) -> AbstractContextManager[None]:
+    """Returns the context for either pass of a trainer's own checkpoint.
+
+    It has nothing to do, because a recompute finds its original by itself. See `_scaling/recompute.py`.
+    """
+    return nullcontext()
 
 
 def check_fp8_support() -> Support:

@@ -196,10 +196,3 @@ def test_angles_that_are_no_tensors_are_refused():
     layer = ottava.MultiheadAttention(32, 2, device="cpu")
     with pytest.raises(TypeError, match="rotary_pos_emb must be"):
         layer(torch.randn(4, 2, 32), rotary_pos_emb=(None, None))
-
-
-def test_a_context_parallel_group_is_refused():
-    layer = ottava.TransformerLayer(32, 64, 2)
-    layer.set_context_parallel_group(None, None, None)
-    with pytest.raises(NotImplementedError, match="cp_group"):
-        layer.set_context_parallel_group(object(), [0, 1], None)

@@ -55,6 +55,20 @@ def test_the_kernels_are_as_accurate_as_the_reference(kernel_device, recipe, mem
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_programs_that_take_many_tiles_of_many_experts(device, recipe):
+    module = build(device, BF16, (8, 512, 256))
+    inputs = routed(module, 20000)
+    found, wanted = ours(module, inputs, recipe), exact(module, inputs)
+    assert max(distance(found[name], wanted[name]) for name in wanted) < (0.15 if RECIPES[recipe] else 0.01)
+
+
+def test_the_meta_device_gives_shapes():
+    module = build("meta", bias=True)
+    assert ours(module, routed(module))["fc1_weight"].shape == module.fc1_weight.shape
+
+
 @pytest.mark.parametrize("recipe", FP8)
 def test_each_expert_has_its_own_scale(device, recipe):
     module = build(device)
@@ -80,10 +94,14 @@ def test_under_token_scaling_a_token_does_not_notice_the_others(device):
 def test_nan_where_no_expert_reads_reaches_nothing(kernel_device, recipe):
     module = build(kernel_device, BF16, bias=True)
     x, chosen, weights = routed(module, 40)
-    chosen[7] = -1
+    chosen[7], seventh = -1, torch.tensor([7], device=kernel_device)
     clean, is_unused = ours(module, (x, chosen, weights), recipe), (chosen < 0) | (chosen == 4)
     with torch.no_grad():
         x[7] = module.fc1_weight[1] = module.fc2_weight[1] = module.fc1_bias[1] = torch.nan
+        module.fc2_bias[1] = torch.nan
+    module.register_forward_hook(
+        lambda _, __, y: y.register_hook(lambda g: g.index_fill(0, seventh, torch.nan)) and None
+    )
     assert same(ours(module, (x, chosen, weights.masked_fill(is_unused, torch.nan)), recipe), clean)
     assert not clean["y"][7].any() and not clean["x"][7].any()
 

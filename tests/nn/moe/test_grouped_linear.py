@@ -116,6 +116,26 @@ def test_microbatches_keep_the_weights_and_add_to_main_grad(device):
     assert module.weight3.grad is None and not module.weight1.main_grad.any()
 
 
+def test_the_first_weight_says_whether_all_main_grads_are_overwritten(device):
+    module = build(device, bias=False, fuse_wgrad_accumulation=True)
+    for weight in module.parameters():
+        weight.main_grad = torch.ones_like(weight)
+    module.weight0.overwrite_main_grad = True
+    module(new_input(module), SPLITS).sum().backward()
+    assert not module.weight1.main_grad.any()
+
+
+def test_delay_wgrad_compute(device):
+    module, plain = build(device, delay_wgrad_compute=True), build(device)
+    plain.load_state_dict(module.state_dict())
+    x = new_input(module)
+    for each in (module, plain):
+        each(x, SPLITS).square().sum().backward()
+    assert module.weight3.grad is None
+    module.backward_dw()
+    assert_equal(*([p.grad for p in each.parameters()] for each in (module, plain)))
+
+
 def test_return_bias_and_leading_dimensions():
     module = build(return_bias=True)
     x = new_input(module)
@@ -158,6 +178,6 @@ def test_padding_and_its_inverse(kernel_device):
     y = unpad(padded, [5, 0, 2])
     assert torch.equal(y, x) and torch.equal(*torch.autograd.grad(y, x, y), x)
     assert pad(padded, splits)[0] is padded is unpad(padded, splits)
-    assert ottava.Fp8Padding(2)(x, [6, 1])[1] == [16, 16]
+    assert ottava.Fp8Padding(2)(x[None], [6, 1])[0].shape == (32, 1)
     with pytest.raises(ValueError, match=r"must be \[12, width\]"):
         unpad(x, [5, 0, 2])

@@ -111,6 +111,7 @@ def test_too_small_a_result_on_the_device_drops_rows(kernel_device, monkeypatch)
         (lambda x, m: ottava.moe_permute(x, m, 6), ValueError, "routing_map has 7 choices"),
         (lambda x, m: ottava.moe_permute(x[1:], m, 7), ValueError, r"must be \[5, width\]"),
         (lambda x, m: ottava.moe_permute(x, m, -1, map_type="index"), ValueError, "must not be negative"),
+        (lambda x, m: ottava.moe_permute(x, m - 7, 0, map_type="index"), IndexError, "but it has -"),
         (lambda x, m: ottava.moe_permute(x.double(), m, 7), TypeError, "not torch.float64"),
         (lambda x, m: ottava.moe_permute_with_probs(x, x, m, 7), ValueError, r"probs must have shape \[5, 4\]"),
         (

@@ -92,7 +92,7 @@ def test_training_is_like_that_of_one_process(wrapper, count):
 @pytest.mark.gpu
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_training_over_nccl(wrapper):
-    on_ranks(min(torch.cuda.device_count(), 2), like_one_process, wrapper, "cuda", backend="nccl")
+    on_ranks(2, like_one_process, wrapper, "cuda", backend="nccl")
 
 
 def one_rank_is_empty(rank, wrapper):
@@ -228,7 +228,7 @@ def captured(rank):
 
 @pytest.mark.gpu
 def test_a_graphed_callable_shares_its_amaxes_over_nccl():
-    on_ranks(min(torch.cuda.device_count(), 2), captured, backend="nccl")
+    on_ranks(2, captured, backend="nccl")
 
 
 def keeps_no_whole_weight(rank):

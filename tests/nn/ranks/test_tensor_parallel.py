@@ -11,7 +11,8 @@ from torch.distributed.fsdp import fully_shard
 
 import ottava
 from harness.modules import LLAMA, angles, arguments, assert_equal, build, gap, noise_like, region, step
-from harness.ranks import from_all_ranks, on_ranks
+from harness.ranks import counting_bytes, from_all_ranks, on_ranks
+from ottava._blocks.comm import TensorParallel
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +85,39 @@ def every_case(rank):
 
 def test_every_module_matches_one_process():
     on_ranks(2, every_case)
+
+
+def in_fp8(rank, device):
+    """Rank 0 has only zeros. From the third step on, the launches and the collectives are replayed."""
+    if device == "cpu":
+        from harness import gluon, interpreter, posing  # noqa: F401
+
+        posing.pose_as(pytest.MonkeyPatch(), 90, 2, interpreter.load)
+    options = {"tp_group": dist.group.WORLD, "sequence_parallel": True, "params_dtype": torch.bfloat16}
+    module = ottava.LayerNormMLP(32, 64, bias=False, device=device, **options, **MODE)
+    x = (torch.randn(4, 2, 32) * rank).to(device, torch.bfloat16).requires_grad_()
+
+    def results(module, mode):
+        with region(mode, device):
+            y = module(x)
+        return y, torch.autograd.grad(y, [x, *module.parameters()], x * 1e-6)
+
+    for mode, steps in (("current", 5), ("delayed", 2)):
+        ours, widened = copy.deepcopy(module), copy.deepcopy(module)
+        for _ in range(steps):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(TensorParallel, "gathers_in_fp8", lambda *_: False)
+                patch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+                expected = results(widened, mode)
+            assert_equal(results(ours, mode), expected)
+    for mode, sent in (("plain", {"all_gather": 2 * x.nbytes}), ("current", {"all_gather": x.nbytes, "all_reduce": 8})):
+        with counting_bytes() as counts:
+            results(module, mode)
+        assert counts == sent | {"reduce_scatter": 2 * 2 * x.nbytes}, counts
+
+
+def test_tokens_are_gathered_in_fp8_with_the_same_results(device):
+    on_ranks(2, in_fp8, device.type, backend="nccl" if device.type == "cuda" else "gloo")
 
 
 def on_a_mesh(rank):

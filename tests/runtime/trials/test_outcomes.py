@@ -97,7 +97,7 @@ def test_a_failure_falls_back_with_a_warning_in_this_process_and_the_next(start,
 
 @pytest.mark.parametrize("outcome", [PASSED, FAILED, Outcome("untried", "the GPU is full")])
 def test_the_grouped_kernels_are_tried_at_their_own_first_use_and_run_only_if_they_pass(start, monkeypatch, outcome):
-    monkeypatch.setattr(hardware, "_grouped_outcome", hardware._grouped_outcome.__wrapped__)
+    monkeypatch.setattr(hardware, "_outcome_on_demand", hardware._outcome_on_demand.__wrapped__)
     for is_first in (True, False):
         tried = start({"grouped": outcome}, triton="3.6.0")
         assert (in_use(), tried) == (ALL, [])

@@ -70,7 +70,7 @@ def _inverse(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _infinity_to_nan(tile: tl.tensor) -> tl.tensor:
+def infinity_to_nan(tile: tl.tensor) -> tl.tensor:
     """Returns the tile with NaN for infinity.
 
     A cast would saturate infinity, but it keeps NaN, and a maximum drops NaN.
@@ -81,7 +81,7 @@ def _infinity_to_nan(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_rows(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns an FP32 tile with each row scaled to the range of E4M3, and the inverses of those scales."""
-    tile = _infinity_to_nan(tile)
+    tile = infinity_to_nan(tile)
     scale = scale_for(tl.max(tl.abs(tile), 1), _E4M3_MAX, False)
     return tile * scale[:, None], _inverse(scale)
 
@@ -122,7 +122,7 @@ def write_output(
             store_vector(
                 out.sums + (coords.row // coords.rows.shape[0]).to(tl.int64) * coords.stride, coords, tl.sum(tile, 0)
             )
-    finite = _infinity_to_nan(tile)
+    finite = infinity_to_nan(tile)
     if out.amax is not None:
         row_amax = tl.maximum(row_amax, tl.max(tl.abs(finite), 1))
     if out.scaling == "none":
@@ -245,7 +245,7 @@ def store_preact(preact: SavedPreact, coords: TileCoords, tile: tl.tensor) -> No
     if preact.scales is None:
         store_tile(preact.data, coords, tile)
     else:
-        tile = _infinity_to_nan(tile)
+        tile = infinity_to_nan(tile)
         _store_groups(
             preact.data, preact.scales, coords, tile, scale_for(_group_amaxes(tile, _PREACT_GROUP), _E4M3_MAX, False)
         )

@@ -5,12 +5,25 @@ import triton.language as tl
 
 from ottava._runtime.launch import Kernel
 
+_SCAN = tl.constexpr(128)
+
 
 @triton.jit
 def _load_row(matrix: tl.tensor, row: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Returns these columns of a row in FP32. Outside the matrix they are zeros."""
     inside = (row >= 0) & (row < height) & (columns < width)
     return tl.load(matrix + row.to(tl.int64) * width + columns, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _used(places: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """Returns how many of a token's places there are, up to the last that names a row. A mask leaves most unused."""
+    used = 0
+    for start in range(0, choices, _SCAN):
+        index = start + tl.arange(0, _SCAN)
+        is_named = tl.load(places + index, index < choices, other=-1) >= 0
+        used = tl.maximum(used, tl.max(tl.where(is_named, index + 1, 0), 0))
+    return used
 
 
 @Kernel
@@ -29,7 +42,7 @@ def sum_rows_kernel(
     token = (tl.program_id(0) // across).to(tl.int64)
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
-    for choice in range(choices):
+    for choice in range(_used(places + token * choices, choices)):
         place = tl.load(places + token * choices + choice)
         row = _load_row(rows, place, height, columns, width)
         if weights is not None:

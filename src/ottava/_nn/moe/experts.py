@@ -62,7 +62,7 @@ def run_experts(
     activation = WeightedActivation(layout.activation, layout.interleaved, weights)
     first = Affine(fc1, (biases[0].flatten(),) if biases else ())
     y = block.experts(plan, block.Inputs(x, groups, first, activation, Affine(fc2)), twice)
-    return y + block.weighted_bias(biases[1], chosen, weights).view(y.shape).to(y.dtype) if biases else y
+    return y + block.weighted_bias(biases[1], chosen, weights, groups).view(y.shape).to(y.dtype) if biases else y
 
 
 def _checked_routing(x: Tensor, chosen: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ottava._nn.module import Device, Initializer
 from ottava._nn.moe.arguments import Counts, checked_counts, positive
 from ottava._nn.moe.permutation import checked_rows, shifted_runs
 from ottava._weights.stacked import stack_of
+from ottava.recipe import DelayedScaling
 
 
 class GroupedLinear(GemmModule):
@@ -54,11 +55,7 @@ class GroupedLinear(GemmModule):
     ) -> None:
         super().__init__(1, name, fuse_wgrad_accumulation, groups=positive("num_gemms", num_gemms))
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
-        checks.unsupported(
-            delay_wgrad_compute=delay_wgrad_compute,
-            single_grouped_weight=single_grouped_weight,
-            single_grouped_bias=single_grouped_bias,
-        )
+        checks.unsupported(single_grouped_weight=single_grouped_weight, single_grouped_bias=single_grouped_bias)
         parallel = self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         if parallel.size > 1 and bias:
             raise ValueError("GroupedLinear leaves the collectives to its caller, so with tp_size > 1 it has no bias")
@@ -73,10 +70,10 @@ class GroupedLinear(GemmModule):
         for weight_name, bias_name in zip(self.weight_names, self.bias_names, strict=True):
             self._add_weight(weight_name, (self.out_features, self.in_features), init_method, params_dtype, device)
             self._add_bias(bias_name, self.out_features, bias, params_dtype, device)
-        if parallel_mode is not None:
-            self._mark_sharded(int(parallel_mode == "row"), *self.weight_names)
+        self._mark_sharded(int(parallel_mode == "row"), *self.weight_names)  # A caller may have divided the sizes.
         if parallel_mode == "column":
             self._mark_sharded(0, *self.bias_names)
+        self._delay_wgrad(delay_wgrad_compute, self.weight_names)
 
     @torch_internals.not_compiled
     def forward(
@@ -105,7 +102,7 @@ class GroupedLinear(GemmModule):
         groups = Groups.of_counts(checked_counts("m_splits", m_splits, self.num_gemms, tokens, x.device), tokens)
 
         plan, self._scaling.group_rows = self._plan(x, weights[0], is_first_microbatch), groups.counts
-        overwrite = bool(is_first_microbatch) if self.fuse_wgrad_accumulation else None
+        overwrite = self._overwrites_main_grad(is_first_microbatch)
         stack = stack_of(weights, plan.gemms[0].casts.weight, overwrite_main_grad=overwrite)
         affine = Affine(stack, () if self.return_bias else tuple(biases))
         y = grouped.grouped_linear(plan, grouped.Inputs(x, groups, affine, self.save_original_input and x is inp))
@@ -113,6 +110,26 @@ class GroupedLinear(GemmModule):
             return y
         # They are copies, because FSDP frees the parameters.
         return y, list(torch.stack(biases).to(y.dtype) if biases else y.new_empty(self.num_gemms, 0))
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Does nothing, because scales are made when they are first used or loaded. Megatron calls it before a load."""
+
+    def get_extra_state(self) -> Tensor:
+        """Returns the scales. Megatron's subclass splits them by expert, so it gets the form that it can open."""
+        saved, meta, encode = self._scaling.save(), self.fp8_meta, getattr(self, "_encode_extra_state", None)
+        if encode is None:
+            return super().get_extra_state()
+        state: dict[str, Any] = {"recipe": None, "extra_fp8_variables": {}}
+        if saved is not None and isinstance(meta.setdefault("recipe", DelayedScaling()), DelayedScaling):
+            meta["recipe"] = state["recipe"] = DelayedScaling(amax_history_len=len(saved.amax_history_fwd))
+            state |= {name: x.cpu() for name, x in saved._asdict().items()}
+        meta["fp8_checkpoint"] = True
+        meta.setdefault("recipe", None)
+        return encode(state)
+
+    def _check_saved(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        if f"{prefix}_extra_state1" not in state_dict:  # Megatron's hook has yet to join those of the experts.
+            super()._check_saved(state_dict, prefix)
 
     def extra_repr(self) -> str:
         sizes = f"num_gemms={self.num_gemms}, in_features={self.in_features}, out_features={self.out_features}"
@@ -133,6 +150,12 @@ class _Padding(nn.Module):
         checked_counts("m_splits", splits, self.num_gemms, None, torch.device("cpu"))
         return splits, [ceil_div(rows, self.align_size) * self.align_size for rows in splits]
 
+    def _rows(self, inp: Tensor, count: int) -> Tensor:
+        """Returns `inp` as a matrix, which must have this many rows."""
+        require_dense("inp", inp)
+        checked_rows(rows := inp.flatten(0, -2) if inp.ndim > 2 else inp, count)
+        return rows
+
     def _places(self, inp: Tensor, splits: list[int], padded: list[int]) -> Tensor:
         """Returns the row that each real row has among the padded ones."""
         counts, with_padding = (checked_counts("m_splits", x, None, None, inp.device) for x in (splits, padded))
@@ -146,10 +169,10 @@ class Fp8Padding(_Padding):
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> tuple[Tensor, list[int]]:
         """Returns the padded rows, and the number of them in each group."""
         splits, padded = self._splits(m_splits)
-        checked_rows(inp, sum(splits))
+        rows = self._rows(inp, sum(splits))
         if padded == splits:
             return inp, padded
-        return routing.dispatch(inp, self._places(inp, splits, padded), sum(padded)), padded
+        return routing.dispatch(rows, self._places(inp, splits, padded), sum(padded)), padded
 
 
 class Fp8Unpadding(_Padding):
@@ -159,5 +182,5 @@ class Fp8Unpadding(_Padding):
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> Tensor:
         """Returns the real rows. `m_splits` has the number of them in each group, without its padding."""
         splits, padded = self._splits(m_splits)
-        checked_rows(inp, sum(padded))
-        return inp if padded == splits else routing.combine(inp, self._places(inp, splits, padded))
+        rows = self._rows(inp, sum(padded))
+        return inp if padded == splits else routing.combine(rows, self._places(inp, splits, padded))

@@ -27,10 +27,10 @@ def moe_permute(
     """
     checks.one_of("map_type", map_type, ("mask", "index"))
     if map_type == "mask":
-        places = _mask_places(inp, routing_map, num_out_tokens)
-        return routing.dispatch(inp, places, int(num_out_tokens)), _row_id_map(places)
+        return _permuted(inp, _mask_places(inp, routing_map, num_out_tokens), int(num_out_tokens))
     require_integers("routing_map", routing_map, ndim=2)
     _check_map(inp, routing_map, num_out_tokens)
+    require_within("routing_map", routing_map, -1, _LAST - 1)
     flat, height = routing_map.flatten().long(), int(num_out_tokens) or routing_map.numel()
     ranks = inverted(flat.where(flat >= 0, _LAST).argsort(stable=True), len(flat))
     places = ranks.where((flat >= 0) & (ranks < height), -1).view(routing_map.shape)
@@ -43,7 +43,8 @@ def moe_permute_with_probs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the rows that `moe_permute` gives for a mask, each row's entry of `probs`, and the `row_id_map`."""
     places = _mask_places(inp, routing_map, num_out_tokens)
-    return *_with_probs(inp, probs, places, int(num_out_tokens)), _row_id_map(places)
+    rows, row_id_map = _permuted(inp, places, int(num_out_tokens))
+    return rows, _permuted_probs(probs, places, len(rows)), row_id_map
 
 
 @not_compiled
@@ -62,7 +63,8 @@ def moe_permute_and_pad_with_probs(
     if given != actual:
         raise ValueError(f"tokens_per_expert is {given}, but routing_map has {actual}")
     offsets = padding.cumsum(0) - padding
-    moved = _with_probs(inp, probs, (places + offsets.int()).where(places >= 0, -1), sum(given) + sum(pads))
+    padded, height = (places + offsets.int()).where(places >= 0, -1), sum(given) + sum(pads)
+    moved = _permuted(inp, padded, height)[0], _permuted_probs(probs, padded, height)
     return *moved, _row_id_map(places), offsets if any(pads) else None, counts + padding
 
 
@@ -160,9 +162,15 @@ def _mask_places(inp: Tensor, mask: Tensor, height: int | None) -> Tensor:
     return (chosen.t().flatten().cumsum(0, dtype=torch.int32) - 1).view(chosen.shape[::-1]).t().where(chosen, -1)
 
 
-def _with_probs(inp: Tensor, probs: Tensor, places: Tensor, height: int) -> tuple[Tensor, Tensor]:
+def _permuted(inp: Tensor, places: Tensor, height: int) -> tuple[Tensor, Tensor]:
+    """Returns the rows and their `row_id_map`. That lists each token's rows first, so backward reads no others."""
+    row_id_map = _row_id_map(places)
+    return routing.dispatch(inp, row_id_map[:, : places.shape[1]].contiguous(), height), row_id_map
+
+
+def _permuted_probs(probs: Tensor, places: Tensor, height: int) -> Tensor:
     _check_probs("probs", probs, places)
-    return routing.dispatch(inp, places, height), taken(probs.flatten(), inverted(places, height))
+    return taken(probs.flatten(), inverted(places, height))
 
 
 def _row_id_map(places: Tensor) -> Tensor:

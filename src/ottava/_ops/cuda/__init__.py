@@ -1,6 +1,6 @@
 """The `Ops` on an NVIDIA GPU. Each function allocates its outputs, picks a kernel and its tiles, and launches it."""
 
-from ottava._ops.cuda.elementwise import activate, cast, sum_partials
+from ottava._ops.cuda.elementwise import activate, activate_backward, cast, sum_partials
 from ottava._ops.cuda.gemm import gemm, gemm_activate, gemm_activate_backward
 from ottava._ops.cuda.heads import merge_heads, split_heads
 from ottava._ops.cuda.loss import cross_entropy
@@ -12,6 +12,7 @@ from ottava._runtime.replay.recording import one_step, replay
 
 __all__ = [
     "activate",
+    "activate_backward",
     "cast",
     "cast_stacked",
     "cross_entropy",

@@ -68,6 +68,13 @@ def activate(
     return one_pass(preact, activation_epilogue(f, dtype, None, copy), result, spec)
 
 
+def activate_backward(grad: Tensor, f: Activation, preact: SavedPreact) -> Tensor:
+    result = torch.empty(preact.data.shape, dtype=grad.dtype, device=grad.device)
+    epilogue = Epilogue("backward", None, None, None, f, preact, PRECISIONS[grad.dtype])
+    launch_epilogue(tile_for(None), SavedPreact(grad), epilogue, QuantOutput(result))
+    return result
+
+
 def sum_partials(jobs: SumJobs) -> list[Tensor]:
     sums, totals, programs = new_totals(jobs, _SUM_TILE[1])
     sum_partials_kernel(jobs[0][0].get_device(), programs, Options(), sums, *_SUM_TILE)

@@ -11,7 +11,15 @@ from ottava._core.specs import Activation, Dropout
 from ottava._kernels.common.epilogue import Epilogue
 from ottava._kernels.common.output import QuantOutput
 from ottava._ops.cuda import cublas, gemm_sm90, gemm_small_m, weights
-from ottava._ops.cuda.elementwise import PRECISIONS, activate, activation_epilogue, cast, launch_epilogue, one_pass
+from ottava._ops.cuda.elementwise import (
+    PRECISIONS,
+    activate,
+    activate_backward,
+    activation_epilogue,
+    cast,
+    launch_epilogue,
+    one_pass,
+)
 from ottava._ops.cuda.outputs import Result, amax_pass, needs_amax_first, new_compressed_preact, produce, tile_for
 from ottava._ops.interface import SavePreact
 
@@ -103,12 +111,10 @@ def gemm_activate_backward(
         out, amax = amax_pass(spec.cast, tokens, result.device)
         gemm_sm90.run_gemm(a, b, epilogue, out._replace(rowwise=grad))
         return cast(grad, dtype, spec.knowing(amax))
-    product = SavedPreact(gemm(a, b, dtype, accumulate, residual=addend))
+    product = gemm(a, b, dtype, accumulate, residual=addend)
     if spec.block and f.gated and width // 2 % BLOCK:  # A block would straddle the halves.
-        grad = torch.empty(tokens, width, dtype=dtype, device=result.device)
-        launch_epilogue(tile_for(None), product, epilogue, QuantOutput(grad))
-        return cast(grad, dtype, spec)
-    return one_pass(product, epilogue, result, spec)
+        return cast(activate_backward(product, f, preact), dtype, spec)
+    return one_pass(SavedPreact(product), epilogue, result, spec)
 
 
 def _matching(a: Operand, b: Operand) -> Operand:

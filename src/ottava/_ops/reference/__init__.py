@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-from ottava._ops.reference.gemm import activate, gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.reference.gemm import activate, activate_backward, gemm, gemm_activate, gemm_activate_backward
 from ottava._ops.reference.heads import merge_heads, split_heads
 from ottava._ops.reference.loss import cross_entropy
 from ottava._ops.reference.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
@@ -16,6 +16,7 @@ from ottava._runtime.replay import PassResult
 
 __all__ = [
     "activate",
+    "activate_backward",
     "cast",
     "cast_stacked",
     "cross_entropy",

@@ -53,6 +53,11 @@ def activate(preact: SavedPreact, dtype: torch.dtype, f: Activation, spec: Outpu
     return outputs_of(activations.apply(f, expand(preact, 1 + f.gated).to(dtype).float()), dtype, spec)
 
 
+def activate_backward(grad: Tensor, f: Activation, preact: SavedPreact) -> Tensor:
+    """Returns the gradient of the input of `f`, given that of its result."""
+    return activations.backward(f, expand(preact, 1 + f.gated), grad.float()).to(grad.dtype)
+
+
 def gemm_activate_backward(
     a: Operand,
     b: Operand,

@@ -91,7 +91,8 @@ def row_dots(rows: Tensor, others: Tensor, partners: Tensor) -> Tensor:
 
 def spans(groups: Groups) -> list[slice]:
     """Returns the rows of each group, with its padding. The host waits for them."""
-    return list(itertools.starmap(slice, itertools.pairwise(groups.starts.tolist())))
+    starts = [0] * len(groups.starts) if groups.starts.is_meta else groups.starts.tolist()
+    return list(itertools.starmap(slice, itertools.pairwise(starts)))
 
 
 def _parts(operand: Operand, spans: Sequence[slice], along_depth: bool) -> list[Operand]:

@@ -32,8 +32,8 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     cast, sums = spec.cast, result.sum(0, keepdim=True) if spec.sums else None
     if cast is None:
         return Outputs.plain(result.to(dtype), spec, sums)
-    result = _infinity_to_nan(result)
-    amax = _magnitudes(result).amax() if result.numel() else result.new_zeros(())
+    result = infinity_to_nan(result)
+    amax = finite_amax(result)
     if cast.amax is not None:
         cast.amax.copy_(torch.maximum(cast.amax, amax))
     scale = scale_for(amax if cast.known_amax is None else cast.known_amax, cast) if cast.scale is None else cast.scale
@@ -50,12 +50,17 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     return Outputs(quantized(result, cast.format) if spec.rowwise else None, columns, sums)
 
 
+def finite_amax(x: Tensor) -> Tensor:
+    """Returns the largest finite magnitude, or zero if there is none."""
+    return _magnitudes(x).amax() if x.numel() else x.new_zeros(())
+
+
 def grouped_outputs_of(result: Tensor, owners: Tensor, count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     """Returns the outputs of an FP32 grouped matrix, given the group of each row. Unused rows must be zeros."""
     cast, sums = spec.cast, result.unflatten(0, (-1, GROUP_ROWS)).sum(1) if spec.sums else None
     if cast is None or cast.format.block:  # No scaling block has rows of two groups.
         return outputs_of(result, dtype, spec._replace(sums=False))._replace(sums=sums)
-    result = _infinity_to_nan(result)
+    result = infinity_to_nan(result)
     amaxes = group_amaxes(result, owners, count)
     if cast.amax is not None and cast.amax.stride(0):  # Amaxes that are not wanted all go to one scratch value.
         cast.amax.copy_(torch.maximum(cast.amax, amaxes))
@@ -102,14 +107,14 @@ def dequantize(operand: Operand) -> Tensor:
 
 def compress(x: Tensor, halves: int) -> SavedPreact:
     """Returns an activation's input in the compressed form. A gated one has two `halves`."""
-    parts = [_round_blocks(part, _E4M3_CAST, 1, PREACT_GROUP) for part in _infinity_to_nan(x).tensor_split(halves, 1)]
+    parts = [_round_blocks(part, _E4M3_CAST, 1, PREACT_GROUP) for part in infinity_to_nan(x).tensor_split(halves, 1)]
     data = torch.cat([part.view(torch.uint8) for part, _ in parts], 1).view(E4M3)
     return SavedPreact(data, torch.cat([scales for _, scales in parts]))
 
 
 def compress_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `x` in E4M3 with a scale for each run of its last dimension, and the inverses of those scales."""
-    return _round_rows(_infinity_to_nan(x.float()), _E4M3_CAST)
+    return _round_rows(infinity_to_nan(x.float()), _E4M3_CAST)
 
 
 def expand(preact: SavedPreact, halves: int) -> Tensor:
@@ -120,7 +125,8 @@ def expand(preact: SavedPreact, halves: int) -> Tensor:
     return torch.cat([_spread(data, scales.t(), PREACT_GROUP) for data, scales in parts], 1)
 
 
-def _infinity_to_nan(x: Tensor) -> Tensor:
+def infinity_to_nan(x: Tensor) -> Tensor:
+    """Returns `x` with NaN for infinity, which a cast would saturate."""
     return x * 0 + x
 
 

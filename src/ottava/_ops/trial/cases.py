@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._core.groups import Groups
 from ottava._core.operands import Operand, OutputSpec, SavedPreact
@@ -28,6 +29,7 @@ from ottava._core.specs import (
 )
 from ottava._ops import reference
 from ottava._ops.pattern import Cache, Pattern, Side
+from ottava._ops.reference.optimizer import read as read_state
 from ottava._ops.reference.quantize import compress_rows
 from ottava._runtime.trials import Family
 
@@ -197,25 +199,26 @@ def _rotation(ops: Any, new: Inputs) -> Any:
     return ops.rotate(new.noise(2, 3, _TOKENS, 40), new.noise(1, _TOKENS, 24, dtype=FP32), False, False)
 
 
-def _experts(ops: Any, new: Inputs, cast: Cast | None, f: Activation, interleaved: bool = False) -> Any:
+def _experts(
+    ops: Any, new: Inputs, cast: Cast | None, f: Activation, interleaved: bool = False, width: int = _WIDTH
+) -> Any:
     """Each step starts from inputs of its own. One group has two tiles, one is empty, and some choices name none."""
     chosen = torch.stack((torch.arange(_TOKENS) * 0, torch.arange(_TOKENS) % 3 + 2), 1)
     groups, spec = Groups.of_choices(chosen.to(new.device), 4), OutputSpec(cast, columnwise=True, sums=True)
     of_weights = cast and Cast.to(cast.format._replace(per_row=False, block=cast.format.block and BLOCK_2D))
-    parts = [new.noise(_INNER, _WIDTH) / 16 for _ in range(4)]
+    parts = [new.noise(_INNER, width) / 16 for _ in range(4)]
     weight = ops.cast_groups(parts, 4, BF16, OutputSpec(of_weights, columnwise=True))
-    x, grad = (ops.gather(new.noise(_TOKENS, width), groups, BF16, spec) for width in (_WIDTH, _INNER))
+    x, grad = (ops.gather(new.noise(_TOKENS, size), groups, BF16, spec) for size in (width, _INNER))
     y = ops.gemm(x.rowwise, weight.rowwise, groups, _INNER, False, BF16, _fast_if_allowed(cast), new.noise(4 * _INNER))
-    dx = ops.gemm(grad.rowwise, weight.columnwise, groups, _WIDTH, True, BF16, "promoted")
+    dx = ops.gemm(grad.rowwise, weight.columnwise, groups, width, True, BF16, "promoted")
     weights, preact = new.noise(_TOKENS, 2, dtype=FP32), SavedPreact(new.noise(groups.height, _INNER * (1 + f.gated)))
     step = WeightedActivation(f, interleaved, weights)
     hidden, compressed = ops.activate(preact, step, groups, BF16, spec, cast is not None)
-    back, for_weights = ops.activate_backward(
-        new.noise(groups.height, _INNER), compressed or preact, step, groups, spec
-    )
+    incoming = new.noise(groups.height, _INNER)
+    back, for_weights = ops.activate_backward(incoming, compressed or preact, step, groups, spec)
     products = [ops.wgrad(outputs.columnwise, x.columnwise, groups, BF16) for outputs in (grad, hidden, back)]
     combined = ops.combine(y, groups.places, weights), ops.combine(dx, groups.places)
-    dots = ops.row_dots(new.noise(groups.height, _WIDTH), new.noise(_TOKENS, _WIDTH), groups.sources // 2)
+    dots = ops.row_dots(new.noise(groups.height, width), new.noise(_TOKENS, width), groups.sources // 2)
     results = *combined, *products, for_weights, groups.totals(back.sums), dots
     # Their operands have just been rounded, so the results are held to FP8's limits.
     return results if cast is None else [Operand(result, torch.ones(1, device=new.device)) for result in results]
@@ -236,6 +239,7 @@ def _delayed_experts(ops: Any, new: Inputs) -> Any:
 
 def _grouped(capability: int, fp8: bool) -> dict[str, Case]:
     found: dict[str, Case] = {"experts in BF16": partial(_experts, cast=None, f=_SWIGLU)}
+    found["experts in BF16, in wide tiles"] = partial(_experts, cast=None, f=_SWIGLU, width=_INNER)
     if fp8:
         by_token, clamped = Cast.to(QuantFormat(E4M3, per_row=True)), _SWIGLU._replace(limit=1.5, offset=1.0)
         found["experts in FP8"] = partial(_experts, cast=_CURRENT, f=_SWIGLU)
@@ -246,10 +250,36 @@ def _grouped(capability: int, fp8: bool) -> dict[str, Case]:
     return found
 
 
+def _adam(ops: Any, new: Inputs, master: torch.dtype, moments: torch.dtype, captured: bool = False) -> Any:
+    """The tensors have several chunks and a ragged end. The steps are so large that an error would show."""
+    lr, first, second = (torch.tensor(x, device=new.device) if captured else x for x in (0.5, 0.3, 0.2))
+    step, parameters = AdamStep(lr, first, second, 0.25, 0.125, 1e-3, 0.1, not captured), []
+    for size in (16400, 48, 77):
+        p, m, v = (torch.zeros(size, dtype=dtype, device=new.device) for dtype in (master, moments, moments))
+        rounded = None if master == FP32 else new.noise(size)
+        scales = torch.ones(3, device=new.device) if moments.itemsize == 1 or master == torch.float16 else None
+        parameters.append(AdamTensors(p, m, v, new.noise(size), scales, rounded, rounded is not None))
+    for _ in range(2):
+        ops.adam(parameters, step)
+    results = [read_state(own, index) for own in parameters for index in range(3)]
+    results += [own.rounded for own in parameters if own.rounded is not None]
+    return results if moments.itemsize > 1 else [Operand(x, torch.ones(1, device=new.device)) for x in results]
+
+
+def _optimizer(fp8: bool) -> dict[str, Case]:
+    return {
+        "Adam": partial(_adam, master=FP32, moments=FP32),
+        "Adam with remainders": partial(_adam, master=torch.int16, moments=BF16, captured=True),
+        "Adam with scaled states": partial(_adam, master=torch.float16, moments=E4M3 if fp8 else torch.float16),
+    }
+
+
 def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     """Returns a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
     if family == "grouped":
         return _grouped(capability, fp8)
+    if family == "optimizer":
+        return _optimizer(fp8)
     if family == "attention":
         attention: dict[str, Case] = {
             "causal attention": partial(_attention, biased=False),

@@ -11,7 +11,7 @@ from ottava._core.operands import Operand, Outputs
 from ottava._ops.reference.quantize import dequantize
 from ottava._ops.trial import cases
 from ottava._runtime import hardware
-from ottava._runtime.trials import PASSED, Family, Outcome
+from ottava._runtime.trials import ON_DEMAND, PASSED, Family, Outcome
 
 # A trial takes its chip to have this few SMs, so that small operands reach the kernels and loops of large ones.
 NUM_SMS = 2
@@ -26,7 +26,7 @@ def try_family(family: Family, device: torch.device, fp8: bool, announce: Callab
     try:
         announce(Outcome("failed", step))
         importlib.import_module("ottava._runtime.launch").GLUON = family == "Gluon"  # type: ignore[attr-defined]
-        part = f".{family}" if family in ("attention", "grouped") else ""
+        part = f".{family}" if family in ("attention", *ON_DEMAND) else ""
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
         for name, case in cases.of(family, hardware.chip(device.index).capability, fp8).items():
             step = f"the check of {name}"

@@ -9,7 +9,7 @@ from .torch_tensors import TENSOR_CALLS, Archive, rebuild_tensor
 from .unpickler import Call, unpickle
 
 _PICKLE_SIGNATURE = b"\x80"
-_TE_PACKAGES = ("transformer_engine.", "transformer_engine_torch.")
+_TE_PACKAGES = ("transformer_engine.", "transformer_engine_torch.", "ottava.")  # Megatron pickles our recipes too.
 _ALLOWED_CALLS = TENSOR_CALLS | {
     "megatron.core.extensions.transformer_engine.TEDelayedScaling",
     "megatron.core.transformer.custom_layers.transformer_engine.TEDelayedScaling",

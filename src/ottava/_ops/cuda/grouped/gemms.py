@@ -77,9 +77,7 @@ def _operands(a: Operand, b: Operand, tiling: Tiling, may_use_tma: bool = True) 
         k_major, (data, scales, format, *_) = matrix is operand.data, operand
         box = (rows, +tiling.depth) if k_major else (+tiling.depth, rows)
         sources.append(Tiles(matrix, box) if tma else matrix)
-        scaling, scale_stride = (
-            "none" if format is None else format.granularity,
-            0 if scales is None else scales.stride(0),
-        )
+        scaling = "none" if format is None else format.granularity
+        scale_stride = 0 if scales is None else scales.stride(0)
         layouts.append(Layout(len(data), matrix.shape[1], Count(scale_stride), scales, scaling, k_major, tma))
     return *sources, *layouts

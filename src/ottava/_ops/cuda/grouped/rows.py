@@ -83,10 +83,8 @@ def activate_backward(
     def arguments(is_last: bool) -> tuple[Any, ...]:
         return grad, preact, *_described(f, dtype), sums if is_last else None, groups
 
-    kernel, result = (
-        kernels.weighted_activation_backward_kernel,
-        Result(height, preact.data.shape[1], dtype, grad.device),
-    )
+    kernel = kernels.weighted_activation_backward_kernel
+    result = Result(height, preact.data.shape[1], dtype, grad.device)
     outputs = _produce(kernel, arguments, tile, result, groups.num_groups, spec, width)
     return outputs, taken(sums.sum(0), groups.places)
 
@@ -139,14 +137,8 @@ def _produce(
     delayed = None if cast is None else cast.scale
 
     def launch(out: QuantOutput, is_last: bool = True) -> None:
-        shared = (
-            out,
-            GroupScales(Count(count), _stride(out.amax), _stride(delayed), delayed),
-            height,
-            width,
-            tile.rows,
-            tile.columns,
-        )
+        scales = GroupScales(Count(count), _stride(out.amax), _stride(delayed), delayed)
+        shared = out, scales, height, width, tile.rows, tile.columns
         index = -1 if device.index is None else device.index
         kernel(index, tile.programs(height, width), tile.options, *arguments(is_last), *shared)
 

@@ -1,0 +1,53 @@
+"""Subclasses of `nn.Linear` that have a `forward` of their own.
+
+That `forward` keeps running, and only its product is replaced. What it does around the product may depend on things
+that no probe can see: torchtitan's, for one, communicates only while a device mesh is in force.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ottava._convert.modules import ConvertedLinear, beyond_kernels
+from ottava._core import torch_internals
+from ottava._core.tensors import is_dtensor
+
+_PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__
+
+
+class ReplacedLinear(TorchFunctionMode):
+    """Runs `linear(x, matrix, bias)` in place of each product by a matrix that has the size of `weight`."""
+
+    def __init__(self, weight: Tensor, linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> None:
+        super().__init__()
+        self._shape, self._linear, self.was_used = (weight.shape[:-1].numel(), weight.shape[-1]), linear, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+        if function is F.linear and given["weight"].shape == self._shape:
+            self.was_used = True
+            return self._linear(given["input"], given["weight"], given.get("bias"))
+        if function in _PRODUCTS and len(args) == len(given) == 2 and args[1].shape == self._shape[::-1]:
+            self.was_used = True
+            return self._linear(args[0], args[1].t(), None)
+        return function(*args, **(kwargs or {}))
+
+
+class ConvertedSubclass(ConvertedLinear):
+    """A linear layer whose own `forward` runs, with its product in FP8."""
+
+    @torch_internals.not_compiled
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if reason := "" if is_dtensor(input) else beyond_kernels(input):
+            self._leave_fp8(reason)
+        if reason or self._skips_decoding(input):
+            return self._original.forward(self, input, *args, **kwargs)
+        with ReplacedLinear(self.weight, self._product) as replaced:
+            y = self._original.forward(self, input, *args, **kwargs)
+        if not replaced.was_used and torch_internals.running_node_number() is None:  # A recompute may skip it.
+            self._leave_fp8("this call of its class's forward has no product that Ottava knows")
+        return y

@@ -1,0 +1,46 @@
+"""The description of a step of Adam, and the forms in which its state is held.
+
+A state in FP16 or E4M3 is multiplied by a scale, which each step renews from its amax. The scale is a power of two, so
+a state that is saved in FP32 and loaded again has the same values.
+
+A *remainder* is the low half of an FP32 master weight, as int16. The BF16 parameter is the high half, plus 1 if the
+remainder is negative, and so it is the master rounded to nearest.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ottava._core.formats import E4M3
+
+SCALED_LIMITS = {torch.float16: 32752.0, E4M3: 448.0}  # The most that a scale may make of a state's amax.
+
+
+class AdamTensors(NamedTuple):
+    """The tensors of one parameter, all of the same shape but `scales`."""
+
+    master: Any  # What the step updates: the parameter itself, a copy in higher precision, or a remainder.
+    exp_avg: Any
+    exp_avg_sq: Any
+    grad: Any
+    scales: Any = None  # FP32 `[3]`, for the first three, if any of those is scaled.
+    rounded: Any = None  # The parameter, if the step is to round the master into it.
+    master_is_copy: Any = False  # A parameter in FP16 has no scale.
+
+    def limits(self) -> tuple[float | None, ...]:
+        """Returns the limit of each of the three states, or None for one that has no scale."""
+        master, *moments = (SCALED_LIMITS.get(x.dtype) for x in self[:3])
+        return master if self.master_is_copy else None, *moments
+
+
+class AdamStep(NamedTuple):
+    """The numbers of one step. The first three are FP32 scalars on the device where a CUDA graph must see them."""
+
+    lr: Any
+    correction1: Any  # `1 - beta1 ** step`
+    correction2: Any
+    rate1: float  # `1 - beta1`
+    rate2: float
+    eps: float
+    weight_decay: float
+    decoupled: Any  # Whether the decay goes into the update, as in AdamW, and not into the gradient.

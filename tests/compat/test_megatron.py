@@ -1,0 +1,95 @@
+"""The real Megatron-Core, unchanged, on two CPU ranks that take Ottava for Transformer Engine."""
+
+import importlib.util
+import runpy
+
+import pytest
+import torch
+
+import ottava
+from harness import EXAMPLES, megatron
+from harness.megatron import build, load, save, train
+from harness.ranks import on_ranks
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron")]
+TP, PP, CP, EP = (
+    {f"{kind}_parallel_size": 2} for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
+)
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+MOE = {
+    "num_moe_experts": 4,
+    "moe_ffn_hidden_size": 32,
+    "moe_grouped_gemm": True,
+    "moe_token_dispatcher_type": "alltoall",
+}
+FUSED_MOE = {"moe_permute_fusion": True, "moe_router_fusion": True}
+TE_LOSS = {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"}
+
+
+def selective(*modules):
+    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
+
+
+def fp8(recipe):
+    return {"bf16": True, "fp8": "e4m3" if recipe == "blockwise" else "hybrid", "fp8_recipe": recipe}
+
+
+DENSE_VARIANTS = {
+    "tensor": {"parallel": TP, "fuse_wgrad": True} | TE_LOSS,
+    "sequence": {"parallel": TP, "sequence_parallel": True} | selective("core_attn", "layernorm", "mlp"),
+    "fusible operations": {"parallel": TP, "sequence_parallel": True, "use_te_op_fuser": True},
+    "pipeline": {"parallel": PP, "use_te_activation_func": True} | FULL,
+    "offload": {"cpu_offloading": True, "cpu_offloading_num_layers": 1, "cpu_offloading_weights": False},
+    "context": {"parallel": CP, "distributed_optimizer": True},
+}
+MOE_VARIANTS = {
+    "expert": {"parallel": EP, "fuse_wgrad": True} | FUSED_MOE,
+    "experts one by one": {"parallel": TP, "sequence_parallel": True, "moe_grouped_gemm": False},
+    "expert tensor": {"parallel": TP, "sequence_parallel": True} | selective("moe_act", "layernorm"),
+}
+
+
+def matches_one_rank(folder, model, variants):
+    """Each variant loads a model in which both ranks do all the work, and must then train as that does."""
+    save(alone := build(**model), folder)
+    expected = train(alone, range(3))
+    for name, options in variants.items():
+        found = train(load(build(**model | options), folder), range(3))
+        torch.testing.assert_close(found, expected, rtol=2e-4, atol=0, msg=lambda text, name=name: f"{name}: {text}")
+    return expected
+
+
+def resumes_exactly(folder, start, expected, **options):
+    """A run in FP8 stays near the one in FP32, and goes on from its checkpoint with the same bits."""
+    run = load(build(**options), start)
+    before = train(run, range(2))
+    from megatron.core.fp8_utils import get_fp8_context
+
+    with get_fp8_context(run.model.config):  # It shares the last step's gradient amaxes.
+        pass
+    save(run, folder, with_optimizer=True)
+    after = train(run, range(2, 4))
+    assert 1e-4 < (torch.cat((before, after))[:3] / expected - 1).abs().max() < 0.05, (before, after, expected)
+    assert {row.precision for row in ottava.report(run.model).rows} <= {"E4M3", "E5M2"}
+    assert torch.equal(train(load(build(**options), folder, with_optimizer=True), range(2, 4)), after), options
+
+
+def everything(rank, folder):
+    megatron.start()
+    expected = matches_one_rank(dense := folder / "dense", {"qk_layernorm": True}, DENSE_VARIANTS)
+    shared = {"qk_layernorm": True, "distributed_optimizer": True}
+    resumes_exactly(folder / "1", dense, expected, parallel=TP, sequence_parallel=True, **shared, **fp8("delayed"))
+    lean = {"use_precision_aware_optimizer": True, "exp_avg_dtype": torch.bfloat16, "store_param_remainders": False}
+    resumes_exactly(folder / "2", dense, expected, parallel=PP, optimizer=lean, **shared, **fp8("tensorwise"), **FULL)
+    expected = matches_one_rank(moe := folder / "moe", MOE, MOE_VARIANTS)
+    resumes_exactly(folder / "3", moe, expected, parallel=EP, **MOE, **fp8("delayed"), **selective("moe"))
+    resumes_exactly(folder / "4", moe, expected, **MOE, **FUSED_MOE, **fp8("blockwise"), **selective("moe_act"))
+    with pytest.raises(NotImplementedError, match="turn fp8_param off"):
+        build(distributed_optimizer=True, fp8_param=True, **fp8("delayed"))
+    importlib.import_module("megatron.core.parallel_state").destroy_model_parallel()
+    first, *_, last = runpy.run_path(EXAMPLES / "train_megatron.py")["train"](tp=2, steps=3)
+    assert last < first - 0.1
+
+
+def test_each_kind_of_parallelism_matches_one_rank_and_fp8_resumes_exactly(tmp_path):
+    on_ranks(2, everything, tmp_path)
