@@ -84,7 +84,8 @@ def test_imports_go_down_the_table_of_layers():
 
 @pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
 @pytest.mark.parametrize(
-    ("page", "blocks"), [("api.md", 1), ("experts.md", 1), ("optimizers.md", 1), ("getting-started.md", None)]
+    ("page", "blocks"),
+    [("api.md", 1), ("experts.md", 1), ("microscaling.md", 1), ("optimizers.md", 1), ("getting-started.md", None)],
 )
 def test_the_examples_in_the_manual_train(page, blocks):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)

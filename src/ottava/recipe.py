@@ -18,6 +18,8 @@ __all__ = [
     "Float8TokenScaling",
     "Format",
     "MMParams",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
     "Recipe",
 ]
 
@@ -64,10 +66,10 @@ class Recipe:
         return isinstance(self, Float8BlockScaling)
 
     def mxfp8(self) -> bool:
-        return False
+        return isinstance(self, MXFP8BlockScaling)
 
     def nvfp4(self) -> bool:
-        return False
+        return isinstance(self, NVFP4BlockScaling)
 
     def custom(self) -> bool:
         return False
@@ -81,9 +83,9 @@ class Recipe:
             raise TypeError("Recipe is only the base of the recipes. Use one such as DelayedScaling()")
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
             raise ValueError(f"fp8_format must be Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}")
-        for name in ("fp8_dpa", "fp8_mha", "backward_override"):
-            if getattr(self, name):
-                raise NotImplementedError(f"Ottava does not support {name}={getattr(self, name)!r}")
+        if self.backward_override not in (None, "high_precision", "dequantized"):
+            given = self.backward_override
+            raise ValueError(f"backward_override must be None, 'high_precision' or 'dequantized', not {given!r}")
         for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
             if not isinstance(getattr(self, name, None), MMParams | None):
                 raise ValueError(f"{name} must be an MMParams or None, not {getattr(self, name)!r}")
@@ -130,6 +132,8 @@ class DelayedScaling(Recipe):
 
     def _check(self) -> None:
         super()._check()
+        if self.backward_override is not None:
+            raise ValueError("DelayedScaling takes no backward_override. Use Float8CurrentScaling")
         if not isinstance(self.margin, int | float) or not math.isfinite(self.margin) or abs(self.margin) > 100:
             raise ValueError(f"margin must be a number from -100 to 100, not {self.margin!r}")
         if not isinstance(self.amax_history_len, int) or not 0 < self.amax_history_len <= 2**20:
@@ -202,6 +206,50 @@ class Float8BlockScaling(Recipe):
             raise NotImplementedError("Ottava scales only weights in 128x128 blocks")
         if MMParams(False) in (self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad):
             raise ValueError("Block scaling always uses the split accumulator")
+
+
+@dataclass
+class MXFP8BlockScaling(Recipe):
+    """A power of two as the scale of each 1x32 block, rounded up. Blackwell runs it, and older GPUs emulate it.
+
+    It has no state. With `enable_2d_quantization` a weight has 32x32 blocks. `margin` has no effect.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    enable_2d_quantization: bool = False
+
+
+@dataclass
+class NVFP4BlockScaling(Recipe):
+    """Four bits an element, with a scale for each 1x16 block and one for the tensor. It runs where MXFP8 does.
+
+    It has no state. Unless they are disabled, a weight has 16x16 blocks, gradients are rounded stochastically, and the
+    operands of a weight's gradient get a random Hadamard transform (RHT).
+    """
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    row_scaled_activation: bool = False
+    nvfp4_4over6: str = "none"
+    nvfp4_4over6_e4m3_use_256: str = "all"
+    nvfp4_4over6_err_mode: str = "MAE"
+    fp4_format: Format = Format.E2M1
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        if (self.fp4_format, self.fp8_format) != (Format.E2M1, Format.E4M3):
+            raise ValueError("NVFP4BlockScaling takes only fp4_format=Format.E2M1 and fp8_format=Format.E4M3")
+        if self.row_scaled_activation or self.nvfp4_4over6 != "none":
+            raise NotImplementedError("Ottava does not support row_scaled_activation or nvfp4_4over6")
 
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.

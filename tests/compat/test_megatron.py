@@ -31,7 +31,7 @@ def selective(*modules):
 
 
 def fp8(recipe):
-    return {"bf16": True, "fp8": "e4m3" if recipe == "blockwise" else "hybrid", "fp8_recipe": recipe}
+    return {"bf16": True, "fp8": "e4m3" if recipe in ("blockwise", "mxfp8") else "hybrid", "fp8_recipe": recipe}
 
 
 DENSE_VARIANTS = {
@@ -84,6 +84,10 @@ def everything(rank, folder):
     expected = matches_one_rank(moe := folder / "moe", MOE, MOE_VARIANTS)
     resumes_exactly(folder / "3", moe, expected, parallel=EP, **MOE, **fp8("delayed"), **selective("moe"))
     resumes_exactly(folder / "4", moe, expected, **MOE, **FUSED_MOE, **fp8("blockwise"), **selective("moe_act"))
+    for options, limit in ((fp8("mxfp8"), 0.05), ({"bf16": True, "fp4": "e2m1"}, 0.2)):
+        run = load(build(**MOE, **options), moe)
+        assert 1e-4 < (train(run, range(3)) / expected - 1).abs().max() < limit
+        assert {row.precision for row in ottava.report(run.model).rows} == {"E2M1" if "fp4" in options else "E4M3"}
     with pytest.raises(NotImplementedError, match="turn fp8_param off"):
         build(distributed_optimizer=True, fp8_param=True, **fp8("delayed"))
     importlib.import_module("megatron.core.parallel_state").destroy_model_parallel()

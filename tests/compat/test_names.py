@@ -32,7 +32,7 @@ def test_submodules_are_attributes_and_can_be_imported():
 
 @pytest.mark.parametrize("kind", ["fp8", "fp8_block_scaling", "mxfp8", "nvfp4"])
 def test_support_checks_give_the_reason(kind, monkeypatch):
-    monkeypatch.setattr(availability, "_current_path", lambda: hardware.Path("", "", "no blocks"))
+    monkeypatch.setattr(availability, "_current_path", lambda: hardware.Path("no kernels", "", "no blocks"))
     expected = getattr(te, f"is_{kind}_available")(return_reason=True)
     assert getattr(te.fp8, f"check_{kind}_support")() == expected
     assert getattr(te.quantization.FP8GlobalStateManager, f"is_{kind}_available")() == expected
@@ -51,8 +51,7 @@ def test_the_manager_describes_the_innermost_region():
     ("use", "advice"),
     [
         (lambda: te.onnx_export(True), "onnx_export: it has no ONNX export.*export_state_dict"),
-        (lambda: te.recipe.MXFP8BlockScaling(), "MXFP8BlockScaling.*Use Float8BlockScaling"),
-        (lambda: te.common.recipe.NVFP4BlockScaling(), "NVFP4BlockScaling.*Use Float8BlockScaling"),
+        (lambda: te.tensor.NVFP4Tensor(), "NVFP4Tensor.*Modules take and return plain tensors"),
         (lambda: te.recipe.CustomRecipe(qfactory=None), "CustomRecipe.*Use DelayedScaling"),
         (lambda: te.module.base.initialize_ub([1, 1], 2), "initialize_ub: it has no userbuffers"),
     ],
@@ -64,13 +63,13 @@ def test_using_an_absent_name_says_what_to_do(use, advice):
 
 def test_an_absent_name_is_harmless_until_it_is_called():
     from ottava import GatedDeltaNetAttention
-    from ottava.recipe import MXFP8BlockScaling
+    from ottava.recipe import CustomRecipe
 
     class Attention(GatedDeltaNetAttention):
         def __init__(self): ...
 
-    assert not isinstance(te.get_default_recipe(), MXFP8BlockScaling | te.Float8Tensor)
-    assert pickle.loads(pickle.dumps(MXFP8BlockScaling)) is te.fp8.MXFP8BlockScaling
+    assert not isinstance(te.get_default_recipe(), CustomRecipe | te.Float8Tensor)
+    assert pickle.loads(pickle.dumps(CustomRecipe)) is te.fp8.CustomRecipe
     assert inspect.unwrap(GatedDeltaNetAttention) is GatedDeltaNetAttention and inspect.signature(
         GatedDeltaNetAttention
     )

@@ -54,7 +54,7 @@ def test_installing_again_changes_nothing():
         "from transformer_engine.pytorch.cpp_extensions import general_gemm",
         "from transformer_engine.pytorch.fp8 import RecipeState",
         "from transformer_engine.pytorch import onnx_export; onnx_export(True)",
-        "from transformer_engine.common.recipe import MXFP8BlockScaling; MXFP8BlockScaling()",
+        "from transformer_engine.common.recipe import CustomRecipe; CustomRecipe()",
     ],
 )
 def test_what_is_absent_names_ottava(statement):
@@ -124,9 +124,9 @@ def test_accelerate_converts_a_model_and_trains_it(accelerator_with):
 
 
 @with_fp8
-def test_accelerate_says_that_ottava_has_no_mxfp8(accelerator_with):
+def test_accelerate_says_where_mxfp8_is_not_available(accelerator_with):
     model = network()
-    with pytest.raises(ValueError, match="Ottava has no MXFP8"):
+    with pytest.raises(ValueError, match="MXFP8 block scaling is not available"):
         accelerator_with(use_mxfp8_block_scaling=True).prepare(model, torch.optim.Adam(model.parameters()))
 
 

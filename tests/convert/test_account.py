@@ -89,7 +89,7 @@ def shard_and_broadcast(rank):
     dist.broadcast(weight, 0)
     assert torch.equal(*from_all_ranks(weight.dequantize()))
     with pytest.raises(NotImplementedError, match="cannot be sharded"):
-        fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+        fully_shard(model.requires_grad_(), mesh=dist.init_device_mesh("cpu", (2,)))
     assert model[0][0].weight.element_size() == 1
 
 

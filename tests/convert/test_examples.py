@@ -2,11 +2,11 @@
 
 import os
 import runpy
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from harness import EXAMPLES
+
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")]
 
 
@@ -24,6 +24,15 @@ def model():
         pytest.skip(f"the model cannot be downloaded: {error}")
 
 
+@pytest.fixture(scope="module")
+def short(model, tmp_path_factory):
+    """The model's first two layers."""
+    transformers, folder = pytest.importorskip("transformers"), str(tmp_path_factory.mktemp("two layers"))
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=2).save_pretrained(folder)
+    return folder
+
+
 def run(name, *arguments):
     return runpy.run_path(str(EXAMPLES / name))["main"](list(arguments))
 
@@ -35,17 +44,15 @@ def test_perplexity_stays_within_3_percent(model):
 
 
 @pytest.mark.parametrize("how", [(), ("--lora",)], ids=["in full", "LoRA"])
-def test_the_loss_falls(model, how):
-    before, after = run("finetune.py", "--model", model, "--steps", "3", "--batch", "1", *how)
+def test_the_loss_falls(short, how):
+    before, after = run("finetune.py", "--model", short, "--steps", "3", "--batch", "1", *how)
     assert after < before
 
 
 @pytest.mark.filterwarnings("error:A converted (decoder layer|MLP) calls", "ignore:.*saved in high precision")
-def test_trl_trains_adapters_in_fused_layers_and_the_export_has_them(model, tmp_path):
+def test_trl_trains_adapters_in_fused_layers_and_the_export_has_them(short, tmp_path):
     pytest.importorskip("trl")
     transformers = pytest.importorskip("transformers")
-    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(short := str(tmp_path / "two layers"))
-    transformers.AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=2).save_pretrained(short)
     before, after = run("sft.py", str(tmp_path), "--model", short, "--steps", "3", "--length", "256")
     assert after < before
     original, served = (transformers.AutoModelForCausalLM.from_pretrained(x) for x in (short, tmp_path / "serving"))

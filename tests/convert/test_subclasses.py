@@ -55,6 +55,8 @@ def test_it_gives_what_a_converted_linear_does(kind, device):
     assert [convert(model, include="0").share for model in models] == [1, 1]
     found, expected = (results(pickle.loads(pickle.dumps(model)), device) for model in models)
     torch.testing.assert_close(found, expected)
+    compiled = torch.compile(models[0], fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, device), expected)
     models[0](torch.ones(3, 32, device=device))
     assert [row.tensor for row in ottava.report(models[0]).rows] == ["input", "weight", "grad"]
 

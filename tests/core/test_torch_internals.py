@@ -55,6 +55,12 @@ def test_tensors_sharing():
     assert [*counts, internals.tensors_sharing(x)] == [2, 1]
 
 
+def test_assert_on_device():
+    internals.assert_on_device(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="seen"):
+        internals.assert_on_device(torch.tensor(False), "seen")
+
+
 def test_node_numbers():
     start = internals.next_node_number()
     assert in_backward(internals.running_node_number, internals.running_node_number) == [start + 1, start]

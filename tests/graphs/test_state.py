@@ -250,3 +250,34 @@ def test_a_calibrated_teacher_inside_a_graph_stays_calibrated(linear, x, replays
     assert replays
     with torch.no_grad(), ottava.autocast(**settings("delayed")):
         assert_equal(module[1](0.3 * x), teacher(0.3 * x))
+
+
+def test_an_interleaved_pipeline_has_a_graph_for_each_microbatch(device, replays):
+    layers, order = [ottava.Linear(16, 16, device=device) for _ in range(3)], [1, 2, 1, -2, 2, -1, -2, -1]
+    batches = torch.randn(2, 4, 16, device=device, requires_grad=True)
+    samples, sizes = [(batches[0],)] * 6, [2, 1]
+    graphs = ottava.make_graphed_callables(tuple(layers), samples, _order=order, _num_layers_per_chunk=sizes)
+
+    def gradients(chunks):
+        hidden, results, grads, found = [], [], [], []
+        for entry in order:
+            if entry == 1:
+                hidden.append(chunks[0][len(hidden)](batches[len(hidden)]))
+            elif entry == 2:
+                results.append((x := hidden[len(results)].detach().requires_grad_(), chunks[1][len(results)](x)))
+            elif entry == -2:
+                x, y = results[len(grads)]
+                grads.append(torch.autograd.grad(y.square().sum(), x)[0].clone())
+            else:
+                found.append(torch.autograd.grad(hidden[len(found)], layers[0].weight, grads[len(found)]))
+        return found
+
+    found = gradients([[lambda x, i=i: graphs[i + 1](graphs[i](x)) for i in (0, 2)], graphs[4:]])
+    assert len(replays) == 12
+    torch.testing.assert_close(found, gradients([[torch.nn.Sequential(*layers[:2])] * 2, layers[2:] * 2]))
+    late = graphs[5](batches[0])
+    graphs[0](batches[0])
+    with pytest.raises(RuntimeError, match="has been overwritten"):
+        late.sum().backward()
+    with pytest.raises(ValueError, match="ahead of its forward"):
+        ottava.make_graphed_callables(tuple(layers), samples[:3], _order=[-1, 1])

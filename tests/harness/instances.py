@@ -21,7 +21,7 @@ from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import CrossEntropy, Heads, QKNorm, QKSteps, Rotary, RotaryTables
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import cuda
-from ottava._ops.cuda import grouped, optimizer
+from ottava._ops.cuda import blackwell, grouped, optimizer
 from ottava._ops.reference.quantize import compress
 from ottava._ops.trial import cases
 from ottava._runtime import driver, launch
@@ -54,7 +54,7 @@ def other_weights(capability):
     if capability >= 89:
         with ottava.quantized_model_init():
             mlp = ottava.LayerNormMLP(512, 512, activation="swiglu", params_dtype=torch.bfloat16, device="cpu")
-        for tokens in (3, 11, 37):
+        for tokens in (3, 11, 37) if capability < 100 else (37,):
             mlp(torch.zeros(tokens, 512, dtype=torch.bfloat16))
         for tokens, height in ((3, 64), (16, 256)):  # Both kinds of tile that Hopper streams.
             codes = torch.zeros(height, 4096, dtype=torch.float8_e4m3fn)
@@ -110,6 +110,14 @@ def adam(capability):
         found[name](optimizer, cases.Inputs(torch.device("cpu")))
 
 
+def microscaling(capability):
+    """Blackwell gets each format in the kernel that casts, and one in a norm's. Hopper gets its GEMM with scales."""
+    found, blackwell.ENABLED = cases.of("microscaling", capability, capability >= 89), False
+    names = ["a GEMM in NVFP4"] + ["a GEMM in MXFP8", "fused casts"] * (capability >= 100)
+    for name in names:
+        found[name](cuda, cases.Inputs(torch.device("cpu")))
+
+
 def workload(capability):
     """Other chips take paths that sm_89 takes too, so they get each kernel but fewer of its variants."""
     thorough = capability in (89, 90)
@@ -124,6 +132,7 @@ def workload(capability):
     converted_models(capability)
     experts(capability)
     adam(capability)
+    microscaling(capability)
     if capability >= 89:
         train(GPT, DelayedScaling(), steps=2)
     if thorough:

@@ -29,7 +29,7 @@ from ottava._core.operands import OutputSpec
 from ottava._nn.inference import InferenceParams
 from ottava._nn.rotary import apply_rotary_pos_emb
 from ottava._ops import cuda, reference
-from ottava._ops.cuda import cublas, grouped
+from ottava._ops.cuda import cublas, grouped, optimizer
 from ottava._ops.trial import cases
 from ottava._runtime import hardware, launch
 from ottava._runtime.replay import recording
@@ -188,10 +188,9 @@ def converted(device):
         found[name](cuda, cases.Inputs(device))
 
 
-def grouped_trials(device):
-    """The cases of the grouped kernels' trial, which have an empty group, a ragged one, and choices of none."""
-    for case in cases.of("grouped", 90, fp8=True).values():
-        case(grouped, cases.Inputs(device))
+def trial_of(family, ops, device):
+    for case in cases.of(family, 90, fp8=True).values():
+        case(ops, cases.Inputs(device))
 
 
 def experts(recipe, sizes, tokens, device):
@@ -200,7 +199,10 @@ def experts(recipe, sizes, tokens, device):
 
 
 CASES = {
-    "grouped": grouped_trials,
+    "grouped": partial(trial_of, "grouped", grouped),  # It has an empty group, a ragged one, and choices of none.
+    "Adam": partial(trial_of, "optimizer", optimizer),
+    "microscaling": partial(trial_of, "microscaling", cuda),
+    "Llama, NVFP4": partial(layer, ottava.recipe.NVFP4BlockScaling(), LLAMA, dim=128),
     "experts, odd widths": partial(experts, "plain", (5, 45, 67), TOKENS),
     "experts, block": partial(experts, "block", (4, WIDTH, 80), TOKENS),
     "experts, no tokens": partial(experts, "delayed", (4, 48, 80), 0),

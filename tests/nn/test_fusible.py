@@ -119,3 +119,9 @@ def tensor_parallel(rank):
 @pytest.mark.slow
 def test_tensor_parallelism():
     on_ranks(2, tensor_parallel)
+
+
+def test_the_weight_of_a_linear_can_be_tied():
+    first, second = ottava.ops.Linear(16, 16), ottava.ops.Linear(16, 16)
+    second.weight = first.weight
+    assert second.basic_ops[0].weight is first.basic_ops[0].weight

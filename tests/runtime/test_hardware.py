@@ -26,7 +26,7 @@ def output(module, x, recipe, **options):
         ((90,), "block", "block", None),
         ((90, "12.8"), "block", "current", "CUDA 12.8"),
         ((89,), "block", "current", "Current scaling runs"),
-        ((100,), "block", "current", "Current scaling runs"),
+        ((100,), "block", "block", None),
         ((80,), "delayed", "plain", "capability 8.0, and FP8 tensor cores need 8.9. In its place, fused kernels run"),
         ((87,), "block", "plain", "fused kernels run"),
         ((75,), "delayed", "plain", "plain PyTorch runs"),

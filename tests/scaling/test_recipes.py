@@ -33,8 +33,10 @@ def test_recipes_compare_by_value():
     ("kind", "options", "error"),
     [
         *((kind, {"fp8_format": refused}, ValueError) for kind in KINDS for refused in (Format.E5M2, Format.E2M1)),
-        *((kind, {name: True}, NotImplementedError) for kind in KINDS for name in ("fp8_dpa", "fp8_mha")),
-        (Float8CurrentScaling, {"backward_override": "dequantized"}, NotImplementedError),
+        (Float8CurrentScaling, {"backward_override": "exact"}, ValueError),
+        (DelayedScaling, {"backward_override": "dequantized"}, ValueError),
+        (ottava.recipe.NVFP4BlockScaling, {"fp8_format": Format.HYBRID}, ValueError),
+        (ottava.recipe.NVFP4BlockScaling, {"row_scaled_activation": True}, NotImplementedError),
         (DelayedScaling, {"margin": float("nan")}, ValueError),
         (DelayedScaling, {"amax_history_len": 0}, ValueError),
         (DelayedScaling, {"amax_compute_algo": "mean"}, ValueError),

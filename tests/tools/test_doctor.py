@@ -103,8 +103,10 @@ def test_a_healthy_machine(machine):
             "Runs": FP8,
             "Why": "the GPU has compute capability 8.9 or more, and Triton is usable",
             "Block scaling": "yes",
+            "MXFP8, NVFP4": "multiplied in BF16: the GPU has compute capability 9.0, and these formats need 10.0",
             "Kernels": f"\n{'':17}".join(
-                f"{name}: passed" for name in ("16-bit", "FP8", "Gluon", "attention", "grouped", "optimizer")
+                f"{name}: passed"
+                for name in ("16-bit", "FP8", "Gluon", "attention", "grouped", "optimizer", "microscaling")
             ),
             "GEMM kernel": "Gluon, with its epilogue overlapped",
             "Trial": "passed: a Linear, forward and backward, in FP8",
@@ -134,7 +136,8 @@ def test_each_kind_of_gpu(machine, capability, triton, runs, why, due):
     assert (gpu["Capability"], gpu["Runs"], tried) == (str(capability / 10), runs, due)
     assert why in gpu["Why"]
     assert ("Trial" in gpu) == bool(due)
-    assert ("block-scaled GEMMs need 9.0" in gpu.get("Block scaling", "")) == (runs == FP8)
+    assert ("block-scaled GEMMs need 9.0" in gpu.get("Block scaling", "")) == (capability == 89)
+    assert (gpu.get("MXFP8, NVFP4") == "yes") == (capability >= 100)
     assert "GEMM kernel" not in gpu
     assert found["Versions"]["Triton"] == (triton or "not installed")
     assert ("To do" in found) == (why in found.get("To do", "")) == ("Triton" in why)

@@ -73,6 +73,13 @@ def test_a_checkpointed_mlp_keeps_nothing_but_its_input(device):
     assert sum(kept) <= x.numel()
 
 
+def test_delayed_weight_gradients_under_the_compiler(device):
+    layer, x = build("Linear", device=device, delay_wgrad_compute=True), torch.ones(3, 64, device=device)
+    torch.compile(layer, backend="aot_eager")(x).sum().backward()
+    layer.backward_dw()
+    assert layer.weight.grad.eq(3).all()
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("kind", "options"), [("Linear", {"parameters_split": ("a", "b")}), ("LayerNormMLP", {})])
 def test_delayed_weight_gradients_come_one_backward_at_a_time(kernel_device, kind, options, fused):

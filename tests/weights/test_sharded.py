@@ -119,13 +119,36 @@ def frozen_weights_shard_as_they_are(state, folder):
         assert all(worst(whole(step(each, batch())), expected) < 1e-6 for each in (model, other))
     with pytest.raises(ValueError, match="Load any other form before fully_shard"):
         model.load_state_dict(ottava.export_state_dict(alone))
+    with pytest.raises(ValueError, match="cannot be exported once they are sharded"):
+        ottava.export_state_dict(model)
+
+
+def frozen_weights_are_saved_and_loaded_truly(state, folder):
+    convert(model := pickle.loads(state).requires_grad_(False), fp8_weights=True)
+    expected = ottava.export_state_dict(model)
+    saved = get_model_state_dict(sharded(model))
+    with pytest.raises(ValueError, match="is no power of two"):
+        model.load_state_dict({key: x * 3 if key.endswith("_scale_inv") else x for key, x in saved.items()})
+    with pytest.raises(ValueError, match="is sharded"):
+        model.save_pretrained(folder)
+    gathered = {key: x.view(torch.uint8) if x.itemsize == 1 else x for key, x in saved.items()}
+    model.save_pretrained(folder, state_dict={key: x.view(saved[key].dtype) for key, x in whole(gathered).items()})
+    dist.barrier()
+    ottava.load_checkpoint(loaded := pickle.loads(state), folder)
+    assert_equal(loaded.state_dict(), expected)
+
+    with ottava.quantized_model_init():
+        alone = Native().requires_grad_(False)
+    x = torch.randn(80, 128)
+    assert_equal(sharded(copy.deepcopy(alone))(x), alone(x))
 
 
 def everything(rank, state, folder):
     own_modules_train_as_on_one_rank()
     half_the_bytes_are_sent()
     a_converted_model_stays_fused(state)
-    frozen_weights_shard_as_they_are(state, folder)
+    frozen_weights_shard_as_they_are(state, folder / "shards")
+    frozen_weights_are_saved_and_loaded_truly(state, folder / "whole")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ scales the columnwise copy would need a gather of its own, which would save noth
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava._core import torch_internals
+from ottava._core.formats import Cast
 from ottava._core.operands import Outputs, OutputSpec, required
 from ottava._core.sizes import ALIGNMENT
 from ottava._core.tensors import require_group
 from ottava._ops import Ops, reference
-from ottava._ops.reference.quantize import scale_for
+from ottava._ops.reference.amax import scale_for
 
 
 class TensorParallel(NamedTuple):
@@ -74,11 +76,11 @@ class TensorParallel(NamedTuple):
     def cast_and_gather(self, ops: Ops, x: Tensor, spec: OutputSpec) -> tuple[Outputs, Outputs]:
         """Returns the outputs of all ranks' tokens of the matrix `x`, without sums, and that of this rank's alone."""
         cast: Any = spec.cast
-        scale = cast.scale
-        if scale is None:
-            amax = torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0), torch.inf)
-            scale = scale_for(amax.float().clamp(min=torch.finfo(torch.float32).tiny), cast)  # Zeros suit any scale.
-        own = ops.cast(x, x.dtype, OutputSpec(cast.with_state(ops.one_step(self._smallest, scale), cast.amax)))
+        if cast.scale is None:
+            scale = ops.one_step(partial(self._agreed_scale, cast.with_state()), x)
+        else:
+            scale = ops.one_step(self._smallest, cast.scale)
+        own = ops.cast(x, x.dtype, OutputSpec(cast.with_state(scale, cast.amax)))
         rowwise = required(own.rowwise)._replace(data=ops.one_step(self._all_gather_bytes, required(own.rowwise).data))
         return Outputs(rowwise, ops.transpose(rowwise) if spec.columnwise else None), own
 
@@ -99,6 +101,10 @@ class TensorParallel(NamedTuple):
         result = x.new_empty(self.gathered(x.shape))
         dist.all_gather_into_tensor(result.view(torch.uint8), x.view(torch.uint8), self.group)
         return result
+
+    def _agreed_scale(self, cast: Cast, x: Tensor) -> Tensor:
+        amax = torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0), torch.inf).float()
+        return self._smallest(scale_for(amax.clamp(min=torch.finfo(torch.float32).tiny), cast))  # Zeros suit any scale.
 
     def _smallest(self, scale: Tensor) -> Tensor:
         dist.all_reduce(result := scale.clone(), dist.ReduceOp.MIN, self.group)

@@ -16,6 +16,7 @@ from ottava._blocks import saving, second_order
 from ottava._blocks.tree import Flat, Structure, flatten, matching, unflatten
 from ottava._core import torch_internals
 from ottava._core.specs import Dropout
+from ottava._core.tensors import new_seed
 from ottava._ops import Ops, admission, reference, reference_grouped
 from ottava._ops.reference import attention as reference_attention
 from ottava._runtime.replay import PassResult
@@ -134,7 +135,7 @@ class BlockFunction(torch_internals.Function):
             return PassResult(outputs, flat.tensors, note)
 
         key = block, context.key, structure, tuple([x.requires_grad for x in tensors])
-        if not block.replays or any(gemm.has_side_effects for gemm in context.gemms):
+        if not (block.replays and all(gemm.replays_forward for gemm in context.gemms)):
             result = run()
         else:
             # A checkpoint wants the same tensors from a recompute as from the original, which may not have been
@@ -183,7 +184,7 @@ class BlockFunction(torch_internals.Function):
                 list(matching(ctx.structure, block.backward(context._replace(gemms=gemms), saved, inputs)))
             )
 
-        if views is None and (not ctx.small or any(gemm.acts_in_backward for gemm in context.gemms)):
+        if views is None and not (ctx.small and all(gemm.replays_backward for gemm in context.gemms)):
             return None, *run().outputs
         key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
         return None, *context.ops.replay(run, key, inputs, [x for slot in slots for x in slot], False).outputs
@@ -201,5 +202,5 @@ def admitted(ops: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def new_dropout(rate: float, device: torch.device) -> Dropout | None:
-    """Returns dropout with a new seed, which is drawn on the device to follow checkpointing and CUDA graphs."""
-    return Dropout(torch.randint(2**63 - 1, (), device=device), float(rate)) if rate else None
+    """Returns dropout with a new seed, or None for a rate of zero."""
+    return Dropout(new_seed(device), float(rate)) if rate else None

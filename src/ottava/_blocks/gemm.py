@@ -19,7 +19,7 @@ from ottava._core.specs import Dropout
 from ottava._core.tensors import joined
 from ottava._ops import Ops
 from ottava._ops.interface import SumJobs
-from ottava._ops.reference.quantize import dequantize
+from ottava._ops.reference.quantize import dequantize, original_values
 from ottava._scaling.plan import GemmPlan
 from ottava._weights.weight import GradientLayout, Weight, WeightGrads
 
@@ -106,7 +106,7 @@ class SavedOperand(NamedTuple):
             return self.source.view(shape)
         if self.columnwise is None:
             return torch.zeros(shape, dtype=dtype, device=device)
-        return dequantize(self.columnwise)[:, : torch.Size(shape[:-1]).numel()].t().to(dtype).reshape(shape)
+        return original_values(self.columnwise)[:, : torch.Size(shape[:-1]).numel()].t().to(dtype).reshape(shape)
 
 
 @dataclass
@@ -133,7 +133,8 @@ def cast_weight(
     ops, cast, cache = context.ops, plan.weight, None if weight.is_quantized else plan.cache
     outputs = None if cache is None else plan.kept_weight
     if outputs is None:
-        columnwise = for_dgrad and (cache is not None or weight.keeps_columnwise(cast, tokens, context.lean))
+        keeps = cache is not None or weight.keeps_columnwise(cast, tokens, context.lean)
+        columnwise = for_dgrad and keeps and plan.casts.backward is None
         outputs = weight.outputs(ops, dtype, OutputSpec(cast, columnwise=columnwise))
         if cache is not None and cast is not None:
             cache.store(cast, outputs)
@@ -141,6 +142,20 @@ def cast_weight(
             show(plan, "weight", outputs, lambda: weight.outputs(ops, dtype, OutputSpec()))
     saved = SavedOperand.of(outputs, weight._replace(proxy=None)) if for_dgrad else SavedOperand()
     return required(outputs.rowwise), saved
+
+
+def cast_input(ops: Ops, plan: GemmPlan, x: Tensor, spec: OutputSpec) -> Outputs:
+    """Returns the outputs of a GEMM's input. Under a `backward_override`, the columnwise one is in high precision."""
+    if plan.casts.backward is None or not spec.columnwise:
+        return ops.cast(x, x.dtype, spec)
+    rowwise = required(ops.cast(x, x.dtype, spec._replace(columnwise=False)).rowwise)
+    if plan.casts.backward == "high_precision":
+        return Outputs(rowwise, Operand(x.t()))
+    return Outputs(rowwise, _dequantized_transpose(rowwise, x.shape[1], x.dtype))
+
+
+def _dequantized_transpose(rowwise: Operand, width: int, dtype: torch.dtype) -> Operand:
+    return Operand(dequantize(rowwise)[:, :width].to(dtype).contiguous().t())
 
 
 def product_grad(
@@ -181,6 +196,11 @@ def adapter_backward(
 
 def columnwise_weight(ops: Ops, plan: GemmPlan, saved: SavedOperand, dtype: torch.dtype) -> Operand:
     """Returns the weight as the operand of dgrad."""
+    if plan.casts.backward == "dequantized" and not saved.source.is_quantized:
+        rowwise = required(saved.source.outputs(ops, dtype, OutputSpec(plan.weight)).rowwise)
+        return _dequantized_transpose(rowwise, saved.source.shape[1], dtype)
+    if plan.casts.backward is not None:
+        return required(saved.source.outputs(ops, dtype, OutputSpec(rowwise=False, columnwise=True)).columnwise)
     return saved.columnwise or required(saved.source.outputs(ops, dtype, saved.columnwise_spec(plan.weight)).columnwise)
 
 

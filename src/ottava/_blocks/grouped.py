@@ -19,7 +19,7 @@ from ottava._core.operands import Operand, Outputs, OutputSpec, required
 from ottava._core.sizes import ALIGNMENT
 from ottava._core.tensors import as_matrix
 from ottava._ops import GroupedOps
-from ottava._ops.reference.quantize import group_amaxes
+from ottava._ops.reference.amax import group_amaxes
 from ottava._scaling.plan import GemmPlan, Plan, Role, Watch
 from ottava._weights.stacked import WeightStack
 
@@ -66,7 +66,10 @@ class GroupedMap(NamedTuple):
         """Returns the grouped product. Unless it `keeps_input`, backward makes the input again."""
         (context, plan, groups), needs = self, AffineNeeds.of(self.context, affine)
         weight = cast(WeightStack, affine.weight)
-        x = make_input(OutputSpec(plan.input, columnwise=keeps_input and needs.weight is not None))
+        keeps_input = keeps_input and needs.weight is not None
+        x = make_input(OutputSpec(plan.input, columnwise=keeps_input and plan.casts.backward is None))
+        if keeps_input and plan.casts.backward is not None:
+            x = x._replace(columnwise=make_input(OutputSpec(columnwise=True)).columnwise)
         gemm.show(plan, "input", x, partial(make_input, OutputSpec()))
         b, saved_weight = gemm.cast_weight(context, plan, weight, groups.height, dtype, for_dgrad)
         (width, depth), accumulate, bias = weight.shape, plan.casts.accumulation.fprop, affine.joined_bias()
@@ -83,7 +86,8 @@ class GroupedMap(NamedTuple):
         """Returns the gradients of the grouped input and of the parameters."""
         (context, plan, groups), needs, weight_grad, bias_grad = self, saved.needs, None, None
         if needs.weight is not None:
-            x = saved.input.columnwise or required(make_input(saved.input.columnwise_spec(plan.input)).columnwise)
+            spec = saved.input.columnwise_spec(None if plan.casts.backward else plan.input)
+            x = saved.input.columnwise or required(make_input(spec).columnwise)
             a, b = (x, required(grad.columnwise)) if saved.transposed else (required(grad.columnwise), x)
             weight_grad = plan.weight_grad(partial(self.ops.wgrad, a, b, groups, needs.weight.dtype))
             del x, a, b
@@ -112,6 +116,8 @@ def _watch(watch: Watch, groups: Groups, role: Role, _: Outputs, again: Callable
 
 def call(block: Block, plan: Plan, inputs: Any, *affines: Affine) -> BlockCall:
     """Returns a block of grouped GEMMs ready to run, once their weights are known to suit the plan."""
+    if plan.gemms[0].casts.backward == "dequantized":
+        raise NotImplementedError("Experts take backward_override='high_precision', but not 'dequantized'")
     for affine in affines:
         if plan.is_quantized and not suits_fp8(*affine.weight.shape):
             sizes = " x ".join(map(str, affine.weight.shape))

@@ -89,14 +89,16 @@ def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tup
     save: SavePreact = "compressed" if context.lean and fc2.input is not None else "plain"
     activate = partial(ops.gemm_activate, a, b, x.dtype, fc1.casts.accumulation.fprop, bias, f, addend=addend)
     adapter, saved_adapter = inputs.fc2.adapter, None
-    wanted = spec if adapter is None else OutputSpec(next_cast=spec.cast)
+    needs_plain = adapter is not None or fc2.casts.backward is not None
+    wanted = OutputSpec(next_cast=spec.cast) if needs_plain else spec
     hidden, preact = activate(wanted, save if first.needs_gradient else "nothing")
     residual = None if not inputs.residual else as_matrix(x) if first.norm is None else first.norm.x
-    if adapter is not None:
-        assert dropout is None  # The adapter's product would escape it.
+    if needs_plain:
         plain = required(hidden.rowwise)
-        residual, saved_adapter = low_rank.forward(context, adapter, plain.data, residual)
-        hidden = ops.cast(plain.data, x.dtype, spec.knowing(plain.amax))
+        if adapter is not None:
+            assert dropout is None  # The adapter's product would escape it.
+            residual, saved_adapter = low_rank.forward(context, adapter, plain.data, residual)
+        hidden = gemm.cast_input(ops, fc2, plain.data, spec.knowing(plain.amax))
     gemm.show(fc2, "input", hidden, lambda again=activate: again(OutputSpec(), "nothing")[0])  # type: ignore[misc]
     del a, b, addend, activate
 

@@ -95,10 +95,12 @@ def _cast_input(
 ) -> tuple[Operand, SavedOperand, SavedNorm | None, Tensor | None]:
     """Returns the GEMM's left operand, what wgrad and the norm's backward need, and the operand in high precision.
 
-    The last is None if the norm's kernel has cast it, which it does unless an adapter or a collective comes between.
+    The last is None if the norm's kernel has cast it, which it does unless an adapter, a collective or backward needs
+    the operand in high precision.
     """
     ops, cast, saved_norm = context.ops, plan.input, None
-    if step.norm is not None and not step.comm.is_column_parallel and step.affine.adapter is None:
+    needs_plain = step.comm.is_column_parallel or step.affine.adapter is not None or plan.casts.backward is not None
+    if step.norm is not None and not needs_plain:
         # The norm's backward keeps x anyway, and the transpose takes a pass over x whether it is made now or then.
         columnwise = for_wgrad and not context.lean and cast is None
         outputs, norm = run_norm(context, step.x, step.norm, OutputSpec(cast, columnwise=columnwise))
@@ -112,12 +114,12 @@ def _cast_input(
         next_cast = None if step.comm.is_column_parallel else cast  # Other ranks' tokens may join these.
         normalized, saved_norm = run_norm(context, step.x, step.norm, OutputSpec(next_cast=next_cast))
         x, spec = required(normalized.rowwise).data, spec.knowing(required(normalized.rowwise).amax)
-    if (ranks := step.comm.column).gathers_in_fp8(x, spec):
+    if (ranks := step.comm.column).gathers_in_fp8(x, spec) and plan.casts.backward is None:
         outputs, own = ranks.cast_and_gather(ops, x, spec._replace(columnwise=for_wgrad))
         gemm.show(plan, "input", own, lambda: Outputs(Operand(x)))
         return required(outputs.rowwise), SavedOperand(outputs.columnwise), saved_norm, None
     x, found = ranks.gather(ops, x), None if shared is None else shared.lookup(spec)
-    outputs = found or ops.cast(x, x.dtype, spec)
+    outputs = found or gemm.cast_input(ops, plan, x, spec)
     if shared is not None:
         shared.store(spec, outputs)
     gemm.show(plan, "input", outputs, lambda: Outputs(Operand(x)))

@@ -137,6 +137,8 @@ def _parameter_names(module: Compilable) -> list[str] | None:
     """
     if operators.has_hooks_inside(module) or not module._reads_only_parameters():
         return None
+    if any(getattr(each, "_deferred", None) is not None for each in module.modules()):
+        return None  # `delay_wgrad_compute` must reach the parameters themselves.
     names = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if type(parameter) is GatheredInFp8:

@@ -63,8 +63,10 @@ def fuse_decoder_layer(name: str, layer: Any, layout: Layout | None, settings: S
         account.left[name] = "not fused: its code looks at the type of its MLP, or of that one's result"
     elif "forward" in vars(layer):
         account.left[name] = "not fused: its forward has been replaced"
+    elif any(recognize.has_own_forward(part) for part in layer.self_attn.modules()):
+        account.left[name] = "not fused: one of its projections has a forward of its own"
     elif left := [part for part in _part_names(name, layer, layout) if part not in account.converted]:
-        account.left[name] = f"not fused: its {left[0].removeprefix(name).lstrip('.')} is left or cannot be fused"
+        account.left[name] = f"not fused: its {left[0].removeprefix(name).lstrip('.')} is left"
     elif not _can_share_a_gemm(layer.self_attn, layout.qkv):
         account.left[name] = _APART
     else:

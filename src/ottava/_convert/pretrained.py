@@ -13,9 +13,10 @@ from torch import nn
 
 from ottava._convert import readers, recognize
 from ottava._convert.account import table
+from ottava._core.tensors import is_dtensor
 from ottava._io.pretrained_keys import is_pretrained_model, published_layout, published_scales, with_own_keys
 from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
-from ottava._weights.stored import SAVED_IN_BLOCKS, SCALES, saved_weight, stored_weights
+from ottava._weights.stored import SAVED_IN_BLOCKS, SCALES, frozen_shards, saved_weight, stored_weights
 
 State = dict[str, Any]
 
@@ -92,8 +93,10 @@ def _take_fp8_weights(model: nn.Module, state: State) -> dict[str, Fp8Weight]:
     """Returns the model's FP8 weights as `state` has them, and removes their scales from it."""
     weights = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, parameter in stored_weights(module).items():
+        for name, parameter in (stored_weights(module) | frozen_shards(module)).items():
             key = f"{prefix}.{name}"
+            if is_dtensor(state.get(key)):
+                raise ValueError(f"{key} is sharded. Pass state_dict=, from get_model_state_dict with full_state_dict")
             if (weight := saved_weight(state, key, parameter.dtype)) is not None:
                 weights[key] = weight
             state.pop(key + SCALES, None)

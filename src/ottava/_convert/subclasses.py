@@ -4,7 +4,7 @@ That `forward` keeps running, and only its product is replaced. What it does aro
 that no probe can see: torchtitan's, for one, communicates only while a device mesh is in force.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ottava._compile.trace import one_operator
 from ottava._convert.modules import ConvertedLinear, beyond_kernels
 from ottava._core import torch_internals
 from ottava._core.tensors import is_dtensor
@@ -40,14 +41,25 @@ class ReplacedLinear(TorchFunctionMode):
 class ConvertedSubclass(ConvertedLinear):
     """A linear layer whose own `forward` runs, with its product in FP8."""
 
-    @torch_internals.not_compiled
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if reason := "" if is_dtensor(input) else beyond_kernels(input):
             self._leave_fp8(reason)
         if reason or self._skips_decoding(input):
             return self._original.forward(self, input, *args, **kwargs)
-        with ReplacedLinear(self.weight, self._product) as replaced:
+        replaced = ReplacedLinear(self.weight, self._product if is_dtensor(input) else self._local_product)
+        with replaced:
             y = self._original.forward(self, input, *args, **kwargs)
-        if not replaced.was_used and torch_internals.running_node_number() is None:  # A recompute may skip it.
+        # A recompute may skip the product, whose result it has kept.
+        if not (replaced.was_used or torch.compiler.is_compiling()) and torch_internals.running_node_number() is None:
             self._leave_fp8("this call of its class's forward has no product that Ottava knows")
         return y
+
+    @one_operator
+    def _local_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._product(x, weight, bias)
+
+    def _one_block(self, arguments: dict[str, Any]) -> None:
+        """Returns None, because the product is of tensors that are derived from the parameters."""
+
+    def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
+        return [(*x.shape[:-1], len(arguments["weight"]))]

@@ -18,6 +18,7 @@ from ottava._convert.pretrained import mend_saving
 from ottava._convert.recognize import features
 from ottava._convert.subclasses import ConvertedSubclass
 from ottava._convert.work import fp8_share, other_work
+from ottava._core.tensors import is_dtensor
 from ottava._nn.module import Composite, Module
 from ottava._nn.moe.experts import ExpertsLayout
 from ottava._scaling.region import Settings, checked_recipe, is_lean
@@ -67,6 +68,8 @@ def convert(
         raise ValueError(
             "fused_loss cannot reach a model whose forward has been replaced. Convert it before you wrap it"
         )
+    if fp8_all_gather and any(map(is_dtensor, model.parameters())):
+        raise ValueError("fp8_all_gather must come before the model is sharded, by FSDP or tensor parallelism")
     adopted = published.adopt(model)
     has_blocks = any(isinstance(weight, Fp8Weight) and weight.format.block for weight in model.parameters())
     recipe = given or checked_recipe(enabled, Float8BlockScaling() if has_blocks else Float8TokenScaling())

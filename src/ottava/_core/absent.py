@@ -4,7 +4,6 @@ import functools
 from typing import Any, NoReturn
 
 _DISPATCH = "collectives for experts", "Call torch.distributed.all_to_all_single around Experts or GroupedLinear"
-_FORMATS = "MXFP8 or NVFP4", "Use Float8BlockScaling, Float8CurrentScaling or DelayedScaling"
 _CUSTOM = "custom recipes or quantizers", "Use DelayedScaling, Float8CurrentScaling or Float8BlockScaling"
 _TENSORS = "public quantized tensors", "Modules take and return plain tensors; quantized_model_init gives FP8 weights"
 _OVERLAP = "userbuffers", "Leave the call out: the ub_* arguments need no set-up"
@@ -13,6 +12,8 @@ _MASTERS = "way to train FP8 weights in a trainer's own buffers", "In Megatron, 
 _ONNX = "ONNX export", "Load export_state_dict(model) into a PyTorch model, and export that"
 _ATTENTION = "linear attention or fused MLA", "Use DotProductAttention, or another library for these layers"
 _OPTIMIZERS = "Newton-Schulz iteration", "Use torch.optim.Muon"
+_INTERLEAVED = "gated weights in interleaved blocks", "Keep the two halves one after the other"
+_BALANCING = "other order of tokens in context parallelism", "Give rank r the chunk r and the r-th from the end"
 _NATIVE = "C++ extension", "Use the modules, such as Linear"
 _JAX = "JAX API", "Use its PyTorch API, or NVIDIA's Transformer Engine"
 _DEBUG = "debug API", "Use report and monitor"
@@ -22,17 +23,23 @@ def _each(lack: tuple[str, str], names: str) -> dict[str, tuple[str, str]]:
     return dict.fromkeys(names.split(), lack)
 
 
-RECIPES = _each(_FORMATS, "MXFP8BlockScaling NVFP4BlockScaling") | _each(_CUSTOM, "CustomRecipe QParams")
+RECIPES = _each(_CUSTOM, "CustomRecipe QParams")
 TOP_LEVEL = (
-    _each(_FORMATS, "MXFP8Quantizer MXFP8Tensor MXFP8TensorStorage NVFP4Quantizer NVFP4Tensor NVFP4TensorStorage")
+    _each(_TENSORS, "MXFP8Tensor MXFP8TensorStorage NVFP4Tensor NVFP4TensorStorage")
+    | _each(_CUSTOM, "MXFP8Quantizer NVFP4Quantizer")
     | _each(_CUSTOM, "Quantizer Float8Quantizer Float8CurrentScalingQuantizer Float8BlockQuantizer")
     | _each(_TENSORS, "DType QuantizedTensorStorage Float8Tensor Float8TensorStorage")
     | _each(_TENSORS, "Float8BlockwiseQTensor Float8BlockwiseQTensorStorage")
+    | _each(_TENSORS, "HybridQuantizedTensor HybridQuantizedTensorStorage IdentityTensor IdentityTensorStorage")
+    | _each(_TENSORS, "prepare_for_saving restore_from_saved restore_from_func_ctx")
+    | _each(_CUSTOM, "HybridQuantizer IdentityQuantizer QuantizerRole QuantizerRequest DelayedScalingRequest")
+    | _each(_INTERLEAVED, "interleave_glu_tensor deinterleave_glu_tensor")
+    | _each(_BALANCING, "CPLoadBalancingStrategy")
     | _each(_OVERLAP, "initialize_ub destroy_ub UserBufferQuantizationMode")
     | _each(_ONNX, "onnx_export")
     | _each(_ATTENTION, "GatedDeltaNetAttention GatedDeltaNet2Attention GatedDeltaProductAttention")
     | _each(_ATTENTION, "FusedMLAQUpProjFunction FusedMLAQUpProjRopeQuant")
-    | _each(_OPTIMIZERS, "newton_schulz newton_schulz_tp")
+    | _each(_OPTIMIZERS, "newton_schulz newton_schulz_tp CusolverMpCtx")
 )
 NAMES = RECIPES | TOP_LEVEL | _each(_MASTERS, "replace_raw_data")
 MODULES = (
@@ -40,7 +47,7 @@ MODULES = (
     | _each(_OFFLOAD, "cpu_offload_v1")
     | _each(_ONNX, "export")
     | _each(_CUSTOM, "custom_recipes")
-    | _each(_NATIVE, "cpp_extensions")
+    | _each(_NATIVE, "cpp_extensions constants")
     | _each(_JAX, "jax")
     | _each(_DEBUG, "debug")
 )

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ottava._core.sizes import aligned, ceil_div
+from ottava._core.tensors import new_seed
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E2M1, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 BLOCK = 128
 BLOCK_1D, BLOCK_2D = (1, BLOCK), (BLOCK, BLOCK)
 
@@ -15,7 +17,8 @@ BLOCK_1D, BLOCK_2D = (1, BLOCK), (BLOCK, BLOCK)
 class QuantFormat(NamedTuple):
     """How a quantized matrix is represented: its elements, and the scales that go with them.
 
-    A value is its element times an inverse scale. A format is hashable, and serves as its own cache key.
+    A value is its element times an inverse scale. A format is hashable, and serves as its own cache key. One whose
+    scales take a byte each is *microscaled*, and `microscaling.py` describes its layout.
     """
 
     dtype: torch.dtype  # The type of the elements.
@@ -23,11 +26,21 @@ class QuantFormat(NamedTuple):
     power_of_two: bool = False  # Whether the scales are rounded down to powers of two.
     scale_dtype: torch.dtype = torch.float32
     per_row: bool = False  # Whether each row has a scale. The columnwise copy then has one for the whole tensor.
+    hadamard: bool = False  # Whether the columnwise copy is transformed before it is rounded.
+
+    @property
+    def is_microscaled(self) -> bool:
+        return self.scale_dtype != torch.float32
 
     @property
     def per_tensor(self) -> bool:
         """Whether the whole matrix has one scale."""
         return self.block is None and not self.per_row
+
+    @property
+    def rowwise(self) -> "QuantFormat":
+        """The format of a matrix itself, as opposed to that of its columnwise copy."""
+        return self._replace(hadamard=False) if self.hadamard else self
 
     @property
     def columnwise(self) -> "QuantFormat":
@@ -37,7 +50,7 @@ class QuantFormat(NamedTuple):
     @property
     def max(self) -> float:
         """The largest finite element."""
-        return torch.finfo(self.dtype).max
+        return 6.0 if self.dtype == E2M1 else torch.finfo(self.dtype).max
 
     @property
     def granularity(self) -> str:
@@ -75,6 +88,8 @@ class Cast(NamedTuple):
     scale: Tensor | None = None
     amax: Tensor | None = None
     known_amax: Tensor | None = None  # The current amax if a pass has found it, followed by those of any rows.
+    stochastic: bool = False  # Whether it rounds up or down at random, which is right on average.
+    seed: Tensor | None = None  # For that, an int64 scalar on the device. Without one, each cast draws its own.
 
     @staticmethod
     def to(format: QuantFormat) -> "Cast":
@@ -83,4 +98,10 @@ class Cast(NamedTuple):
 
     def with_state(self, scale: Tensor | None = None, amax: Tensor | None = None) -> "Cast":
         """Returns this cast with these tensors in place of its own. With neither, the result is a cache key."""
-        return Cast(self.format, self.limit, self.epsilon, scale, amax)
+        return Cast(self.format, self.limit, self.epsilon, scale, amax, None, self.stochastic)
+
+    def drawn_seed(self, device: torch.device) -> Tensor | None:
+        """Returns the seed of one stochastic cast, or None if it rounds to nearest."""
+        if not self.stochastic:
+            return None
+        return new_seed(device) if self.seed is None else self.seed

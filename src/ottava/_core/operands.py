@@ -20,6 +20,11 @@ class Operand(NamedTuple):
     format: QuantFormat | None = None
     is_stored: bool = False  # A weight that is stored in FP8. With one scale, it holds only the inverse.
     amax: Tensor | None = None  # For a later cast: of the columnwise copy, or of a result in high precision.
+    tensor_scales: Tensor | None = None  # NVFP4's `[inverse scale, scale]`, or that pair for each group.
+
+    @property
+    def is_microscaled(self) -> bool:
+        return self.format is not None and self.format.is_microscaled
 
     @property
     def per_row(self) -> bool:

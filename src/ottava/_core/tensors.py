@@ -52,6 +52,11 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
 
 
+def new_seed(device: torch.device) -> Tensor:
+    """Returns an int64 scalar from PyTorch's generator. It is drawn on the device to follow checkpoints and graphs."""
+    return torch.randint(2**63 - 1, (), device=device)
+
+
 def require_group(name: str, group: object) -> None:
     """Raises TypeError unless `group` is None, a process group, or the integer that a rank outside a group holds."""
     if not (group is None or isinstance(group, int) or callable(getattr(group, "rank", None))):

@@ -275,6 +275,11 @@ def maximum_in_place(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_maximum_(targets, sources)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails a later CUDA call unless `condition` holds. The host does not wait."""
+    torch._assert_async(condition, message)
+
+
 def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

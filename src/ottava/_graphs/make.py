@@ -10,6 +10,7 @@ from torch import nn
 
 from ottava._graphs.capture import Capture, restoring
 from ottava._graphs.replay import Replay
+from ottava._graphs.schedule import Schedule
 from ottava._nn import checks
 from ottava._nn.gemm_module import GemmModule
 from ottava._scaling.region import autocast, current_region, get_default_recipe
@@ -49,23 +50,30 @@ def make_graphed_callables(
     Call the result inside an `autocast` with the same recipe. Its outputs are overwritten by its next call. It
     quantizes its weights on every replay, whatever `is_first_microbatch` says. The `fp8_` arguments are older names.
     Without `enabled`, a converted model keeps its own recipe, and is called outside every region. The result's
-    `reset()` frees its graphs, and later calls run without them.
+    `reset()` frees its graphs, and later calls run without them. With a pipeline's `_order`, the result is a function
+    for each microbatch of each module.
     """
-    checks.unsupported(
-        _order=_order, _num_layers_per_chunk=_num_layers_per_chunk, capture_time_hooks=capture_time_hooks
-    )
+    checks.unsupported(capture_time_hooks=capture_time_hooks)
     _require_gpu()
     if current_region() is not None:
         raise RuntimeError("Call make_graphed_callables outside autocast, and give it enabled and recipe")
     single = not isinstance(modules, tuple | list)
     functions, all_args = ([modules], [sample_args]) if single else (modules, sample_args)
-    all_kwargs = [sample_kwargs or {}] * len(functions) if single or not sample_kwargs else sample_kwargs
+    if _order is None:
+        schedule = Schedule.nested(len(functions))
+    else:
+        schedule, all_args = Schedule.interleaved(_order, _num_layers_per_chunk, len(functions)), sample_args
+    all_kwargs = [sample_kwargs or {}] * len(schedule.modules) if single or not sample_kwargs else sample_kwargs
     enabled = _either("enabled", enabled, fp8_enabled)
     recipe = copy.copy(_either("recipe", recipe, fp8_recipe) or get_default_recipe())
     flags = enabled if isinstance(enabled, tuple | list) else [enabled] * len(functions)
-    recipes = [recipe if on else None for on in flags]
-    if not len(functions) == len(all_args) == len(all_kwargs) == len(recipes):
-        raise ValueError("sample_args, sample_kwargs and enabled must each have one entry for each module")
+    if len(flags) != len(functions) or not len(schedule.modules) == len(all_args) == len(all_kwargs):
+        raise ValueError(
+            "sample_args, sample_kwargs and enabled must each have one entry for each module. With _order, the first "
+            "two have one for each microbatch of each module"
+        )
+    called = [functions[index] for index in schedule.modules]
+    recipes = [recipe if flags[index] else None for index in schedule.modules]
     inside = [module for x in functions if isinstance(x, torch.nn.Module) for module in x.modules()]
     checks.unsupported(delay_wgrad_compute=any(isinstance(x, GemmModule) and x.need_backward_dw() for x in inside))
 
@@ -74,7 +82,7 @@ def make_graphed_callables(
     group = _either("amax_reduction_group", amax_reduction_group, fp8_group)
     # With no setting given there is no region, because one would override the recipe that a converted model has.
     in_region, captures = enabled is not None or calibrating or memory != "default", []
-    for function, args, kwargs, own in zip(functions, all_args, all_kwargs, recipes, strict=True):
+    for function, args, kwargs, own in zip(called, all_args, all_kwargs, recipes, strict=True):
         kwargs = {name: value for name, value in kwargs.items() if name != "is_first_microbatch"}
         if not isinstance(args, tuple | list):
             raise TypeError(f"The sample arguments of a module must be a tuple, not a {type(args).__name__}")
@@ -85,18 +93,19 @@ def make_graphed_callables(
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle() if pool is None else pool
     with restoring(functions), torch.enable_grad():
         _warm_up(captures, max(num_warmup_iters, 2), stream, pre_warmup_hook, post_warmup_hook)
-        for capture in captures:
-            capture.capture_forward(pool, stream)
-        for capture in reversed(captures):
-            capture.capture_backward(pool, stream, retain_graph_in_backward)
+        for index, is_forward in schedule.steps:
+            if is_forward:
+                captures[index].capture_forward(pool, stream)
+            else:
+                captures[index].capture_backward(pool, stream, retain_graph_in_backward)
 
-    pending: list[object] = [None] * len(captures)
     options = retain_graph_in_backward, clone_param_grads_on_return, caching
-    results = [
-        _installed(Replay(capture, recipes[index], in_region, pending, index, *options))
-        for index, capture in enumerate(captures)
+    replays = [
+        Replay(each, recipes[index], in_region, schedule, index, *options) for index, each in enumerate(captures)
     ]
-    return results[0] if single else tuple(results)
+    if _order is not None:
+        return tuple(replays)
+    return _installed(replays[0]) if single else tuple(map(_installed, replays))
 
 
 def _require_gpu() -> None:

@@ -11,6 +11,7 @@ from ottava._convert.modules import Converted
 from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
 from ottava._graphs.capture import Capture, modules_of, parameters_of
+from ottava._graphs.schedule import Schedule, Step
 from ottava._scaling.region import current_region
 from ottava._weights.main_grad import mark_added
 from ottava.recipe import Recipe
@@ -42,24 +43,20 @@ def _zero_main_grads(capture: Capture) -> None:
 
 
 class Replay:
-    """A callable that replays a capture where it can.
-
-    The captures in one memory pool share `pending`, which has for each a token of the forward pass whose tensors it
-    holds.
-    """
+    """A callable that replays a capture where it can. The captures in one memory pool share a `schedule`."""
 
     def __init__(
         self,
         capture: Capture,
         recipe: Recipe | None,
         in_region: bool,
-        pending: list[object],
+        schedule: Schedule,
         index: int,
         retain: bool,
         clone: bool,
         caching: bool,
     ) -> None:
-        self.capture, self.pending, self.index, self.retain, self.clone = capture, pending, index, retain, clone
+        self.capture, self.schedule, self.index, self.retain, self.clone = capture, schedule, index, retain, clone
         self.was_reset, self._passes_microbatch = False, _takes_microbatch(capture.forward, caching)
         self._modules = modules_of(capture.function)
         self._recipe, self._modes, self._storage = recipe, self._current_modes(), self._current_storage()
@@ -108,10 +105,6 @@ class Replay:
             torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: _zero_main_grads(self.capture), mode="any")
         return result
 
-    def overwrite(self, token: object) -> None:
-        """Notes that this graph may have reused the memory of those that were captured after it."""
-        self.pending[self.index :] = [token] + [None] * (len(self.pending) - self.index - 1)
-
     def _current_modes(self) -> list[bool]:
         return [module.training for module in self._modules]
 
@@ -146,7 +139,7 @@ class _Replay(torch.autograd.Function):
             static.copy_(given)
         capture.forward_graph.replay()
         ctx.replay, ctx.token, ctx.first_microbatch = replay, object(), first_microbatch
-        replay.overwrite(ctx.token)
+        replay.schedule.note_replay(Step(replay.index, True), ctx.token)
         outputs = tuple(output.detach() for output in capture.outputs)
         ctx.mark_non_differentiable(*(y for y, grad in zip(outputs, capture.output_grads, strict=True) if grad is None))
         return outputs
@@ -157,7 +150,7 @@ class _Replay(torch.autograd.Function):
         replay, capture = ctx.replay, ctx.replay.capture
         if replay.was_reset:
             raise RuntimeError("This graphed callable was reset between its forward and its backward")
-        if replay.pending[replay.index] is not ctx.token:
+        if replay.schedule.pending.get(replay.index) is not ctx.token:
             raise RuntimeError(
                 "This graphed forward has been overwritten. Run graphed callables in the order in which they were "
                 "given, and follow each forward by one backward before the next."
@@ -170,7 +163,7 @@ class _Replay(torch.autograd.Function):
         if ctx.first_microbatch:
             _zero_main_grads(capture)
         capture.backward_graph.replay()
-        replay.overwrite(ctx.token if replay.retain else None)
+        replay.schedule.note_replay(Step(replay.index, False), ctx.token if replay.retain else None)
         present = [grad for grad in capture.grads if grad is not None]
         results = iter(torch_internals.copies(present) if replay.clone and present else (g.detach() for g in present))
         return None, None, *(None if grad is None else next(results) for grad in capture.grads)

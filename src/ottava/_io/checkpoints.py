@@ -17,7 +17,7 @@ from ottava._nn.module import Composite, Module
 from ottava._nn.scaled import Scaled
 from ottava._scaling.region import checked_recipe
 from ottava._weights.fp8_weight import Fp8Weight
-from ottava._weights.stored import SCALES, saved_weight
+from ottava._weights.stored import SCALES, frozen_shards, saved_weight
 from ottava.recipe import DelayedScaling, Recipe
 
 _EXTRA_STATE = "_extra_state"
@@ -29,6 +29,8 @@ def export_state_dict(model: nn.Module, target: Literal["torch", "te"] = "torch"
     checks.one_of("target", target, ("torch", "te"))
     state = model.state_dict()
     for prefix, module in _by_prefix(model).items():
+        if frozen_shards(module):
+            raise ValueError("FP8 weights cannot be exported once they are sharded. Load them into a whole model first")
         for name, weight in module.named_parameters(recurse=False):
             if isinstance(weight, Fp8Weight):
                 state[prefix + name] = weight.dequantize().contiguous()

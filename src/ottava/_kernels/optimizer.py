@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ottava._core.adam import AdamStep, AdamTensors
-from ottava._kernels.common.output import fold_amaxes, infinity_to_nan, scale_for
+from ottava._kernels.common.amax import fold_amaxes, infinity_to_nan, scale_for
 from ottava._runtime.launch import Kernel
 
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ottava._core.specs import ScaleUpdate
-from ottava._kernels.common.output import scale_for
+from ottava._kernels.common.amax import scale_for
 from ottava._runtime.launch import Kernel
 
 

@@ -105,7 +105,8 @@ class DotProductAttention(Module):
         self, cp_group: Any, cp_global_ranks: Any = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
     ) -> None:
         """Sets the ranks that share each sequence. Every `cp_comm_type` runs the same all-to-all."""
-        checks.one_of("cp_comm_type", cp_comm_type, COMM_TYPES)
+        if cp_group is not None:
+            checks.one_of("cp_comm_type", cp_comm_type, COMM_TYPES)
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
 
     @one_operator

@@ -14,10 +14,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ottava._core import torch_internals
 from ottava._core.tensors import require_group
 from ottava._ops.pattern import Pattern, Side
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_UNEVEN = "Each packed length must be a multiple of twice the number of context-parallel ranks"
 
 
 class ContextParallel(NamedTuple):
@@ -120,6 +122,8 @@ def token_indices(bounds: Tensor | None, tokens: int, size: int, device: torch.d
         raise ValueError(
             f"With {size} context-parallel ranks, each length must be a multiple of {2 * size}, not {found}"
         )
+    if not bounds.is_cpu:
+        torch_internals.assert_on_device((bounds[0] == 0) & ~(lengths % (2 * size)).any(), _UNEVEN)
     index, ranks = torch.arange(tokens // size, device=device), torch.arange(size, device=device)[:, None]
     sequence = torch.bucketize(index, bounds[1:-1] // size, right=True)
     start, chunk = bounds[sequence], lengths[sequence] // (2 * size)

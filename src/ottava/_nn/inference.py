@@ -22,7 +22,8 @@ class InferenceParams:
     """A KV cache for each layer. Call `pre_step` before each forward, and pass this as `inference_params`.
 
     The lengths live on the device and change in place, so a CUDA graph of one step can be replayed for the next.
-    With `dtype=torch.float8_e4m3fn`, it rounds each key and value to FP8 with a scale of its own.
+    With `dtype=torch.float8_e4m3fn`, it rounds each key and value to FP8 with a scale of its own. Transformer Engine
+    demands pages for every token of every sequence, so `is_paged` saves no memory, and here it changes no layout.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class InferenceParams:
         qkv_format: str = "bshd",
         custom_cache_manager: Any = None,
     ) -> None:
-        checks.unsupported(is_paged=is_paged, custom_cache_manager=custom_cache_manager)
+        checks.unsupported(custom_cache_manager=custom_cache_manager)
         if num_heads_kv is None or head_dim_k is None or dtype is None:
             raise ValueError("InferenceParams needs num_heads_kv, head_dim_k and dtype")
         if dtype != E4M3 and dtype not in FLOATS:
@@ -51,7 +52,10 @@ class InferenceParams:
         for name in ("max_batch_size", "max_sequence_length", "num_heads_kv", "head_dim_k", "head_dim_v"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
-        self.is_paged, self.max_ctx_len = False, max_ctx_len
+        self.is_paged, self.total_num_pages, self.page_size = bool(is_paged), total_num_pages, page_size
+        self.max_ctx_len = max_ctx_len
+        if is_paged and (page_size or 0) * (total_num_pages or 0) != max_batch_size * max_sequence_length:
+            raise ValueError("With is_paged, total_num_pages * page_size must be max_batch_size * max_sequence_length")
         self.input_qkv_format = checked_format("qkv_format", qkv_format)
         # By layer number: keys and values `[batch, tokens, heads, dim]`, and in FP8 the inverse scales of each.
         self.cache: dict[int, tuple[Tensor, ...]] = {}

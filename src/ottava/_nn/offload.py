@@ -125,7 +125,8 @@ class ManualOffloadSynchronizer:
     """The context around each layer, and the three steps for a trainer that times them itself."""
 
     def __init__(self, offloaded: int, layers: int, stream: Any) -> None:
-        self._offloaded, self._count, self._stream = offloaded, layers, stream
+        self._offloaded, self._count = offloaded, layers
+        self._streams: dict[torch.device, Any] = {} if stream is None else {stream.device: stream}
         self._layers: list[_Layer] = []
         self._exit = ExitStack()
         self.inside_context = False  # Megatron reads this.
@@ -167,9 +168,9 @@ class ManualOffloadSynchronizer:
         return x
 
     def _side_stream(self, device: torch.device) -> Any:
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
-        return self._stream
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+        return self._streams[device]
 
 
 def get_cpu_offload_context(

@@ -163,9 +163,11 @@ def _on_flushing(item: Evidence) -> str:
     recipe, unused = item.rounding.recipe, item.rounding.most_headroom or 0.0
     if isinstance(recipe, DelayedScaling) and unused > _LARGEST_MARGIN:
         cure = f"Its scale left up to {unused:.0f} binades of the range unused: {_tighten(recipe.margin)}"
+    elif recipe.nvfp4():
+        cure = "That is usual in four bits. If training suffers, use MXFP8BlockScaling for this layer."
     elif item.row.tensor == "grad" and item.rounding.dtype == E4M3:
         cure = "Use fp8_format=Format.HYBRID, whose E5M2 gives gradients a far wider range."
-    elif not recipe.float8_block_scaling() and item.has_blocks:
+    elif not (recipe.float8_block_scaling() or recipe.mxfp8()) and item.has_blocks:
         cure = "Its values span more than one scale can: use Float8BlockScaling."
     else:
         cure = f"Its values span more than FP8 can. {leave_out(item.exclude)}"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava._core.operands import Outputs
+from ottava._ops.reference.microscaling import unpack
 from ottava._weights.fp8_weight import Fp8Weight
 
 # Elements at a time. Counting widens each to eight bytes, and the model may have little memory to spare.
@@ -33,10 +34,14 @@ def measure(exact: Tensor, outputs: Outputs | None = None) -> Measured:
 
     matrix = outputs.rowwise or outputs.columnwise
     assert matrix is not None and matrix.scales is not None
-    codes = matrix.data.view(torch.uint8) if outputs.rowwise else matrix.data.view(torch.uint8)[:, : len(exact)].t()
+    assert matrix.format is not None
+    if matrix.format.hadamard:  # Its elements are not those of `exact`.
+        return measure(exact)
+    codes = (unpack(matrix).data != 0 if matrix.is_microscaled else matrix.data).view(torch.uint8)
+    codes = (codes if outputs.rowwise else codes.t())[: len(exact), : exact.shape[1]]
     scale = None if matrix.block or matrix.per_row else matrix.scales[1]
     # `exact` may have been rounded once more than what the scale was taken from, and the scale is rounded too.
-    limit = torch.finfo(matrix.data.dtype).max * (1 + max(torch.finfo(exact.dtype).eps, 2**-20))
+    limit = matrix.format.max * (1 + max(torch.finfo(exact.dtype).eps, 2**-20))
     parts = []
     for piece, rounded in zip(exact.split(rows), codes.split(rows), strict=True):
         magnitudes = _magnitudes(piece)
@@ -47,7 +52,7 @@ def measure(exact: Tensor, outputs: Outputs | None = None) -> Measured:
         saturated = torch.zeros_like(flushed) if scale is None else (magnitudes.mul_(scale) > limit).sum()
         parts.append((amax, finite, torch.stack((saturated, flushed, present.sum()))))
     largest, all_finite, counts = map(torch.stack, zip(*parts, strict=True))
-    return Measured(largest.amax(), all_finite.all(), counts.sum(0), scale, matrix.data.dtype)
+    return Measured(largest.amax(), all_finite.all(), counts.sum(0), scale, matrix.format.dtype)
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from ottava._core.sizes import ALIGNMENT, SMALL_M
 from ottava._report.layers import Gemm
 from ottava._runtime import hardware
+from ottava._scaling.quantizers import is_microscaled
 from ottava._scaling.state import Latest
 from ottava._weights.fp8_weight import Fp8Weight
 
@@ -33,10 +34,13 @@ def why(latest: Latest | None, gemm: Gemm) -> str:
         few = f"at most {SMALL_M} tokens" if stored else "one token of each sequence"
         return f"it was decoding, where rounding would save no time: no gradients, and {few}"
     ran = type(latest.recipe).__name__
-    notes = [ran if ran == wanted else f"{ran}: {wanted} was asked for, but {path.no_block_scaling}"]
+    is_as_asked = isinstance(latest.recipe, type(asked.recipe))
+    notes = [wanted if is_as_asked else f"{ran}: {wanted} was asked for, but {path.no_block_scaling}"]
     if is_emulated(latest):
         cause = "emulate=True" if asked.emulate else path.no_fp8
         notes.append(f"emulated, which is slower than high precision ({cause})")
+    elif is_microscaled(latest.recipe) and (problem := hardware.microscaled_gemm_problem(latest.device)):
+        notes.append(f"multiplied in BF16 ({problem})")
     if asked.lean:
         notes.append("lean memory")
     if is_padded(gemm):
@@ -49,6 +53,6 @@ def why_stored(latest: Latest | None, weight: Fp8Weight) -> str:
         return "stored in FP8"
     if latest.recipe is None:
         return "stored in FP8, and widened for a GEMM in high precision"
-    if latest.recipe.float8_block_scaling() != bool(weight.format.block):
+    if is_microscaled(latest.recipe) or latest.recipe.float8_block_scaling() != bool(weight.format.block):
         return "stored in FP8 for another kind of scaling than the recipe's, and so rounded again on each call"
     return "stored in FP8"

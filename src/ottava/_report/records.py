@@ -11,7 +11,7 @@ from ottava._scaling.plan import Role
 from ottava.recipe import Recipe
 
 ROLES: tuple[Role, ...] = ("input", "weight", "grad")
-FORMATS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
+FORMATS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2", torch.float4_e2m1fn_x2: "E2M1"}
 HIGH, UNKNOWN = "high", "unknown"
 
 

@@ -11,10 +11,14 @@ def _answer(reason: str, return_reason: bool) -> Answer:
     return (not reason, reason) if return_reason else not reason
 
 
+def _current_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def _current_path() -> hardware.Path:
     if not torch.cuda.is_available():
         return hardware.Path(*["PyTorch finds no GPU"] * 3)
-    return hardware.path(torch.device("cuda", torch.cuda.current_device()))
+    return hardware.path(_current_gpu())
 
 
 def is_fp8_available(return_reason: bool = False) -> Answer:
@@ -22,16 +26,24 @@ def is_fp8_available(return_reason: bool = False) -> Answer:
     return _answer(_current_path().no_fp8, return_reason)
 
 
+def _microscaling_problem() -> str:
+    return _current_path().no_kernels or hardware.microscaled_gemm_problem(_current_gpu())
+
+
 def is_fp8_block_scaling_available(return_reason: bool = False) -> Answer:
-    return _answer(_current_path().no_block_scaling, return_reason)
+    """Returns whether block scaling runs on tensor cores: Hopper's own, or Blackwell's for MXFP8."""
+    reason = _current_path().no_block_scaling
+    return _answer(reason if reason and _microscaling_problem() else "", return_reason)
 
 
 def is_mxfp8_available(return_reason: bool = False) -> Answer:
-    return _answer("Ottava has no MXFP8 recipe", return_reason)
+    """Returns whether MXFP8 runs on tensor cores. Where it does not, it is emulated."""
+    return _answer(_microscaling_problem(), return_reason)
 
 
 def is_nvfp4_available(return_reason: bool = False) -> Answer:
-    return _answer("Ottava has no NVFP4 recipe", return_reason)
+    """Returns whether NVFP4 runs on tensor cores. Where it does not, it is emulated."""
+    return _answer(_microscaling_problem(), return_reason)
 
 
 def is_bf16_available(return_reason: bool = False) -> Answer:

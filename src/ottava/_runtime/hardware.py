@@ -13,7 +13,7 @@ from ottava._core import torch_internals
 from ottava._core.fallback import warn_once, warning_afresh
 from ottava._runtime import trials
 
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON, _BLACKWELL = (3, 6), 100
 _simulated: list["Chip"] = []
 _outcomes: dict[int, trials.Outcomes] = {}  # Those of this process, by compute capability.
 _INSTEAD = {
@@ -25,6 +25,7 @@ _INSTEAD = {
 _INSTEAD_ON_DEMAND = {
     "grouped": "Experts run one by one in plain PyTorch",
     "optimizer": "FusedAdam updates tensors one by one in plain PyTorch",
+    "microscaling": "MXFP8 and NVFP4 run in plain PyTorch",
 }
 
 
@@ -134,7 +135,7 @@ def try_again(device: torch.device) -> trials.Outcomes:
         return _outcomes[capability]
     _outcome_on_demand.cache_clear()
     found = dict(_outcomes[capability])
-    for family in trials.ON_DEMAND:
+    for family in trials.ON_DEMAND[: None if capability >= _BLACKWELL else -1]:
         found |= trials.outcomes(device.index, capability, again=True, alone=family)
     return found
 
@@ -152,6 +153,23 @@ def problem_on_demand(family: trials.Family, device: torch.device) -> str:
     if problem:
         warn_once(f"{_INSTEAD_ON_DEMAND[family]}, which is slow, because {problem}. Run `ottava doctor` for more.")
     return problem
+
+
+def microscaled_gemm_problem(device: torch.device) -> str:
+    """Returns why a device's tensor cores cannot multiply MXFP8 or NVFP4, or an empty string.
+
+    The first call for a Blackwell GPU may wait for the trials.
+    """
+    if problem := path(device).no_kernels:
+        return problem
+    if (capability := chip(device.index).capability) < _BLACKWELL:
+        return f"the GPU has compute capability {capability / 10}, and these formats need 10.0"
+    if device.type != "cuda" or _simulated:
+        return ""
+    if problem := problem_on_demand("microscaling", device):
+        return problem
+    outcome = _outcome_on_demand("Blackwell", device.index)
+    return "" if outcome == trials.PASSED else f"Blackwell's GEMM has not passed its trial ({outcome.reason})"
 
 
 @functools.cache

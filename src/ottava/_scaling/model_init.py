@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ottava._core.formats import BLOCK_2D, Cast
 from ottava._scaling.quantizers import casts_of
 from ottava._scaling.region import checked_recipe
+from ottava._weights.stored import SAVED_IN_BLOCKS
 from ottava.recipe import Recipe
 
 
@@ -34,10 +35,13 @@ def current_storage() -> Storage | None:
 def stored_cast(recipe: Recipe) -> Cast:
     """Returns the cast of a weight that is stored for this recipe.
 
-    It has no margin, which a fixed weight does not need, and no 1x128 blocks, which cannot be transposed.
+    It has no margin, which a fixed weight does not need, and no 1x128 blocks, which cannot be transposed. For a
+    microscaled recipe it is FP8 in 128x128 blocks.
     """
     cast = casts_of(recipe).weight
     assert cast is not None
+    if cast.format.is_microscaled:
+        return Cast.to(SAVED_IN_BLOCKS)
     return Cast.to(cast.format._replace(block=cast.format.block and BLOCK_2D))
 
 

@@ -101,6 +101,7 @@ class GemmCasts(NamedTuple):
     weight: Cast | None = None
     grad: Cast | None = None
     accumulation: Accumulation = Accumulation()
+    backward: str | None = None  # A recipe's `backward_override`. With one, `grad` is None.
 
 
 class Slot(NamedTuple):
@@ -144,15 +145,16 @@ class GemmPlan(NamedTuple):
         return None if self.cache is None or self.casts.weight is None else self.cache.lookup(self.casts.weight)
 
     @property
-    def acts_in_backward(self) -> bool:
-        """Whether a backward pass does more than compute tensors, and so cannot be replayed."""
-        return self.watch is not None or self.defer_wgrad is not None
+    def replays_backward(self) -> bool:
+        """Whether a backward pass only computes tensors, and by steps that a recording can hold."""
+        is_microscaled = self.casts.input is not None and self.casts.input.format.is_microscaled
+        return self.watch is None and self.defer_wgrad is None and not is_microscaled and self.casts.backward is None
 
     @property
-    def has_side_effects(self) -> bool:
-        """Whether either pass does more than compute tensors, so that the forward pass cannot be replayed."""
+    def replays_forward(self) -> bool:
+        """Whether the same holds for both passes."""
         fills_cache = self.cache is not None and self.kept_weight is None
-        return fills_cache or self.shared is not None or self.acts_in_backward
+        return self.replays_backward and not fills_cache and self.shared is None
 
     def weight_grad(self, gemm: Callable[[], Tensor]) -> Tensor | None:
         """Returns the result of the GEMM for the weight's gradient, or None if that is deferred."""

@@ -14,7 +14,7 @@ from ottava._scaling.backward_pass import is_nested_in, running_pass
 from ottava._scaling.delayed import DelayedScales, slot_counts
 from ottava._scaling.extra_state import SavedScales
 from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role, Slot
-from ottava._scaling.quantizers import casts_of, runnable
+from ottava._scaling.quantizers import casts_of, runnable, runnable_settings
 from ottava._scaling.recompute import CallLog, LoggedCall
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.scales import GroupedScales, PendingUpdate, Scales, Undo, run_updates
@@ -157,6 +157,8 @@ class ModuleScaling:
             gemms = scales.calibration_plans()
         elif self._trains(region):
             self._make_stale(region)
+        if recipe is not None:
+            settings = runnable_settings(settings, recipe, device)
         return Plan(gemms, settings.lean, settings.emulate)
 
     def _delayed_plan(

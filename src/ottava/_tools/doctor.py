@@ -122,7 +122,8 @@ def examine(device: torch.device) -> Findings:
         outcomes = hardware.try_again(device) if hardware.possible_path(device).kernels else {}
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # The findings say it.
             path = hardware.path(device)
-        facts |= _path_facts(path)
+            microscaling = hardware.microscaled_gemm_problem(device)
+        facts |= _path_facts(path, microscaling)
         if outcomes:
             facts["Kernels"] = "\n".join(_outcome_line(*item) for item in outcomes.items())
         if path.kernels:
@@ -144,16 +145,18 @@ def _outcome_line(family: str, outcome: trials.Outcome) -> str:
     return f"{family}: {outcome.verdict}" + (outcome.reason and f", because {outcome.reason}")
 
 
-def _path_facts(path: hardware.Path) -> dict[str, str]:
+def _path_facts(path: hardware.Path, no_microscaling: str) -> dict[str, str]:
     if path.no_kernels:
         return {"Runs": "plain PyTorch, without FP8", "Why": path.no_kernels}
+    formats = {"MXFP8, NVFP4": f"multiplied in BF16: {no_microscaling}" if no_microscaling else "yes"}
     if path.no_fp8:
-        return {"Runs": "fused BF16 kernels, without FP8", "Why": path.no_fp8}
+        return {"Runs": "fused BF16 kernels, without FP8", "Why": path.no_fp8} | formats
+    blocks = f"current scaling runs instead: {path.no_block_scaling}" if no_microscaling else "yes, through MXFP8"
     return {
         "Runs": "fused kernels on FP8 tensor cores",
         "Why": "the GPU has compute capability 8.9 or more, and Triton is usable",
-        "Block scaling": f"current scaling runs instead: {path.no_block_scaling}" if path.no_block_scaling else "yes",
-    }
+        "Block scaling": blocks if path.no_block_scaling else "yes",
+    } | formats
 
 
 def _hopper_gemm(path: hardware.Path) -> str:

@@ -220,7 +220,7 @@ class Fp8Weight(_Wrapper):
         if isinstance(source, Fp8Weight) and (same := self._same_scales(source)) is not None:
             self.codes.copy_(source.codes)
             self.inverse_scales.copy_(same)
-            if self.format.power_of_two and self.format.per_tensor and (same.frexp().mantissa != 0.5).any():
+            if self.format.power_of_two and self.format.per_tensor and not are_powers_of_two(same):
                 self.cast = self.cast._replace(format=self.format._replace(power_of_two=False))
         elif self.ndim == 3:
             for codes, scales, values in zip(
@@ -319,6 +319,10 @@ def widen_stack(stack: Operand, dtype: torch.dtype) -> Tensor:
         return _ops.select(stack.data, plain=bool(hardware.path(stack.data.device).no_fp8)).widen(stack, dtype)
     scales: Any = stack.scales
     return stack.data.view(len(scales), -1).to(dtype).mul_(scales).view(stack.data.shape)  # It multiplies in FP32.
+
+
+def are_powers_of_two(scales: Tensor) -> bool:
+    return scales.is_meta or bool((scales.frexp().mantissa == 0.5).all())
 
 
 def stored_scale_shape(format: QuantFormat, shape: Sequence[int]) -> tuple[int, ...]:

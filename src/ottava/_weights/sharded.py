@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from ottava._core import torch_internals
 from ottava._core.formats import BLOCK, Cast
 from ottava._core.sizes import ceil_div
-from ottava._ops.reference.quantize import scale_for
+from ottava._ops.reference.amax import scale_for
 
 _aten = torch.ops.aten
 # The operators by which FSDP makes, moves and pads a shard. Their results must stay of the same class.
-_MOVES = _aten.new_zeros, _aten.empty_like, _aten._to_copy, _aten._pin_memory, _aten.clone
+_MOVES = _aten.new_zeros, _aten.new_empty, _aten.empty_like, _aten._to_copy, _aten._pin_memory, _aten.clone
 _VIEWS = _aten.detach, _aten.alias, _aten.slice, _aten.split, _aten.view
 _UNREADABLE = (
     "This is one rank's part of a frozen weight that is stored in FP8, and only FSDP's gather can use it. Read or "
@@ -107,6 +107,12 @@ class GatheredInFp8(Tensor):
         # Backward has saved these scales. They are the same again, so autograd must not count the write.
         getattr(out, "_local_tensor", out).inverse_scales.data.copy_(scales)
         return None
+
+    def tolist(self) -> Any:
+        return torch.add(self.detach(), 0).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return torch.add(self, 0).numpy(force=force)
 
     @property
     def data(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ottava._core.formats import BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._core.tensors import local_part, with_local_part
-from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
+from ottava._weights.fp8_weight import Fp8Weight, are_powers_of_two, stored_scale_shape
 from ottava._weights.sharded import GatheredInFp8, plain
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
@@ -34,6 +34,11 @@ def save(module: nn.Module, destination: dict[str, Any], prefix: str) -> None:
         if part.is_frozen:
             destination[prefix + name + SCALES] = part.gathering.inverse_scales
             vars(module).setdefault(name + SCALES, None)
+
+
+def frozen_shards(module: nn.Module) -> dict[str, Tensor]:
+    """Returns by name a module's own parameters that are stored in FP8 and sharded."""
+    return {name: parameter for name, (parameter, part) in _gathered_weights(module).items() if part.is_frozen}
 
 
 def _gathered_weights(module: nn.Module) -> dict[str, tuple[Tensor, GatheredInFp8]]:
@@ -93,6 +98,9 @@ def _prepare_frozen_shard(part: GatheredInFp8, state_dict: dict[str, Any], key: 
             f"{key} is stored in FP8 and sharded, so it loads only from shards in FP8 with the same kind of scales. "
             "Load any other form before fully_shard"
         )
+    format = part.gathering.cast.format
+    if format.per_tensor and format.power_of_two and not are_powers_of_two(saved.inverse_scales):
+        raise ValueError(f"{key}{SCALES} is no power of two, as the sharded weight's is. Load it before fully_shard")
     del state_dict[key + SCALES]
     gathering = part.gathering._replace(
         inverse_scales=saved.inverse_scales if assign else own.copy_(saved.inverse_scales)

@@ -191,13 +191,15 @@ def weight_of(
     if overwrite_main_grad is not None and torch.is_grad_enabled() and any(p.requires_grad for p in parameters):
         proxy = main_grad_proxy(parameters, overwrite_main_grad)
     if is_stored(first):
-        if cast is None or bool(cast.format.block) == bool(first.format.block):
+        is_microscaled = cast is not None and cast.format.is_microscaled
+        if cast is None or (bool(cast.format.block) == bool(first.format.block) and not is_microscaled):
             if proxy is None and torch.is_grad_enabled() and any(part.requires_grad for part in parameters):
                 proxy = _GradientProxy.apply(*parameters)
             return StoredWeight(tuple([part.operand for part in parameters]), first.dtype, proxy)
+        advice = "None is stored in MXFP8 or NVFP4" if is_microscaled else "Pass the same recipe where they are made"
         warn_once(
             "FP8 weights were stored for another kind of scaling than the recipe's, so each call rounds them again, "
-            "which is slower and less accurate. Pass the same recipe where they are made."
+            f"which is slower and less accurate. {advice}."
         )
         parameters = [part.clone() for part in parameters]
     elif type(first) is GatheredInFp8:

@@ -131,13 +131,16 @@ def test_a_shared_layer_number_a_wrong_dtype_and_backward_raise():
         first(y, inference_params=cache)
 
 
-def test_a_paged_cache_raises():
-    with pytest.raises(NotImplementedError, match="is_paged"):
-        InferenceParams(1, 4, 4, 16, torch.float32, is_paged=True, total_num_pages=1, page_size=4)
-
-
 def test_the_examples_in_the_manual_run():
     manual = (DOCS / "attention.md").read_text(encoding="utf-8")
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names := {})
     assert names["cache"].sequences == {"a": 8, "b": 5}
     assert names["y"].isfinite().all()
+
+
+def test_a_paged_cache_takes_transformer_engines_sizes():
+    sizes = {"num_heads_kv": 2, "head_dim_k": 8, "dtype": torch.float32, "is_paged": True, "page_size": 4}
+    (cache := ottava.InferenceParams(3, 8, total_num_pages=6, **sizes)).allocate_memory(1)
+    assert cache.is_paged and cache.cache[1][0].numel() == 6 * 4 * 2 * 8
+    with pytest.raises(ValueError, match="total_num_pages"):
+        ottava.InferenceParams(3, 8, total_num_pages=5, **sizes)

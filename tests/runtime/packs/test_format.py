@@ -10,7 +10,7 @@ import pytest
 
 from harness import DATA, ROOT
 from ottava._runtime.packs import archive
-from ottava._runtime.packs.instances import PackError, source_digest
+from ottava._runtime.packs.instances import CORE_SOURCES, PackError, source_digest
 
 PACKAGE = ROOT / "src" / "ottava"
 FIXTURE = DATA / "kernels_v1.pack"
@@ -149,6 +149,6 @@ def test_the_digest_follows_the_source_and_not_its_place(tmp_path):
 
 def test_kernels_import_no_source_that_the_digest_misses():
     text = "".join(path.read_text() for path in (PACKAGE / "_kernels").rglob("*.py"))
-    imported = set(re.findall(r"(?:from|import) ottava\.?(\S*)", text))
+    imported = set(re.findall(r"(?:from|import) ottava\.?(\S*)", text.replace("_core import ", "_core.")))
     others = {name for name in imported if not name.startswith("_kernels")}
-    assert others == {"_core.formats", "_core.operands", "_core.sizes", "_core.specs", "_runtime.launch"}
+    assert others == {"_runtime.launch", *(f"_core.{name}" for name in CORE_SOURCES)}

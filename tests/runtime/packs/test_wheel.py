@@ -59,9 +59,9 @@ def git_url(tmp_path):
     return f"git+{repository.as_uri()}"
 
 
-def test_the_wheel_is_pure_python_and_under_500_kb(wheel):
+def test_the_wheel_is_pure_python_and_under_700_kb(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
-    assert wheel.stat().st_size < 500_000
+    assert wheel.stat().st_size < 700_000
     with zipfile.ZipFile(wheel) as opened:
         names = {name for name in opened.namelist() if not name.startswith("ottava-")}
     source = (path for path in (ROOT / "src/ottava").rglob("*") if path.is_file() and path.suffix != ".pyc")

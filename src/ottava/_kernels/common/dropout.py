@@ -16,11 +16,17 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def random_bits(seed: tl.tensor, coords: TileCoords) -> tl.tensor:
+    """Returns 32 random bits for each element of a tile. `seed` points to an int64."""
+    key = tl.load(seed)
+    row_keys = _mix(_mix(coords.rows.to(tl.uint32)) ^ key.to(tl.uint32))
+    column_keys = _mix(coords.columns.to(tl.uint32) ^ (key >> 32).to(tl.uint32))
+    return _mix(row_keys[:, None] + column_keys[None, :])
+
+
+@triton.jit
 def drop(dropout: Dropout, coords: TileCoords, tile: tl.tensor) -> tl.tensor:
     """Returns the tile after dropout."""
-    seed = tl.load(dropout.seed)
-    row_keys = _mix(_mix(coords.rows.to(tl.uint32)) ^ seed.to(tl.uint32))
-    column_keys = _mix(coords.columns.to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
-    draws = _mix(row_keys[:, None] + column_keys[None, :]) >> 8
+    draws = random_bits(dropout.seed, coords) >> 8
     kept = draws >= tl.cast(dropout.rate * 16777216.0, tl.uint32)
     return tile * tl.where(kept, 1.0 / (1.0 - dropout.rate), 0.0)

@@ -7,11 +7,12 @@ import triton.language as tl
 
 from ottava._core.formats import BLOCK
 from ottava._core.operands import PREACT_GROUP, SavedPreact
+from ottava._kernels.common.amax import fold_amaxes, infinity_to_nan, inverse, scale_for, store_scale
+from ottava._kernels.common.microscaling import write_microscaled
 from ottava._kernels.common.tile import TileCoords, by_row, load_tile, row_amaxes, store_tile, store_vector, transposed
 
 _BLOCK = tl.constexpr(BLOCK)
 _PREACT_GROUP = tl.constexpr(PREACT_GROUP)
-_FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 _E4M3_MAX = tl.constexpr(448.0)
 
 
@@ -34,6 +35,7 @@ class QuantOutput(NamedTuple):
                   then hold whole rows. `columnwise` is scaled as under `amax`.
         1x128     Each such block of `rowwise`, and of `columnwise`, has its own scale.
         128x128   Each such block has its own scale. A tile must be one block.
+        micro     MXFP8 or NVFP4, as `microscaling` says.
     """
 
     rowwise: Any = None
@@ -46,16 +48,8 @@ class QuantOutput(NamedTuple):
     rowwise_scales: Any = None
     columnwise_scales: Any = None
     row_amaxes: Any = None  # A pass with no scaling folds each row's amax into these, and one with `row` reads them.
+    microscaling: Any = None
     scaling: str = "none"
-
-
-@triton.jit
-def scale_for(amax: tl.tensor, limit: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
-    """Returns the scale that takes `amax` to `limit`, or 1 if `amax` is zero."""
-    scale = tl.minimum(tl.div_rn(tl.cast(limit, tl.float32), amax), _FLOAT_MAX)
-    if POWER_OF_TWO:
-        scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    return tl.where(amax > 0, scale, 1.0)
 
 
 @triton.jit
@@ -65,25 +59,11 @@ def scale_by(rule: ScaleRule, amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inverse(scale: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.cast(1.0, tl.float32), scale)
-
-
-@triton.jit
-def infinity_to_nan(tile: tl.tensor) -> tl.tensor:
-    """Returns the tile with NaN for infinity.
-
-    A cast would saturate infinity, but it keeps NaN, and a maximum drops NaN.
-    """
-    return tl.fma(tile, 0.0, tile)
-
-
-@triton.jit
 def scale_rows(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns an FP32 tile with each row scaled to the range of E4M3, and the inverses of those scales."""
     tile = infinity_to_nan(tile)
     scale = scale_for(tl.max(tl.abs(tile), 1), _E4M3_MAX, False)
-    return tile * scale[:, None], _inverse(scale)
+    return tile * scale[:, None], inverse(scale)
 
 
 @triton.jit
@@ -100,13 +80,6 @@ def load_scale(out: QuantOutput) -> tl.tensor:
 
 
 @triton.jit
-def store_scale(pair: tl.tensor, scale: tl.tensor) -> None:
-    """Stores a tensor's scale, after its inverse."""
-    tl.store(pair, _inverse(scale))
-    tl.store(pair + 1, scale)
-
-
-@triton.jit
 def zero_amax(coords: TileCoords) -> tl.tensor:
     """Returns the starting value of the amax of each row, which stays in registers until `store_amax`."""
     return (coords.rows * 0).to(tl.float32)
@@ -114,7 +87,7 @@ def zero_amax(coords: TileCoords) -> tl.tensor:
 
 @triton.jit
 def write_output(
-    out: QuantOutput, coords: TileCoords, tile: tl.tensor, scale: tl.tensor, row_amax: tl.tensor
+    out: QuantOutput, coords: TileCoords, tile: tl.tensor, scale: tl.tensor, row_amax: tl.tensor, group: tl.tensor = 0
 ) -> tl.tensor:
     """Writes an FP32 tile to every output, and returns `row_amax` updated. The tile must be zero outside the matrix."""
     if out.sums is not None:
@@ -130,6 +103,8 @@ def write_output(
             fold_amaxes(out.row_amaxes + coords.rows, _row_amaxes(finite), coords.rows < coords.row_end)
         if out.rowwise is not None:
             store_tile(out.rowwise, coords, tile)
+    elif out.scaling == "micro":
+        write_microscaled(out, coords, tile, group)
     else:
         if out.scaling == "128x128":
             scale = scale_by(out.rule, tl.max(tl.max(tl.abs(finite), 1), 0))
@@ -153,12 +128,6 @@ def store_amax(out: QuantOutput, row_amax: tl.tensor) -> None:
 
 
 @triton.jit
-def fold_amaxes(pointers: tl.tensor, amaxes: tl.tensor, mask: tl.tensor) -> None:
-    """Raises the amaxes in memory to these. Floats that are not negative are ordered as their bits are."""
-    tl.atomic_max(pointers.to(tl.pointer_type(tl.int32)), amaxes.to(tl.int32, bitcast=True), mask, sem="relaxed")
-
-
-@triton.jit
 def _row_amaxes(tile: tl.tensor) -> tl.tensor:
     """Returns the amax of each row, which is zero if the row has only NaN."""
     return tl.maximum(tl.max(tl.abs(tile), 1), 0.0)
@@ -172,7 +141,7 @@ def _store_rows(out: QuantOutput, coords: TileCoords, tile: tl.tensor) -> None:
     scales = scale_by(out.rule, amaxes)
     store_tile(out.rowwise, coords, tile * scales[:, None])
     if coords.column == 0:
-        tl.store(out.rowwise_scales + coords.rows, _inverse(scales), real)
+        tl.store(out.rowwise_scales + coords.rows, inverse(scales), real)
 
 
 @triton.jit
@@ -192,7 +161,7 @@ def _store_scaled(
         if out.scaling == "128x128":
             tl.store(
                 scales + coords.row // _BLOCK * tl.cdiv(coords.stride, _BLOCK) + coords.column // _BLOCK,
-                _inverse(scale),
+                inverse(scale),
             )
 
 
@@ -230,7 +199,7 @@ def _store_group_scales(scales: tl.tensor, coords: TileCoords, scale: tl.tensor)
     if scale.shape[1] > 1:
         starts += tl.arange(0, scale.shape[1])[None, :] * SIZE
     pointers, mask = _group_scales(scales, coords, starts, SIZE)
-    tl.store(pointers, _inverse(scale), mask)
+    tl.store(pointers, inverse(scale), mask)
 
 
 @triton.jit

@@ -9,14 +9,13 @@ from ottava._core.groups import GROUP_ROWS, Groups
 from ottava._core.operands import SavedPreact
 from ottava._core.specs import Activation
 from ottava._kernels.common.activations import activate, activate_backward, gate, gate_backward
+from ottava._kernels.common.amax import fold_amaxes, store_scale
 from ottava._kernels.common.output import (
     QuantOutput,
     expand,
-    fold_amaxes,
     load_preact,
     scale_by,
     store_preact,
-    store_scale,
     write_output,
     zero_amax,
 )
@@ -58,7 +57,7 @@ def _write(out: QuantOutput, scales: GroupScales, group: tl.tensor, coords: Tile
             scale = tl.where(delayed != 1, delayed, scale)
         if coords.column == 0:
             store_scale(out.tensor_scales + 2 * group, scale)
-    row_amax = write_output(out, coords, tile, scale, zero_amax(coords))
+    row_amax = write_output(out, coords, tile, scale, zero_amax(coords), group)
     if out.amax is not None:
         fold_amaxes(out.amax + group * scales.amax_stride, tl.max(row_amax, 0), None)
 

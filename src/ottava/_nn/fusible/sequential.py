@@ -71,6 +71,12 @@ class Linear(FusibleOperation, Composite):
     def bias(self) -> Any:
         return self.basic_ops[1].bias if len(self.basic_ops) > 1 else None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):  # They are those of its parts.
+            setattr(self.basic_ops[name == "bias"], name, value)
+        else:
+            super().__setattr__(name, value)
+
     @not_compiled
     def forward(self, input: Tensor) -> Tensor:
         return _run(list(self.basic_ops), input, [])

@@ -70,6 +70,8 @@ class FusedAdam(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._place_numbers(self.param_groups[-1])
+        for device in {p.device for p in self.param_groups[-1]["params"]}:
+            _ops.select_optimizer(device)  # Its trial needs room on the GPU, which may be full by the first step.
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         set_to_none = (self.set_grad_none if set_to_none is None else set_to_none) is not False

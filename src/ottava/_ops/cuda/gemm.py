@@ -10,7 +10,7 @@ from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, Save
 from ottava._core.specs import Activation, Dropout
 from ottava._kernels.common.epilogue import Epilogue
 from ottava._kernels.common.output import QuantOutput
-from ottava._ops.cuda import cublas, gemm_sm90, gemm_small_m, weights
+from ottava._ops.cuda import blackwell, cublas, gemm_sm90, gemm_small_m, microscaling, weights
 from ottava._ops.cuda.elementwise import (
     PRECISIONS,
     activate,
@@ -34,6 +34,8 @@ def gemm(
     residual: Tensor | None = None,
 ) -> Tensor:
     epilogue = Epilogue("linear", bias, dropout, residual, precision=PRECISIONS[dtype])
+    if a.is_microscaled:
+        return _microscaled_gemm(a, b, dtype, epilogue)
     has_epilogue = dropout is not None or residual is not None
     if gemm_small_m.serves(a, b, dtype, has_epilogue):
         y = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
@@ -51,6 +53,30 @@ def gemm(
         launch_epilogue(tile_for(None), SavedPreact(product), epilogue, QuantOutput(y))
     else:
         y = cublas.product(a, b, dtype, gemm_sm90.promotes(a, accumulate), bias)
+    return y
+
+
+def _microscaled_gemm(a: Operand, b: Operand, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
+    """Runs on Blackwell's tensor cores, or else multiplies the same values in BF16."""
+    steps = epilogue.bias, epilogue.dropout, epilogue.residual
+    if blackwell.serves(a, b):
+        product = blackwell.product(a, b, dtype)
+    else:
+        a, b = microscaling.unpack(a), microscaling.unpack(b)
+        elements = Operand(a.data), Operand(b.data)
+        if dtype == torch.bfloat16 and a.scales is None:
+            return gemm(a, b, dtype, "fast", *steps)
+        if dtype == torch.bfloat16 and gemm_sm90.serves(*elements, dtype, "fast"):
+            y = torch.empty(len(a.data), len(b.data), dtype=dtype, device=a.data.device)
+            gemm_sm90.run_gemm(a, b, epilogue, QuantOutput(y))
+            return y
+        product = cublas.product(*elements, torch.float32, promote=True)
+        if a.scales is not None and b.scales is not None:
+            product = product * (a.scales[0] * b.scales[0])
+    if all(step is None for step in steps):
+        return product.to(dtype)
+    y = torch.empty_like(product, dtype=dtype)
+    launch_epilogue(tile_for(None), SavedPreact(product), epilogue, QuantOutput(y))
     return y
 
 

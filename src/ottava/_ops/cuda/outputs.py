@@ -10,7 +10,8 @@ from ottava._core.formats import BLOCK, E4M3, Cast, QuantFormat
 from ottava._core.operands import PREACT_GROUP, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.sizes import aligned, ceil_div
 from ottava._kernels.common.output import QuantOutput, ScaleRule
-from ottava._ops.reference.quantize import scale_for
+from ottava._ops.cuda import microscaling
+from ottava._ops.reference.amax import scale_for
 from ottava._runtime import launch
 from ottava._runtime.launch import Const, Options
 
@@ -36,7 +37,10 @@ def tile_for(cast: Cast | None, halved: bool = False) -> Tile:
     A `halved` one is for a kernel with several values for each element.
     """
     if cast is not None and cast.format.block:
-        return Tile(Options(num_warps=8, gluon=launch.GLUON), Const(BLOCK), Const(BLOCK))
+        if max(cast.format.block) < BLOCK:  # A larger tile would take most of an SM's registers.
+            return Tile(Options(), Const(64), Const(64))
+        options = Options(num_warps=8, gluon=launch.GLUON and not cast.format.is_microscaled)
+        return Tile(options, Const(BLOCK), Const(BLOCK))
     return Tile(Options(gluon=launch.GLUON), Const(64 if halved else 128), Const(PREACT_GROUP))
 
 
@@ -68,12 +72,17 @@ class Result(NamedTuple):
 
 
 def produce(
-    launch: Callable[[QuantOutput], None], tile_rows: int, result: Result, spec: OutputSpec, whole_rows: bool = False
+    launch: Callable[[QuantOutput], None],
+    tile_rows: int,
+    result: Result,
+    spec: OutputSpec,
+    whole_rows: bool = False,
+    groups: int = 0,
 ) -> Outputs:
     """Allocates the outputs that `spec` asks for, has `launch` fill them, and returns them.
 
     If the scale depends on a current amax that is not known yet, a first launch finds it. A kernel whose tiles hold
-    `whole_rows` needs none for a scale per row.
+    `whole_rows` needs none for a scale per row. `groups` is their number, in a grouped matrix that has blocks.
     """
     (tokens, width, dtype, device), cast = result, spec.cast
     sums = new_sums(tokens, width, tile_rows, device) if spec.sums else None
@@ -84,6 +93,9 @@ def produce(
         )
         launch(out._replace(rowwise=data, sums=sums))
         return Outputs.plain(data, spec, sums, amax)
+
+    if cast.format.is_microscaled:
+        return microscaling.produce(launch, (tokens, width), device, spec, cast, sums, groups)
 
     format, amax = cast.format, cast.known_amax
     out = new_quantized(result, spec, cast, sums)

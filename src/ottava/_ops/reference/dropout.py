@@ -15,9 +15,14 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
+def random_bits(seed: Tensor, height: int, width: int) -> Tensor:
+    """Returns 32 random bits for each element of a matrix."""
+    rows, columns = (torch.arange(size, device=seed.device) for size in (height, width))
+    row_keys, column_keys = _mix(_mix(rows) ^ seed), _mix(columns ^ (seed >> 32))
+    return _mix(row_keys[:, None] + column_keys)
+
+
 def drop(x: Tensor, dropout: Dropout) -> Tensor:
-    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
-    row_keys, column_keys = _mix(_mix(rows) ^ dropout.seed), _mix(columns ^ (dropout.seed >> 32))
-    draws = _mix(row_keys[:, None] + column_keys) >> 8
+    draws = random_bits(dropout.seed, *x.shape) >> 8
     rate = torch.tensor(dropout.rate, dtype=torch.float32, device="cpu")
     return x * torch.where(draws >= int(rate * 2**24), float(1 / (1 - rate)), 0.0)

@@ -12,7 +12,7 @@ from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, Save
 from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import joined
 from ottava._ops import reference
-from ottava._ops.reference import activations
+from ottava._ops.reference import activations, microscaling
 from ottava._ops.reference.quantize import compress, dequantize, expand, grouped_outputs_of
 
 
@@ -61,6 +61,7 @@ def gemm(
     accumulate: Accumulate,
     bias: Tensor | None = None,
 ) -> Tensor:
+    a, b = (microscaling.unpack(x) if x.is_microscaled else x for x in (a, b))
     depth, count = a.data.shape[1], groups.num_groups
     size, step = depth if along_depth else width, b.data.shape[along_depth] // count
     rights = _parts(b, [slice(group * step, group * step + size) for group in range(count)], along_depth)
@@ -97,7 +98,9 @@ def spans(groups: Groups) -> list[slice]:
 
 def _parts(operand: Operand, spans: Sequence[slice], along_depth: bool) -> list[Operand]:
     """Returns an operand for each group: these spans of its rows, or of its columns."""
-    if operand.format is not None and not operand.format.per_tensor:
+    if operand.is_microscaled:
+        operand = microscaling.unpack(operand)
+    elif operand.format is not None and not operand.format.per_tensor:
         operand = Operand(dequantize(operand))
     data, scales, format, *_ = operand
     return [

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.formats import Cast, QuantFormat
-from ottava._ops.reference.quantize import finite_amax, infinity_to_nan, scale_for
+from ottava._ops.reference.amax import finite_amax, infinity_to_nan, scale_for
 
 
 def adam(parameters: Sequence[AdamTensors], step: AdamStep) -> None:

@@ -10,6 +10,8 @@ from ottava._core.operands import PREACT_GROUP, Operand, Outputs, OutputSpec, Sa
 from ottava._core.sizes import aligned
 from ottava._core.specs import Dropout
 from ottava._ops.interface import SumJobs
+from ottava._ops.reference import microscaling
+from ottava._ops.reference.amax import finite_amax, group_amaxes, infinity_to_nan, magnitudes, rounded, scale_for
 from ottava._ops.reference.dropout import drop
 
 _E4M3_CAST = Cast.to(QuantFormat(E4M3))
@@ -32,6 +34,8 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     cast, sums = spec.cast, result.sum(0, keepdim=True) if spec.sums else None
     if cast is None:
         return Outputs.plain(result.to(dtype), spec, sums)
+    if cast.format.is_microscaled:
+        return microscaling.outputs_of(result, spec, cast)._replace(sums=sums)
     result = infinity_to_nan(result)
     amax = finite_amax(result)
     if cast.amax is not None:
@@ -43,21 +47,18 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
             return Operand(*_round_blocks(x, cast, *format.block), format)
         if format.per_row:
             return Operand(*_round_rows(x, cast), format, amax=amax)
-        return Operand(_round(x * scale, format.dtype), torch.stack((1 / scale, scale)), format)
+        return Operand(rounded(x * scale, format.dtype), torch.stack((1 / scale, scale)), format)
 
     padding = aligned(len(result)) - len(result)
     columns = quantized(F.pad(result.t(), (0, padding)), cast.format.columnwise) if spec.columnwise else None
     return Outputs(quantized(result, cast.format) if spec.rowwise else None, columns, sums)
 
 
-def finite_amax(x: Tensor) -> Tensor:
-    """Returns the largest finite magnitude, or zero if there is none."""
-    return _magnitudes(x).amax() if x.numel() else x.new_zeros(())
-
-
 def grouped_outputs_of(result: Tensor, owners: Tensor, count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     """Returns the outputs of an FP32 grouped matrix, given the group of each row. Unused rows must be zeros."""
     cast, sums = spec.cast, result.unflatten(0, (-1, GROUP_ROWS)).sum(1) if spec.sums else None
+    if cast is not None and cast.format.is_microscaled:
+        return microscaling.outputs_of(result, spec, cast, owners, count)._replace(sums=sums)
     if cast is None or cast.format.block:  # No scaling block has rows of two groups.
         return outputs_of(result, dtype, spec._replace(sums=False))._replace(sums=sums)
     result = infinity_to_nan(result)
@@ -68,7 +69,7 @@ def grouped_outputs_of(result: Tensor, owners: Tensor, count: int, dtype: torch.
     if cast.scale is not None:
         scales = cast.scale.where(cast.scale != 1, scales)
     data, pairs = (
-        _round(result * taken(scales, owners)[:, None], cast.format.dtype),
+        rounded(result * taken(scales, owners)[:, None], cast.format.dtype),
         torch.stack((1 / scales, scales), 1),
     )
     rowwise = Operand(data, pairs, cast.format)
@@ -78,24 +79,9 @@ def grouped_outputs_of(result: Tensor, owners: Tensor, count: int, dtype: torch.
     return Outputs(rowwise if spec.rowwise else None, columnwise, sums)
 
 
-def group_amaxes(x: Tensor, owners: Tensor, count: int) -> Tensor:
-    """Returns the amax of each group of a grouped matrix in FP32, given the group of each row."""
-    by_row = x.nan_to_num(0.0, 0.0, 0.0).abs().amax(1).float()
-    return by_row.new_zeros(count + 1).scatter_reduce(0, owners, by_row, "amax")[:count]
-
-
-def scale_for(amax: Tensor, cast: Cast) -> Tensor:
-    """Returns the scale that takes each `amax` to the limit of `cast`, or 1 where it is zero."""
-    amax = amax.clamp(min=cast.epsilon)
-    # A number over a tensor would be computed as a product with the reciprocal, which rounds twice.
-    scale = (torch.full_like(amax, cast.limit) / amax).clamp(max=torch.finfo(torch.float32).max)
-    if cast.format.power_of_two:
-        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
-    return torch.where(amax > 0, scale, 1.0)
-
-
 def dequantize(operand: Operand) -> Tensor:
     """Returns an operand's values in FP32."""
+    operand = microscaling.unpack(operand) if operand.is_microscaled else operand
     data = operand.data.float()
     if operand.scales is None:
         return data
@@ -103,6 +89,12 @@ def dequantize(operand: Operand) -> Tensor:
         return data * (operand.scales[:, None] if operand.per_row else operand.scales[0])
     height, width = operand.block
     return _spread(data, operand.scales.t() if height == 1 else operand.scales.repeat_interleave(height, 0), width)
+
+
+def original_values(operand: Operand) -> Tensor:
+    """Returns what `dequantize` does, without any Hadamard transform."""
+    values = dequantize(operand)
+    return microscaling.inverse_hadamard(values) if operand.format and operand.format.hadamard else values
 
 
 def compress(x: Tensor, halves: int) -> SavedPreact:
@@ -125,20 +117,6 @@ def expand(preact: SavedPreact, halves: int) -> Tensor:
     return torch.cat([_spread(data, scales.t(), PREACT_GROUP) for data, scales in parts], 1)
 
 
-def infinity_to_nan(x: Tensor) -> Tensor:
-    """Returns `x` with NaN for infinity, which a cast would saturate."""
-    return x * 0 + x
-
-
-def _magnitudes(x: Tensor) -> Tensor:
-    return x.abs().nan_to_num(0.0)
-
-
-def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
-    largest = torch.finfo(dtype).max
-    return x.clamp(-largest, largest).to(dtype, memory_format=torch.contiguous_format)
-
-
 def _spread(x: Tensor, by_row: Tensor, width: int) -> Tensor:
     """Returns `x` with each run of `width` elements in a row multiplied by its own factor."""
     return x * by_row[: len(x)].repeat_interleave(width, 1)[:, : x.shape[1]]
@@ -146,16 +124,16 @@ def _spread(x: Tensor, by_row: Tensor, width: int) -> Tensor:
 
 def _round_rows(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
     """Returns `x` rounded with a scale for each run of its last dimension, and the inverses of those scales."""
-    scales = scale_for(_magnitudes(x).amax(-1) if x.shape[-1] else x.new_zeros(x.shape[:-1]), cast)
-    return _round(x * scales[..., None], cast.format.dtype), 1 / scales
+    scales = scale_for(magnitudes(x).amax(-1) if x.shape[-1] else x.new_zeros(x.shape[:-1]), cast)
+    return rounded(x * scales[..., None], cast.format.dtype), 1 / scales
 
 
 def _round_blocks(x: Tensor, cast: Cast, height: int, width: int) -> tuple[Tensor, Tensor]:
     """Returns `x` rounded with a scale for each block of this size, and the inverses of those scales."""
-    padded = F.pad(_magnitudes(x), (0, -x.shape[1] % width, 0, -len(x) % height))
+    padded = F.pad(magnitudes(x), (0, -x.shape[1] % width, 0, -len(x) % height))
     blocks = padded.reshape(len(padded) // height, height, padded.shape[1] // width, width)
     scales = scale_for(blocks.amax((1, 3)), cast)
-    data = _round(_spread(x, scales.repeat_interleave(height, 0), width), cast.format.dtype)
+    data = rounded(_spread(x, scales.repeat_interleave(height, 0), width), cast.format.dtype)
     if height == 1:
         scales = F.pad(scales.t(), (0, aligned(len(x)) - len(x)), value=1.0)
     return data, (1 / scales).contiguous()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottava._core.formats import Cast, QuantFormat
 from ottava._core.specs import ScaleUpdate
-from ottava._ops.reference.quantize import scale_for
+from ottava._ops.reference.amax import scale_for
 
 
 def update_scales(states: Sequence[tuple[Tensor, Tensor]], update: ScaleUpdate) -> Tensor:

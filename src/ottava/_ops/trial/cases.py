@@ -3,12 +3,10 @@
 Each case takes the operations to use, which are the kernels or their references, and returns what is to be compared.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
@@ -17,80 +15,35 @@ from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import (
     Activation,
     CrossEntropy,
-    Dropout,
     Heads,
     Norm,
     QKNorm,
     QKSteps,
-    Rotary,
     RotaryTables,
     ScaleUpdate,
     WeightedActivation,
 )
-from ottava._ops import reference
 from ottava._ops.pattern import Cache, Pattern, Side
 from ottava._ops.reference.optimizer import read as read_state
 from ottava._ops.reference.quantize import compress_rows
+from ottava._ops.trial import microscaling
+from ottava._ops.trial.inputs import BF16, CURRENT, FP32, INNER, TOKENS, WIDTH, Case, Inputs
 from ottava._runtime.trials import Family
 
-BF16, FP32 = torch.bfloat16, torch.float32
-_TOKENS, _WIDTH, _INNER = 131, 272, 256
 _SWIGLU = Activation("swish", gated=True)
-_CURRENT = Cast.to(QuantFormat(E4M3))
-
-
-class Inputs:
-    """A source of inputs on one device. Every instance gives the same numbers, from a generator of its own."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._generator = device, torch.Generator().manual_seed(0)
-
-    def noise(self, *shape: int, dtype: torch.dtype = BF16) -> Tensor:
-        return self._normal(*shape).to(dtype).to(self.device)
-
-    def operand(self, height: int, depth: int, fp8: bool, deviation: float = 1.0) -> Operand:
-        values = (self._normal(height, depth) * deviation).to(BF16)
-        rows = reference.cast(values, BF16, OutputSpec(_CURRENT if fp8 else None)).rowwise
-        assert rows is not None
-        scales = None if rows.scales is None else rows.scales.to(self.device)
-        return rows._replace(data=rows.data.to(self.device), scales=scales)
-
-    def weight(self, height: int, depth: int, fp8: bool) -> Operand:
-        return self.operand(height, depth, fp8, depth**-0.5)
-
-    def rotary(self, positions: int, channels: int) -> Rotary:
-        query, key = self.noise(2, positions, channels, dtype=FP32)
-        return Rotary(query, key, interleaved=False)
-
-    def totals(self, *values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def dropout(self) -> Dropout:
-        return Dropout(torch.tensor(2**40 + 5, device=self.device), 0.25)
-
-    def delayed(self, fp8: bool) -> Cast | None:
-        """Returns a cast with a given scale and an amax slot, or None for high precision."""
-        scale, amax = (torch.tensor(value, device=self.device) for value in (13.7, 0.0))
-        return _CURRENT._replace(scale=scale, amax=amax) if fp8 else None
-
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator)
-
-
-Case = Callable[[Any, Inputs], Any]
 
 
 def _casts(ops: Any, new: Inputs, fp8: bool) -> Any:
-    x, delayed = new.noise(_TOKENS, _WIDTH), new.delayed(fp8)
+    x, delayed = new.noise(TOKENS, WIDTH), new.delayed(fp8)
     outputs = ops.cast(x, BF16, OutputSpec(delayed, columnwise=True, sums=True), new.dropout())
     stacked = ops.cast_stacked(
-        [new.noise(rows, _WIDTH) for rows in (128, 48)], BF16, OutputSpec(_CURRENT if fp8 else None)
+        [new.noise(rows, WIDTH) for rows in (128, 48)], BF16, OutputSpec(CURRENT if fp8 else None)
     )
     return outputs, delayed and delayed.amax, ops.sum_partials([(outputs.sums, FP32)]), stacked
 
 
 def _norms(ops: Any, new: Inputs, fp8: bool) -> Any:
-    x, norm = new.noise(_TOKENS, _WIDTH), Norm(new.noise(_WIDTH), new.noise(_WIDTH), 1e-5, True, False)
+    x, norm = new.noise(TOKENS, WIDTH), Norm(new.noise(WIDTH), new.noise(WIDTH), 1e-5, True, False)
     rows, stats = ops.normalize(x, norm, OutputSpec(new.delayed(fp8)))
     again = ops.renormalize(x, norm, stats, OutputSpec(new.delayed(fp8), columnwise=True))
     grad, *sums = ops.normalize_backward(new.noise(*x.shape), x, norm, stats, new.noise(*x.shape))
@@ -104,36 +57,34 @@ def _heads(ops: Any, new: Inputs, fp8: bool) -> Any:
     return ops.split_heads(new.noise(3, 45, heads.width), heads, rotary), merged
 
 
-def _linear(ops: Any, new: Inputs, fp8: bool, tokens: int = _TOKENS) -> Any:
-    a, b = new.operand(tokens, _WIDTH, fp8), new.weight(464, _WIDTH, fp8)
+def _linear(ops: Any, new: Inputs, fp8: bool, tokens: int = TOKENS) -> Any:
+    a, b = new.operand(tokens, WIDTH, fp8), new.weight(464, WIDTH, fp8)
     return ops.gemm(a, b, BF16, "fast", new.noise(464), new.dropout(), new.noise(tokens, 464))
 
 
 def _gate(ops: Any, new: Inputs, fp8: bool) -> Any:
-    a, b = new.operand(_TOKENS, _WIDTH, fp8), new.weight(2 * _INNER, _WIDTH, fp8)
+    a, b = new.operand(TOKENS, WIDTH, fp8), new.weight(2 * INNER, WIDTH, fp8)
     spec = OutputSpec(new.delayed(fp8), columnwise=True)
-    forward = ops.gemm_activate(a, b, BF16, "fast", new.noise(2 * _INNER), _SWIGLU, spec, "plain")
+    forward = ops.gemm_activate(a, b, BF16, "fast", new.noise(2 * INNER), _SWIGLU, spec, "plain")
     return forward, _gate_backward(ops, new, fp8, spec._replace(sums=True), "fast")
 
 
 def _gate_backward(ops: Any, new: Inputs, fp8: bool, spec: OutputSpec, accumulate: str) -> Any:
-    a, b = new.operand(_TOKENS, _WIDTH, fp8), new.weight(_INNER, _WIDTH, fp8)
-    return ops.gemm_activate_backward(
-        a, b, BF16, accumulate, _SWIGLU, SavedPreact(new.noise(_TOKENS, 2 * _INNER)), spec
-    )
+    a, b = new.operand(TOKENS, WIDTH, fp8), new.weight(INNER, WIDTH, fp8)
+    return ops.gemm_activate_backward(a, b, BF16, accumulate, _SWIGLU, SavedPreact(new.noise(TOKENS, 2 * INNER)), spec)
 
 
 def _block_scaling(ops: Any, new: Inputs) -> Any:
     by_1d, by_2d = (
         OutputSpec(Cast.to(QuantFormat(E4M3, block, True)), columnwise=True) for block in (BLOCK_1D, BLOCK_2D)
     )
-    return ops.cast(new.noise(144, _WIDTH), BF16, by_2d), _gate_backward(ops, new, True, by_1d, "promoted")
+    return ops.cast(new.noise(144, WIDTH), BF16, by_2d), _gate_backward(ops, new, True, by_1d, "promoted")
 
 
 def _token_scaling(ops: Any, new: Inputs) -> Any:
-    spec, x = OutputSpec(Cast.to(QuantFormat(E4M3, per_row=True)), columnwise=True), new.noise(_TOKENS, _WIDTH)
-    normalized, _ = ops.normalize(x, Norm(new.noise(_WIDTH), None, 1e-5, False, False), spec._replace(columnwise=False))
-    a, b = ops.cast(x, BF16, spec).rowwise, new.weight(2 * _INNER, _WIDTH, fp8=True)
+    spec, x = OutputSpec(Cast.to(QuantFormat(E4M3, per_row=True)), columnwise=True), new.noise(TOKENS, WIDTH)
+    normalized, _ = ops.normalize(x, Norm(new.noise(WIDTH), None, 1e-5, False, False), spec._replace(columnwise=False))
+    a, b = ops.cast(x, BF16, spec).rowwise, new.weight(2 * INNER, WIDTH, fp8=True)
     gated = ops.gemm_activate(a, b, BF16, "fast", None, _SWIGLU, spec, "plain")
     return normalized, a, ops.gemm(a, b, BF16, "fast"), gated
 
@@ -167,11 +118,11 @@ def _scales(ops: Any, new: Inputs) -> Any:
 
 
 def _attention(ops: Any, new: Inputs, biased: bool) -> Any:
-    query, key, value, grad = (new.noise(2, heads, _TOKENS, 64) for heads in (2, 1, 1, 2))
+    query, key, value, grad = (new.noise(2, heads, TOKENS, 64) for heads in (2, 1, 1, 2))
     pattern, dropout = Pattern(window_right=0, scale=0.125), None
     if biased:
-        side = Side(padding=torch.arange(_TOKENS, device=new.device) >= new.totals(70, _TOKENS)[:, None])
-        pattern, dropout = Pattern(side, side, bias=new.noise(1, 2, _TOKENS, _TOKENS), scale=0.125), new.dropout()
+        side = Side(padding=torch.arange(TOKENS, device=new.device) >= new.totals(70, TOKENS)[:, None])
+        pattern, dropout = Pattern(side, side, bias=new.noise(1, 2, TOKENS, TOKENS), scale=0.125), new.dropout()
     made = ops.forward(query, key, value, pattern, dropout)
     return made.output, ops.backward(grad, query, key, value, pattern, dropout, made, biased)
 
@@ -196,29 +147,29 @@ def _cache(ops: Any, new: Inputs, fp8: bool) -> Any:
 
 
 def _rotation(ops: Any, new: Inputs) -> Any:
-    return ops.rotate(new.noise(2, 3, _TOKENS, 40), new.noise(1, _TOKENS, 24, dtype=FP32), False, False)
+    return ops.rotate(new.noise(2, 3, TOKENS, 40), new.noise(1, TOKENS, 24, dtype=FP32), False, False)
 
 
 def _experts(
-    ops: Any, new: Inputs, cast: Cast | None, f: Activation, interleaved: bool = False, width: int = _WIDTH
+    ops: Any, new: Inputs, cast: Cast | None, f: Activation, interleaved: bool = False, width: int = WIDTH
 ) -> Any:
     """Each step starts from inputs of its own. One group has two tiles, one is empty, and some choices name none."""
-    chosen = torch.stack((torch.arange(_TOKENS) * 0, torch.arange(_TOKENS) % 3 + 2), 1)
+    chosen = torch.stack((torch.arange(TOKENS) * 0, torch.arange(TOKENS) % 3 + 2), 1)
     groups, spec = Groups.of_choices(chosen.to(new.device), 4), OutputSpec(cast, columnwise=True, sums=True)
     of_weights = cast and Cast.to(cast.format._replace(per_row=False, block=cast.format.block and BLOCK_2D))
-    parts = [new.noise(_INNER, width) / 16 for _ in range(4)]
+    parts = [new.noise(INNER, width) / 16 for _ in range(4)]
     weight = ops.cast_groups(parts, 4, BF16, OutputSpec(of_weights, columnwise=True))
-    x, grad = (ops.gather(new.noise(_TOKENS, size), groups, BF16, spec) for size in (width, _INNER))
-    y = ops.gemm(x.rowwise, weight.rowwise, groups, _INNER, False, BF16, _fast_if_allowed(cast), new.noise(4 * _INNER))
+    x, grad = (ops.gather(new.noise(TOKENS, size), groups, BF16, spec) for size in (width, INNER))
+    y = ops.gemm(x.rowwise, weight.rowwise, groups, INNER, False, BF16, _fast_if_allowed(cast), new.noise(4 * INNER))
     dx = ops.gemm(grad.rowwise, weight.columnwise, groups, width, True, BF16, "promoted")
-    weights, preact = new.noise(_TOKENS, 2, dtype=FP32), SavedPreact(new.noise(groups.height, _INNER * (1 + f.gated)))
+    weights, preact = new.noise(TOKENS, 2, dtype=FP32), SavedPreact(new.noise(groups.height, INNER * (1 + f.gated)))
     step = WeightedActivation(f, interleaved, weights)
     hidden, compressed = ops.activate(preact, step, groups, BF16, spec, cast is not None)
-    incoming = new.noise(groups.height, _INNER)
+    incoming = new.noise(groups.height, INNER)
     back, for_weights = ops.activate_backward(incoming, compressed or preact, step, groups, spec)
     products = [ops.wgrad(outputs.columnwise, x.columnwise, groups, BF16) for outputs in (grad, hidden, back)]
     combined = ops.combine(y, groups.places, weights), ops.combine(dx, groups.places)
-    dots = ops.row_dots(new.noise(groups.height, width), new.noise(_TOKENS, width), groups.sources // 2)
+    dots = ops.row_dots(new.noise(groups.height, width), new.noise(TOKENS, width), groups.sources // 2)
     results = *combined, *products, for_weights, groups.totals(back.sums), dots
     # Their operands have just been rounded, so the results are held to FP8's limits.
     return results if cast is None else [Operand(result, torch.ones(1, device=new.device)) for result in results]
@@ -231,18 +182,18 @@ def _fast_if_allowed(cast: Cast | None) -> str:
 def _delayed_experts(ops: Any, new: Inputs) -> Any:
     """The last group has no history."""
     scales, amaxes = torch.tensor([13.7, 2.0, 40.0, 1.0], device=new.device), torch.zeros(4, 3, device=new.device)
-    groups = Groups.of_counts(new.totals(40, 0, 60, 31), _TOKENS)
-    spec = OutputSpec(_CURRENT.with_state(scales, amaxes[:, 1]), columnwise=True)
-    x = ops.gather(new.noise(_TOKENS, _WIDTH), groups, BF16, spec)
+    groups = Groups.of_counts(new.totals(40, 0, 60, 31), TOKENS)
+    spec = OutputSpec(CURRENT.with_state(scales, amaxes[:, 1]), columnwise=True)
+    x = ops.gather(new.noise(TOKENS, WIDTH), groups, BF16, spec)
     return ops.wgrad(x.columnwise, x.columnwise, groups, FP32), x.rowwise.scales[[0, 2, 3]], amaxes
 
 
 def _grouped(capability: int, fp8: bool) -> dict[str, Case]:
     found: dict[str, Case] = {"experts in BF16": partial(_experts, cast=None, f=_SWIGLU)}
-    found["experts in BF16, in wide tiles"] = partial(_experts, cast=None, f=_SWIGLU, width=_INNER)
+    found["experts in BF16, in wide tiles"] = partial(_experts, cast=None, f=_SWIGLU, width=INNER)
     if fp8:
         by_token, clamped = Cast.to(QuantFormat(E4M3, per_row=True)), _SWIGLU._replace(limit=1.5, offset=1.0)
-        found["experts in FP8"] = partial(_experts, cast=_CURRENT, f=_SWIGLU)
+        found["experts in FP8"] = partial(_experts, cast=CURRENT, f=_SWIGLU)
         found["interleaved experts with token scaling"] = partial(_experts, cast=by_token, f=clamped, interleaved=True)
         found["experts with delayed scaling"] = _delayed_experts
     if fp8 and capability == 90:
@@ -278,6 +229,10 @@ def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     """Returns a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
     if family == "grouped":
         return _grouped(capability, fp8)
+    if family == "microscaling":
+        return microscaling.casts() | microscaling.gemms() | {"experts in NVFP4": microscaling.experts}
+    if family == "Blackwell":
+        return microscaling.gemms()
     if family == "optimizer":
         return _optimizer(fp8)
     if family == "attention":

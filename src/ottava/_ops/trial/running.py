@@ -10,8 +10,9 @@ from torch import Tensor
 from ottava._core.operands import Operand, Outputs
 from ottava._ops.reference.quantize import dequantize
 from ottava._ops.trial import cases
+from ottava._ops.trial.inputs import Inputs
 from ottava._runtime import hardware
-from ottava._runtime.trials import ON_DEMAND, PASSED, Family, Outcome
+from ottava._runtime.trials import PASSED, Family, Outcome
 
 # A trial takes its chip to have this few SMs, so that small operands reach the kernels and loops of large ones.
 NUM_SMS = 2
@@ -25,14 +26,15 @@ def try_family(family: Family, device: torch.device, fp8: bool, announce: Callab
     step = "importing the kernels"
     try:
         announce(Outcome("failed", step))
-        importlib.import_module("ottava._runtime.launch").GLUON = family == "Gluon"  # type: ignore[attr-defined]
-        part = f".{family}" if family in ("attention", *ON_DEMAND) else ""
+        importlib.import_module("ottava._runtime.launch").GLUON = family in ("Gluon", "microscaling")  # type: ignore[attr-defined]
+        importlib.import_module("ottava._ops.cuda.blackwell").ENABLED = family == "Blackwell"  # type: ignore[attr-defined]
+        part = f".{family}" if family in ("attention", "grouped", "optimizer") else ""
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
         for name, case in cases.of(family, hardware.chip(device.index).capability, fp8).items():
             step = f"the check of {name}"
             announce(Outcome("failed", step))
             with torch.no_grad():
-                compare(case(kernels, cases.Inputs(device)), case(reference, cases.Inputs(torch.device("cpu"))))
+                compare(case(kernels, Inputs(device)), case(reference, Inputs(torch.device("cpu"))))
     except Exception as error:  # A compiler can raise anything.
         is_the_machines = isinstance(error, MemoryError | OSError | torch.OutOfMemoryError) or any(
             words in str(error) for words in ("out of memory", "ALLOC_FAILED", "No space left")
@@ -42,10 +44,14 @@ def try_family(family: Family, device: torch.device, fp8: bool, announce: Callab
 
 
 def compare(found: Any, expected: Any) -> None:
-    """Raises `ArithmeticError` unless every tensor in `found` is close to its counterpart in `expected`."""
+    """Raises `ArithmeticError` unless every tensor in `found` is close to its counterpart. Bytes must be equal."""
     for number, ((ours, is_fp8), (reference, _)) in enumerate(zip(_values(found), _values(expected), strict=True), 1):
         if ours.shape != reference.shape:
             raise ArithmeticError(f"result {number} has shape {list(ours.shape)}, not {list(reference.shape)}")
+        if reference.dtype == torch.uint8:
+            if wrong := int((ours.cpu() != reference).sum()):
+                raise ArithmeticError(f"result {number} is off by {wrong} bytes from its reference")
+            continue
         error = ours.cpu().double() - reference
         distances = error.norm() / reference.norm(), error.abs().max() / reference.abs().max()
         for distance, limit in zip(distances, _FP8_LIMITS if is_fp8 else _LIMITS, strict=True):
@@ -56,7 +62,7 @@ def compare(found: Any, expected: Any) -> None:
 def _values(result: Any) -> Iterator[tuple[Tensor, bool]]:
     """Yields the numbers that each part of a result stands for, and whether they were rounded to FP8."""
     if isinstance(result, Tensor):
-        yield result.float(), False
+        yield result if result.dtype == torch.uint8 else result.float(), False
     elif isinstance(result, Operand):
         yield dequantize(result), result.scales is not None
     elif isinstance(result, Outputs):

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from ottava._core.version import __version__
 
+CORE_SOURCES = ("adam", "formats", "groups", "microscaling", "operands", "sizes", "specs")  # Those that kernels import.
+
 # Variables that change the code which Triton makes. Line information is apart, because a build sets that itself.
 _COMPILER_VARIABLES = (
     "DISABLE_LLVM_OPT",
@@ -60,7 +62,7 @@ def compiler_variables() -> list[str]:
 
 def source_digest(package: Path) -> str:
     """Returns a digest of the kernels, of the records and sizes that they use, and of the code that compiles them."""
-    files = [package / "_core" / f"{name}.py" for name in ("formats", "operands", "sizes", "specs")]
+    files = [package / "_core" / f"{name}.py" for name in CORE_SOURCES]
     files += [package / "_runtime" / "launch.py", *sorted((package / "_kernels").rglob("*.py"))]
     return digest([[file.relative_to(package).as_posix(), file.read_text(encoding="utf-8")] for file in files])
 

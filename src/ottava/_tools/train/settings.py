@@ -27,11 +27,14 @@ class Recipe(StrEnum):
     DELAYED = "delayed"
     CURRENT = "current"
     BLOCK = "block"
+    MXFP8 = "mxfp8"
+    NVFP4 = "nvfp4"
 
     @property
     def class_name(self) -> str:
         """In `ottava.recipe`, and in Transformer Engine."""
-        return {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "block": "Float8BlockScaling"}[self]
+        names = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "block": "Float8BlockScaling"}
+        return names.get(self, f"{self.name}BlockScaling")
 
 
 class Memory(StrEnum):

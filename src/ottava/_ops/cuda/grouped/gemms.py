@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ottava._core.fallback import warn_once
 from ottava._core.groups import GROUP_ROWS, Groups
 from ottava._core.operands import Accumulate, Operand
 from ottava._core.sizes import ceil_div
 from ottava._kernels.grouped.gemm import Corner, Layout, grouped_gemm_kernel, grouped_wgrad_kernel
 from ottava._ops import admission
-from ottava._ops.cuda import gemm_sm90
+from ottava._ops.cuda import gemm_sm90, microscaling
 from ottava._runtime import hardware
 from ottava._runtime.launch import Const, Count, Options, Tiles
 
@@ -45,8 +46,9 @@ def gemm(
     accumulate: Accumulate,
     bias: Tensor | None = None,
 ) -> Tensor:
+    a, b = _readable(a), _readable(b)
     (height, depth), device, count = a.data.shape, a.data.get_device(), groups.num_groups
-    promotes, chip = a.scales is not None and gemm_sm90.promotes(a, accumulate), hardware.chip(device)
+    promotes, chip = a.data.itemsize == 1 and gemm_sm90.promotes(a, accumulate), hardware.chip(device)
     tiling, step = choose_tiling(chip.capability, a.data.itemsize, promotes, width), b.data.shape[along_depth] // count
     # TMA fills with zeros only past the end of the matrix. A NaN in the next group's weight must not get into the sum.
     operands = _operands(a, b, tiling, may_use_tma=not (along_depth and step % tiling.depth))
@@ -58,13 +60,23 @@ def gemm(
 
 
 def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
-    (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.scales is not None
+    a, b = _readable(a), _readable(b)
+    (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.data.itemsize == 1
     tiling = choose_tiling(hardware.chip(device).capability, a.data.itemsize, promotes, width)
     result = torch.empty(groups.num_groups * height, width, dtype=dtype, device=a.data.device)
     programs = groups.num_groups * ceil_div(height, GROUP_ROWS) * ceil_div(width, tiling.columns)
     operands = _operands(a, b, tiling)
     grouped_wgrad_kernel(device, programs, tiling.options, *operands, groups, result, promotes, *tiling[1:])
     return result
+
+
+def _readable(operand: Operand) -> Operand:
+    """Returns an operand that the kernels can read. They multiply a microscaled one in BF16, on every chip."""
+    if not operand.is_microscaled:
+        return operand
+    if not hardware.microscaled_gemm_problem(operand.data.device):  # Any other chip has had its warning.
+        warn_once("Experts multiply microscaled blocks in BF16, which gives their rounding and not their speed.")
+    return microscaling.unpack(operand)
 
 
 def _operands(a: Operand, b: Operand, tiling: Tiling, may_use_tma: bool = True) -> tuple[Any, ...]:

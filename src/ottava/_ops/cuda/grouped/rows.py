@@ -17,7 +17,6 @@ from ottava._kernels.grouped import combine as combining
 from ottava._kernels.grouped import rows as kernels
 from ottava._kernels.grouped.rows import GroupScales
 from ottava._ops.cuda import tables
-from ottava._ops.cuda.elementwise import cast as cast_matrix
 from ottava._ops.cuda.outputs import (
     Result,
     Tile,
@@ -75,7 +74,9 @@ def activate_backward(
     tile = tile._replace(options=Options(num_warps=8))  # With four, a thread would need most of the registers.
     if spec.block and f.halves == 2 and width % BLOCK:  # A block would straddle the halves.
         plain, for_weights = activate_backward(grad, preact, f, groups, OutputSpec())
-        return cast_matrix(required(plain.rowwise).data, dtype, spec), for_weights
+        rows = torch.arange(height, dtype=torch.int32, device=grad.device)
+        in_place = groups._replace(sources=rows, places=rows[:, None])
+        return gather(required(plain.rowwise).data, in_place, dtype, spec), for_weights
     if spec.block and f.interleaved:
         tile = tile._replace(columns=Const(BLOCK // 2))  # Its result is twice as wide.
     sums = torch.empty(ceil_div(width, tile.columns), height, dtype=torch.float32, device=grad.device)
@@ -143,7 +144,7 @@ def _produce(
         kernel(index, tile.programs(height, width), tile.options, *arguments(is_last), *shared)
 
     if cast is None or cast.format.block:
-        return produce(launch, tile.rows, result, spec)
+        return produce(launch, tile.rows, result, spec, groups=count)
     amaxes = cast.known_amax
     row_amaxes = torch.zeros(height, dtype=torch.float32, device=device) if cast.format.per_row else None
     if amaxes is None:
