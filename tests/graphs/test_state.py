@@ -279,5 +279,8 @@ def test_an_interleaved_pipeline_has_a_graph_for_each_microbatch(device, replays
     graphs[0](batches[0])
     with pytest.raises(RuntimeError, match="has been overwritten"):
         late.sum().backward()
+    keywords = ({"is_first_microbatch": True}, {})
+    twice = ottava.make_graphed_callables(layers[0], samples[:2], sample_kwargs=keywords, _order=[1, 1, -1, -1])
+    torch.testing.assert_close(twice[1](batches[1]), layers[0](batches[1]))
     with pytest.raises(ValueError, match="ahead of its forward"):
         ottava.make_graphed_callables(tuple(layers), samples[:3], _order=[-1, 1])

@@ -17,6 +17,7 @@ import triton
 import ottava
 from harness.posing import pose_as
 from ottava._core.formats import BLOCK_1D, E4M3, Cast, QuantFormat
+from ottava._core.microscaling import MXFP8
 from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import CrossEntropy, Heads, QKNorm, QKSteps, Rotary, RotaryTables
 from ottava._nn.mlp import ACTIVATIONS
@@ -116,6 +117,9 @@ def microscaling(capability):
     names = ["a GEMM in NVFP4"] + ["a GEMM in MXFP8", "fused casts"] * (capability >= 100)
     for name in names:
         found[name](cuda, cases.Inputs(torch.device("cpu")))
+    if capability == 90:
+        grads, spec = torch.zeros(3, 2, 2, 128, 128, dtype=torch.bfloat16), OutputSpec(Cast.to(MXFP8), columnwise=True)
+        cuda.merge_heads(*grads, Heads(2, 2, 128, True, True), None, spec)
 
 
 def workload(capability):

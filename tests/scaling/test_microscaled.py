@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ from harness import experts
 from harness.compare import distance
 from harness.language_models import batch, convert, is_fused, step, worst
 from harness.modules import LLAMA, assert_equal, build
+from ottava._core.operands import OutputSpec
+from ottava._ops import reference
+from ottava._ops.reference.quantize import dequantize
+from ottava._report import measure
 from ottava._runtime import hardware
 from ottava._scaling import quantizers
 from ottava._scaling.region import Settings
@@ -36,8 +41,8 @@ def test_the_kernels_are_as_accurate_as_the_reference(kernel_device, recipe, lim
     layer, x = build("TransformerLayer", 64, 48, kernel_device, BF16, **LLAMA), torch.randn(9, 2, 64)
     x, memory = x.to(kernel_device, BF16), "lean" if recipe is FP4 else "default"
     found, emulated = (results(layer, x, recipe, memory=memory, emulate=emulate) for emulate in (False, True))
-    for ours, reference, exact in zip(found, emulated, results(layer, x, None, emulate=True), strict=True):
-        assert distance(ours, exact) < 1.2 * distance(reference, exact) < limit
+    for ours, plain, exact in zip(found, emulated, results(layer, x, None, emulate=True), strict=True):
+        assert distance(ours, exact) < 1.2 * distance(plain, exact) < limit
 
 
 @BOTH
@@ -77,6 +82,37 @@ def test_a_converted_model_and_its_report(causal_lm, device, recipe, limit, stor
     assert all(row.saturated == 0 and (row.flushed > 0.02) == (recipe is FP4) for row in rows)
 
 
+@pytest.mark.parametrize("recipe", [MX, Float8CurrentScaling()], ids=["MXFP8", "current"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_an_fp8_weight_of_another_kind_is_cast_again_and_only_its_codes_are_saved(kernel_device, recipe, grouped):
+    make = partial(ottava.GroupedLinear, 1) if grouped else ottava.Linear
+    with ottava.quantized_model_init(recipe=Float8BlockScaling()):
+        stored = make(128, 128, bias=False, params_dtype=BF16, device=kernel_device)
+    plain = make(128, 128, bias=False, params_dtype=BF16, device=kernel_device)
+    next(plain.parameters()).data.copy_(next(stored.parameters()).dequantize())
+    x, counts, sizes = torch.randn(16, 128).to(kernel_device, BF16), [[16]] * grouped, []
+    assert_equal(*(results(each, x, recipe, lambda x, each=each: each(x, *counts)) for each in (stored, plain)))
+    saving = torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x)
+    with ottava.autocast(recipe=recipe), saving:
+        stored.requires_grad_(False)(x.requires_grad_(), *counts)
+    assert max(sizes) == 128 * 128
+
+
+def test_a_large_operand_is_measured_in_pieces(monkeypatch):
+    x = torch.randn(300, 64) * torch.rand(300, 1)
+    outputs = reference.cast(x, x.dtype, OutputSpec(quantizers.casts_of(FP4).input))
+    monkeypatch.setattr(measure, "_PIECE", 64)
+    assert measure.measure(x, outputs).counts[1] == (dequantize(outputs.rowwise) == 0).sum() > 0
+
+
+@pytest.mark.parametrize("override", ["high_precision", "dequantized"])
+def test_backward_override_may_start_after_the_first_microbatch(device, override):
+    layer, x = ottava.Linear(32, 32, device=device), torch.randn(16, 32, device=device)
+    results(layer, x, MX, partial(layer, is_first_microbatch=True))
+    recipe = MXFP8BlockScaling(backward_override=override)
+    assert_equal(results(layer, x, recipe, partial(layer, is_first_microbatch=False)), results(layer, x, recipe))
+
+
 @pytest.mark.parametrize("kind", [Float8CurrentScaling, ottava.recipe.Float8TokenScaling, NVFP4BlockScaling])
 def test_backward_override(kernel_device, kind):
     layer, x = ottava.Linear(48, 32, bias=False, device=kernel_device), torch.randn(20, 48, device=kernel_device)
@@ -111,6 +147,7 @@ def test_backward_override_in_whole_layers_and_experts(device, monkeypatch):
         (100, MXFP8BlockScaling(fp8_format=Format.HYBRID), MX, "In backward"),
         (120, Float8BlockScaling(), Float8BlockScaling(), None),
         (100, Float8BlockScaling(use_f32_scales=True), Float8CurrentScaling(), "Current scaling runs instead"),
+        (89, Float8BlockScaling(backward_override="dequantized"), Float8CurrentScaling(), "Current scaling runs"),
         (90, Float8CurrentScaling(fp8_dpa=True), Float8CurrentScaling(), "attention runs in high precision"),
     ],
 )
@@ -124,3 +161,11 @@ def test_what_each_chip_runs(monkeypatch, capability, recipe, runs, warning):
         assert ottava.is_mxfp8_available() == ottava.is_nvfp4_available() == (capability >= 100)
     assert isinstance(found, type(runs)) and [warning in str(x.message) for x in caught] == [True] * bool(warning)
     assert quantizers.casts_of(found).input.format.is_microscaled == (type(runs) is not Float8CurrentScaling)
+    assert found.backward_override == recipe.backward_override
+
+
+def test_on_blackwell_a_missed_trial_does_not_change_the_recipe(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(hardware, "microscaled_gemm_problem", lambda device: "the GPU is full")
+    with hardware.simulating(hardware.Chip(100, 100)), pytest.warns(match="Float8BlockScaling .* the GPU is full"):
+        assert quantizers.is_microscaled(quantizers.runnable(Settings(Float8BlockScaling()), torch.device("cuda", 0)))

@@ -116,7 +116,7 @@ def _watch(watch: Watch, groups: Groups, role: Role, _: Outputs, again: Callable
 
 def call(block: Block, plan: Plan, inputs: Any, *affines: Affine) -> BlockCall:
     """Returns a block of grouped GEMMs ready to run, once their weights are known to suit the plan."""
-    if plan.gemms[0].casts.backward == "dequantized":
+    if plan.gemms[0].casts.backward == "dequantized" and torch.is_grad_enabled():
         raise NotImplementedError("Experts take backward_override='high_precision', but not 'dequantized'")
     for affine in affines:
         if plan.is_quantized and not suits_fp8(*affine.weight.shape):

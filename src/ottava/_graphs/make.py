@@ -63,7 +63,8 @@ def make_graphed_callables(
         schedule = Schedule.nested(len(functions))
     else:
         schedule, all_args = Schedule.interleaved(_order, _num_layers_per_chunk, len(functions)), sample_args
-    all_kwargs = [sample_kwargs or {}] * len(schedule.modules) if single or not sample_kwargs else sample_kwargs
+    is_shared = not sample_kwargs or (single and not isinstance(sample_kwargs, tuple | list))
+    all_kwargs = [sample_kwargs or {}] * len(schedule.modules) if is_shared else sample_kwargs
     enabled = _either("enabled", enabled, fp8_enabled)
     recipe = copy.copy(_either("recipe", recipe, fp8_recipe) or get_default_recipe())
     flags = enabled if isinstance(enabled, tuple | list) else [enabled] * len(functions)

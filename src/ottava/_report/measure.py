@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava._core.operands import Outputs
+from ottava._core.microscaling import SWIZZLE_ROWS
+from ottava._core.operands import Operand, Outputs
+from ottava._core.sizes import ceil_div
 from ottava._ops.reference.microscaling import unpack
 from ottava._weights.fp8_weight import Fp8Weight
 
@@ -37,7 +39,7 @@ def measure(exact: Tensor, outputs: Outputs | None = None) -> Measured:
     assert matrix.format is not None
     if matrix.format.hadamard:  # Its elements are not those of `exact`.
         return measure(exact)
-    codes = (unpack(matrix).data != 0 if matrix.is_microscaled else matrix.data).view(torch.uint8)
+    codes = (_is_nonzero(matrix) if matrix.is_microscaled else matrix.data).view(torch.uint8)
     codes = (codes if outputs.rowwise else codes.t())[: len(exact), : exact.shape[1]]
     scale = None if matrix.block or matrix.per_row else matrix.scales[1]
     # `exact` may have been rounded once more than what the scale was taken from, and the scale is rounded too.
@@ -78,6 +80,15 @@ def amax_of(parts: Iterable[Tensor]) -> tuple[float, ...]:
 def not_finite(parameters: Iterable[tuple[str, Tensor]]) -> list[str]:
     """Returns the names of the tensors that hold infinity or NaN. This waits for the GPU."""
     return [name for name, tensor in parameters if is_readable(tensor) and not measure_parameter(tensor).finite]
+
+
+def _is_nonzero(matrix: Operand) -> Tensor:
+    """Returns which values of a microscaled operand are not zero. It is unpacked in whole tiles of its scales."""
+    assert matrix.scales is not None
+    tiles = max(1, _PIECE // (SWIZZLE_ROWS * matrix.data.shape[1]))
+    by_tile = matrix.scales.view(ceil_div(len(matrix.data), SWIZZLE_ROWS), -1)
+    pieces = zip(matrix.data.split(tiles * SWIZZLE_ROWS), by_tile.split(tiles), strict=True)
+    return torch.cat([unpack(matrix._replace(data=data, scales=scales)).data != 0 for data, scales in pieces])
 
 
 def _magnitudes(piece: Tensor) -> Tensor:

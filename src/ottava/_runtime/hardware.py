@@ -13,7 +13,8 @@ from ottava._core import torch_internals
 from ottava._core.fallback import warn_once, warning_afresh
 from ottava._runtime import trials
 
-_OLDEST_TRITON, _BLACKWELL = (3, 6), 100
+BLACKWELL = 100  # Its lowest compute capability.
+_OLDEST_TRITON = (3, 6)
 _simulated: list["Chip"] = []
 _outcomes: dict[int, trials.Outcomes] = {}  # Those of this process, by compute capability.
 _INSTEAD = {
@@ -135,8 +136,9 @@ def try_again(device: torch.device) -> trials.Outcomes:
         return _outcomes[capability]
     _outcome_on_demand.cache_clear()
     found = dict(_outcomes[capability])
-    for family in trials.ON_DEMAND[: None if capability >= _BLACKWELL else -1]:
-        found |= trials.outcomes(device.index, capability, again=True, alone=family)
+    for family in trials.ON_DEMAND:
+        if family != "Blackwell" or capability >= BLACKWELL:
+            found |= trials.outcomes(device.index, capability, True, family, found.get("Gluon") == trials.PASSED)
     return found
 
 
@@ -148,7 +150,7 @@ def problem_on_demand(family: trials.Family, device: torch.device) -> str:
     problem = path(device).no_kernels
     if device.type != "cuda" or _simulated:
         return problem
-    if not problem and (outcome := _outcome_on_demand(family, device.index)) != trials.PASSED:
+    if not problem and (outcome := _outcome_on_demand(family, device)) != trials.PASSED:
         problem = f"the {family} kernels have not passed their trial ({outcome.reason})"
     if problem:
         warn_once(f"{_INSTEAD_ON_DEMAND[family]}, which is slow, because {problem}. Run `ottava doctor` for more.")
@@ -162,19 +164,20 @@ def microscaled_gemm_problem(device: torch.device) -> str:
     """
     if problem := path(device).no_kernels:
         return problem
-    if (capability := chip(device.index).capability) < _BLACKWELL:
+    if (capability := chip(device.index).capability) < BLACKWELL:
         return f"the GPU has compute capability {capability / 10}, and these formats need 10.0"
     if device.type != "cuda" or _simulated:
         return ""
     if problem := problem_on_demand("microscaling", device):
         return problem
-    outcome = _outcome_on_demand("Blackwell", device.index)
+    outcome = _outcome_on_demand("Blackwell", device)
     return "" if outcome == trials.PASSED else f"Blackwell's GEMM has not passed its trial ({outcome.reason})"
 
 
 @functools.cache
-def _outcome_on_demand(family: trials.Family, index: int) -> trials.Outcome:
-    return trials.outcomes(index, chip(index).capability, alone=family).get(family, trials.PASSED)
+def _outcome_on_demand(family: trials.Family, device: torch.device) -> trials.Outcome:
+    capability, gluon = chip(device.index).capability, not path(device).no_gluon
+    return trials.outcomes(device.index, capability, alone=family, gluon=gluon).get(family, trials.PASSED)
 
 
 @torch_internals.constant_under_dynamo

@@ -42,21 +42,26 @@ Outcomes = dict[Family, Outcome]
 PASSED = Outcome("passed")
 
 
-def outcomes(index: int, capability: int, again: bool = False, alone: Family | None = None) -> Outcomes:
+def outcomes(
+    index: int, capability: int, again: bool = False, alone: Family | None = None, gluon: bool = False
+) -> Outcomes:
     """Returns the outcome of each family that was tried for this GPU, running the trials if they are due.
 
     With `again`, they run whatever is known already. Of the processes that share a cache, one runs them while the
-    others wait. `alone` names a family that is tried `ON_DEMAND`. Without it, all the others are meant.
+    others wait. `alone` names a family that is tried `ON_DEMAND`, and `gluon` says whether its kernels will run beside
+    Gluon's. Without `alone`, all the other families are meant.
     """
     if not again and _is_switched_off():
         return {}
-    entry = _entry(capability, alone)
+    entry = _entry(capability, alone, gluon)
     if not again and ((known := _read(entry)) or (not alone and (toolchain().triton, capability) in TESTED)):
         return known
     with files.locked(entry.with_suffix(".lock")):
         if not again and (known := _read(entry)):
             return known
-        found = {alone: run(alone, index, capability, capability >= 89)} if alone else _try_each(index, capability)
+        found = (
+            {alone: run(alone, index, capability, capability >= 89, gluon)} if alone else _try_each(index, capability)
+        )
         if all(outcome.verdict != "untried" for outcome in found.values()):
             _write(entry, found)
         return found
@@ -75,18 +80,18 @@ def _try_each(index: int, capability: int) -> Outcomes:
     if found["16-bit"] == PASSED:
         if capability >= 89:
             found["FP8"] = run("FP8", index, capability, True)
-        found["Gluon"] = run("Gluon", index, capability, found.get("FP8") == PASSED)
+        found["Gluon"] = run("Gluon", index, capability, found.get("FP8") == PASSED, True)
         found["attention"] = run("attention", index, capability, found.get("FP8") == PASSED)
     return found
 
 
-def run(family: Family, index: int, capability: int, fp8: bool) -> Outcome:
+def run(family: Family, index: int, capability: int, fp8: bool, gluon: bool = False) -> Outcome:
     """Tries one family in a new process. Without `fp8`, its checks that need FP8 are left out."""
     if not sys.executable or getattr(sys, "frozen", False):
         return Outcome("untried", "this program has no Python interpreter to start")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), SWITCH: "0"}
     environment.pop("OTTAVA_RECORD_KERNELS", None)
-    command = [*_program(), family, str(index), str(capability), str(int(fp8))]
+    command = [*_program(), family, str(index), str(capability), str(int(fp8)), str(int(gluon))]
     try:
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
     except subprocess.TimeoutExpired as error:
@@ -116,8 +121,8 @@ def _cut_short(last: Outcome, how: str) -> Outcome:
     return last if last == PASSED else Outcome(last.verdict, f"{last.reason} {how}")
 
 
-def _entry(capability: int, alone: Family | None) -> Path:
-    name = digest([toolchain(), str(torch.__version__), capability, compiler_variables(), alone])
+def _entry(capability: int, alone: Family | None, gluon: bool) -> Path:
+    name = digest([toolchain(), str(torch.__version__), capability, compiler_variables(), alone, gluon])
     return files.cache_folder() / f"{name}.trials"
 
 

@@ -133,7 +133,8 @@ def runnable(settings: Settings, device: torch.device) -> Recipe | None:
         warn_once("FP8 on the CPU is emulated: exactly rounded, and slow. autocast(emulate=True) hides this.")
     elif is_microscaled(recipe) and path.kernels:
         if reason := hardware.microscaled_gemm_problem(device):
-            warn_once(f"{type(recipe).__name__} {_EMULATED}, because {reason}.")
+            name = "Float8BlockScaling" if isinstance(recipe, _BlocksInMXFP8) else type(recipe).__name__
+            warn_once(f"{name} {_EMULATED}, because {reason}.")
         elif recipe.fp8_format is Format.HYBRID:
             warn_once(f"In backward, {type(recipe).__name__} {_EMULATED}, because PyTorch has no such GEMM for E5M2.")
     elif path.no_fp8:
@@ -142,11 +143,13 @@ def runnable(settings: Settings, device: torch.device) -> Recipe | None:
         return None
     elif path.no_block_scaling and isinstance(recipe, Float8BlockScaling):
         fits_mxfp8 = recipe.fp8_format is Format.E4M3 and not recipe.use_f32_scales
-        if fits_mxfp8 and not hardware.microscaled_gemm_problem(device):
-            dim, override = recipe.w_block_scaling_dim, recipe.backward_override
-            return _BlocksInMXFP8(w_block_scaling_dim=dim, backward_override=override)
+        override = recipe.backward_override
+        # The chip decides and not a trial, which one rank alone may miss: the recipe decides the collectives.
+        if fits_mxfp8 and hardware.chip(device.index).capability >= hardware.BLACKWELL:
+            in_mxfp8 = _BlocksInMXFP8(w_block_scaling_dim=recipe.w_block_scaling_dim, backward_override=override)
+            return runnable(settings._replace(recipe=in_mxfp8), device)
         warn_once(f"Block scaling was asked for, but {path.no_block_scaling}. Current scaling runs instead.")
-        return Float8CurrentScaling()
+        return Float8CurrentScaling(backward_override=override)
     return recipe
 
 

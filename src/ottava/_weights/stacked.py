@@ -28,10 +28,11 @@ class WeightStack(NamedTuple):
     shape: tuple[int, int]  # The output and the input features of one group.
     transposed: bool
     dtype: torch.dtype
+    recast: bool  # As for a `StoredWeight`.
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.stored)
+        return bool(self.stored) and not self.recast
 
     def outputs(self, ops: Any, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
         if not self.transposed:
@@ -52,7 +53,7 @@ class WeightStack(NamedTuple):
 
     def _as_held(self, ops: _ops.GroupedOps, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
         """Returns the outputs of the weights in the orientation in which they are held."""
-        if self.stored and spec.cast is not None:
+        if self.is_quantized and spec.cast is not None:
             whole = self._joined()
             dense = _ops.select(whole.data, plain=ops is _ops.reference_grouped)
             return Outputs(whole, dense.transpose(whole)._replace(is_stored=True) if spec.columnwise else None)
@@ -84,4 +85,4 @@ def stack_of(
     parts = () if stored else tuple([part.flatten(0, -2) for part in weight.parts])
     proxy = None if weight.proxy is None else weight.proxy.flatten(0, -2)
     shape = (width, height) if transposed else (height, width)
-    return WeightStack(parts, stored, proxy, num_groups, shape, transposed, first.dtype)
+    return WeightStack(parts, stored, proxy, num_groups, shape, transposed, first.dtype, bool(stored) and weight.recast)

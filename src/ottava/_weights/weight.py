@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.fallback import warn_once
-from ottava._core.formats import BLOCK, Cast
+from ottava._core.formats import BLOCK, Cast, QuantFormat
 from ottava._core.operands import Operand, Outputs, OutputSpec
 from ottava._core.tensors import joined
 from ottava._ops import Ops, reference
@@ -53,7 +53,7 @@ class Weight(Protocol):
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it is held in FP8, so that the forward pass has nothing to cast."""
+        """Whether it is held in the FP8 that the GEMM reads, so that the forward pass has nothing to cast."""
 
     def outputs(self, ops: Ops, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
         """Returns the GEMM operands that `spec` asks for: rowwise for the forward pass, and columnwise for dgrad."""
@@ -128,6 +128,7 @@ class StoredWeight(NamedTuple):
     operands: tuple[Operand, ...]
     dtype: torch.dtype
     proxy: Tensor | None = None
+    recast: bool = False  # Whether the recipe has another kind of scaling, so that each pass widens and casts it.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -135,9 +136,11 @@ class StoredWeight(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return True
+        return not self.recast
 
     def outputs(self, ops: Ops, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
+        if self.recast:
+            return PlainWeight(tuple([ops.widen(part, self.dtype) for part in self.operands])).outputs(ops, dtype, spec)
         whole = self._joined(ops)
         if not spec.columnwise:
             return Outputs(whole)
@@ -191,20 +194,27 @@ def weight_of(
     if overwrite_main_grad is not None and torch.is_grad_enabled() and any(p.requires_grad for p in parameters):
         proxy = main_grad_proxy(parameters, overwrite_main_grad)
     if is_stored(first):
-        is_microscaled = cast is not None and cast.format.is_microscaled
-        if cast is None or (bool(cast.format.block) == bool(first.format.block) and not is_microscaled):
-            if proxy is None and torch.is_grad_enabled() and any(part.requires_grad for part in parameters):
-                proxy = _GradientProxy.apply(*parameters)
-            return StoredWeight(tuple([part.operand for part in parameters]), first.dtype, proxy)
-        advice = "None is stored in MXFP8 or NVFP4" if is_microscaled else "Pass the same recipe where they are made"
-        warn_once(
-            "FP8 weights were stored for another kind of scaling than the recipe's, so each call rounds them again, "
-            f"which is slower and less accurate. {advice}."
-        )
-        parameters = [part.clone() for part in parameters]
-    elif type(first) is GatheredInFp8:
+        if proxy is None and torch.is_grad_enabled() and any(part.requires_grad for part in parameters):
+            proxy = _GradientProxy.apply(*parameters)
+        operands = tuple([part.operand for part in parameters])
+        return StoredWeight(operands, first.dtype, proxy, cast is not None and _needs_recast(first.format, cast.format))
+    if type(first) is GatheredInFp8:
         parameters = list(map(plain, parameters))
     return PlainWeight(tuple(parameters), proxy, "gathered" if gathered else "parameter")
+
+
+def _needs_recast(stored: QuantFormat, wanted: QuantFormat) -> bool:
+    """Returns whether a GEMM in the `wanted` format cannot read a `stored` weight as it is, and warns if so."""
+    if wanted.is_microscaled:
+        warn_once("No weight is stored in MXFP8 or NVFP4, so each pass widens and casts FP8 weights, which is slower.")
+    elif bool(wanted.block) != bool(stored.block):
+        warn_once(
+            "FP8 weights were stored for another kind of scaling than the recipe's, so each call rounds them again, "
+            "which is slower and less accurate. Pass the same recipe where they are made."
+        )
+    else:
+        return False
+    return True
 
 
 class _GradientProxy(torch.autograd.Function):

@@ -23,8 +23,9 @@ def _restore_gluon(monkeypatch):
     monkeypatch.setattr("ottava._ops.cuda.blackwell.ENABLED", True)
 
 
-def try_family(family, device):
-    return running.try_family(family, device, not hardware.path(device).no_fp8, lambda outcome: None)
+def try_family(family, device, gluon=None):
+    gluon = family in ("Gluon", *trials.ON_DEMAND) if gluon is None else gluon
+    return running.try_family(family, device, not hardware.path(device).no_fp8, gluon, lambda outcome: None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -34,7 +35,7 @@ def test_sound_kernels_pass(family, kernel_device, monkeypatch):
     assert try_family(family, kernel_device) == trials.PASSED
 
 
-def test_the_checks_launch_every_kernel_and_gluon_only_in_its_own_family(monkeypatch):
+def test_the_checks_launch_every_kernel_and_gluon_only_if_allowed(monkeypatch):
     ragged.pose_idly(monkeypatch, running.NUM_SMS)
     monkeypatch.setattr(running, "compare", lambda *_: None)
     launched, call = [], launch.Kernel.__call__
@@ -47,9 +48,11 @@ def test_the_checks_launch_every_kernel_and_gluon_only_in_its_own_family(monkeyp
     for family in FAMILIES:
         assert try_family(family, CPU) == trials.PASSED
     assert {name for _, name, _ in launched} == set(ragged.all_kernels())
-    assert {family for family, _, gluon in launched if gluon} <= {"Gluon", "microscaling"} and any(
-        gluon for *_, gluon in launched
-    )
+    assert any(gluon for *_, gluon in launched)
+    launched.clear()
+    for family in FAMILIES:
+        assert try_family(family, CPU, gluon=False) == trials.PASSED
+    assert not any(gluon for *_, gluon in launched)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -107,6 +107,16 @@ def test_the_grouped_kernels_are_tried_at_their_own_first_use_and_run_only_if_th
         assert tried == ["grouped"] * (is_first or outcome.verdict == "untried")
 
 
+@pytest.mark.parametrize("gluon", [PASSED, FAILED])
+@pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
+def test_a_family_on_demand_is_tried_with_gluon_only_if_that_has_passed(start, monkeypatch, gluon):
+    monkeypatch.setattr(hardware, "_outcome_on_demand", hardware._outcome_on_demand.__wrapped__)
+    start({"Gluon": gluon})
+    hardware.path(GPU)
+    monkeypatch.setattr(trials, "run", lambda *arguments: PASSED if arguments[-1] == (gluon == PASSED) else FAILED)
+    assert not hardware.problem_on_demand("microscaling", GPU)
+
+
 def test_a_trial_that_cannot_run_is_not_remembered(start):
     start({"16-bit": Outcome("untried", "the GPU is full")})
     with pytest.warns(ottava.FallbackWarning, match="could not be tried .*: the GPU is full"):

@@ -16,7 +16,8 @@ from ottava._kernels.common.tile import TileCoords, transposed
 
 _K_ALIGNMENT, _NVFP4_LIMIT = tl.constexpr(layout.K_ALIGNMENT), tl.constexpr(layout.NVFP4_LIMIT)
 _RUN, _SIGNS = tl.constexpr(layout.HADAMARD_SIZE), tl.constexpr(layout.HADAMARD_SIGNS)
-_INFINITY = tl.constexpr(0x7F800000)
+# As bits of FP32: infinity, the mantissa's mask, and 2 ** -127.
+_INFINITY, _MANTISSA, _SMALLEST_SCALE = tl.constexpr(0x7F800000), tl.constexpr(0x7FFFFF), tl.constexpr(0x400000)
 
 
 class Minifloat(NamedTuple):
@@ -75,7 +76,7 @@ def decode(codes: tl.tensor, E: tl.constexpr, M: tl.constexpr) -> tl.tensor:
 @triton.jit
 def power_of_two(codes: tl.tensor) -> tl.tensor:
     """Returns the values of finite int32 codes of E8M0. The smallest is subnormal in FP32."""
-    return _as_float(tl.maximum(codes << 23, 0x400000))
+    return _as_float(tl.maximum(codes << 23, _SMALLEST_SCALE))
 
 
 @triton.jit
@@ -109,7 +110,8 @@ def scale_offsets(coords: TileCoords, SPAN: tl.constexpr) -> tuple[tl.tensor, tl
     rows, spans = coords.rows[:, None], coords.column // SPAN + tl.arange(0, coords.columns.shape[0] // SPAN)[None, :]
     tile = (rows // 128).to(tl.int64) * tl.cdiv(_padded(coords.stride) // SPAN, 4) + spans // 4
     is_inside = (rows < coords.row_end) & (spans * SPAN < _padded(coords.column_end))
-    return tile * 512 + (rows % 32 * 16 + rows % 128 // 32 * 4 + spans % 4), is_inside
+    in_tile = (rows & 31) << 4 | (rows >> 5 & 3) << 2 | spans & 3  # A sum would become one of 16-bit pairs.
+    return tile * 512 + in_tile, is_inside
 
 
 @triton.jit
@@ -139,15 +141,15 @@ def _store(
     amaxes = _block_amaxes(how, spans)
     if tensor_scale is None:
         bits = _as_bits(_as_float(amaxes) * (1.0 / MAX))
-        is_nan, codes = amaxes > _INFINITY, tl.where(bits > 0x400000, tl.minimum((bits + 0x7FFFFF) >> 23, 254), 0)
-        factors, codes = power_of_two(254 - codes), tl.where(is_nan, 0xFF, codes)
+        is_nan = amaxes > _INFINITY
+        exponents = tl.where(bits > _SMALLEST_SCALE, tl.minimum((bits + _MANTISSA) >> 23, 254), 0)  # Rounded up.
+        factors = power_of_two(254 - exponents)
+        codes = tl.where(is_nan, 0xFF, exponents)
     else:
-        codes = _encode(_as_float(amaxes) * (tensor_scale * (1.0 / MAX)), None, 4, 3, 448)
-        is_nan, factors = (
-            amaxes >= _INFINITY,
-            tl.minimum(inverse(decode(codes, 4, 3) * inverse(tensor_scale)), FLOAT_MAX),
-        )
-        codes = tl.where(is_nan, 0x7F, codes)
+        is_nan = amaxes >= _INFINITY
+        rounded = _encode(_as_float(amaxes) * (tensor_scale * (1.0 / MAX)), None, 4, 3, 448)
+        factors = tl.minimum(inverse(decode(rounded, 4, 3) * inverse(tensor_scale)), FLOAT_MAX)
+        codes = tl.where(is_nan, 0x7F, rounded)
     offsets, mask = scale_offsets(coords, SPAN)
     tl.store(scales + offsets, codes.to(tl.uint8), mask)
 

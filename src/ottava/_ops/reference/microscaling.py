@@ -11,7 +11,6 @@ from ottava._core.operands import Operand, Outputs, OutputSpec
 from ottava._ops.reference.amax import group_amaxes, rounded, scale_for
 from ottava._ops.reference.dropout import random_bits
 
-_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _NAN_SCALES = {E8M0: 0xFF, E4M3: 0x7F}
 
 
@@ -93,7 +92,7 @@ def _exponents(x: Tensor) -> Tensor:
 
 
 def _packed_e2m1(x: Tensor, seed: Tensor | None) -> Tensor:
-    magnitudes = x.abs().clamp(max=_E2M1_VALUES[-1])
+    magnitudes = x.abs().clamp(max=layout.NVFP4.max)
     binades = (magnitudes >= 2).int() + (magnitudes >= 4)
     steps = magnitudes * 2 / (1 << binades)
     steps = steps.round() if seed is None else (steps + (random_bits(seed, *x.shape) >> 24) / 256).floor()
@@ -112,8 +111,8 @@ def unpack(operand: Operand) -> Operand:
     data, scales, format, *_ = operand
     assert scales is not None and format is not None
     if format.dtype == E2M1:
-        values = torch.tensor(_E2M1_VALUES, device=data.device)
-        elements = torch.cat((values, -values))[torch.stack((data & 15, data >> 4), -1).flatten(1).long()]
+        codes = torch.stack((data & 15, data >> 4), -1).flatten(1)
+        elements = ((codes & 8) << 4 | (codes & 7) << 2).view(E4M3).float() * 2**6  # E4M3's bias is 6 more.
     else:
         elements = data.view(format.dtype).float()
     (rows, depth), (down, across) = elements.shape, layout.scale_tiles(format, *elements.shape)

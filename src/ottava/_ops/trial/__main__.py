@@ -1,4 +1,4 @@
-"""The process of one trial: `python -m ottava._ops.trial FAMILY GPU CAPABILITY FP8`."""
+"""The process of one trial: `python -m ottava._ops.trial FAMILY GPU CAPABILITY FP8 GLUON`."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ def report(outcome: Outcome) -> None:
     print(f"\n{REPORT_PREFIX}{json.dumps(outcome)}", flush=True)
 
 
-def main(family: Family, index: int, capability: int, fp8: bool) -> Outcome:
+def main(family: Family, index: int, capability: int, fp8: bool, gluon: bool) -> Outcome:
     torch.set_num_threads(1)
     try:
         torch.cuda.set_device(index)
@@ -25,8 +25,8 @@ def main(family: Family, index: int, capability: int, fp8: bool) -> Outcome:
     if hardware.chip(index).capability != capability:
         return Outcome("untried", f"GPU {index} is another chip in a new process")
     with hardware.simulating(Chip(capability, running.NUM_SMS)):
-        return running.try_family(family, torch.device("cuda", index), fp8, report)
+        return running.try_family(family, torch.device("cuda", index), fp8, gluon, report)
 
 
 if __name__ == "__main__":
-    report(main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "1"))  # type: ignore[arg-type]
+    report(main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "1", sys.argv[5] == "1"))  # type: ignore[arg-type]

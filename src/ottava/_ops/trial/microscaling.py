@@ -8,7 +8,7 @@ from ottava._core.formats import BLOCK_2D, E5M2, Cast, QuantFormat
 from ottava._core.groups import Groups
 from ottava._core.microscaling import MXFP8, NVFP4
 from ottava._core.operands import OutputSpec, SavedPreact
-from ottava._core.specs import Activation, Norm
+from ottava._core.specs import Activation, Heads, Norm
 from ottava._ops.trial.inputs import BF16, FP32, TOKENS, WIDTH, Case, Inputs
 
 _TRANSFORMED = NVFP4._replace(hadamard=True)
@@ -34,7 +34,8 @@ def _fused(ops: Any, new: Inputs) -> Any:
     spec, norm = _cast(new, MXFP8), Norm(new.noise(WIDTH), None, 1e-5, False, False)
     normalized, _ = ops.normalize(new.noise(TOKENS, WIDTH), norm, spec._replace(columnwise=False))
     hidden = ops.activate(SavedPreact(new.noise(TOKENS, 2 * WIDTH)), BF16, Activation("swish", gated=True), spec)
-    return normalized, hidden
+    grads, heads = [new.noise(3, count, 45, 128) for count in (2, 1, 1)], Heads(2, 1, 128, True, True)
+    return normalized, hidden, ops.merge_heads(*grads, heads, new.rotary(45, 128), spec)
 
 
 def experts(ops: Any, new: Inputs) -> Any:

@@ -21,12 +21,14 @@ NUM_SMS = 2
 _LIMITS, _FP8_LIMITS = (0.015, 0.04), (0.05, 0.15)
 
 
-def try_family(family: Family, device: torch.device, fp8: bool, announce: Callable[[Outcome], None]) -> Outcome:
+def try_family(
+    family: Family, device: torch.device, fp8: bool, gluon: bool, announce: Callable[[Outcome], None]
+) -> Outcome:
     """Runs the family's checks until one fails. `announce` gets the outcome that holds if a step never returns."""
     step = "importing the kernels"
     try:
         announce(Outcome("failed", step))
-        importlib.import_module("ottava._runtime.launch").GLUON = family in ("Gluon", "microscaling")  # type: ignore[attr-defined]
+        importlib.import_module("ottava._runtime.launch").GLUON = gluon  # type: ignore[attr-defined]
         importlib.import_module("ottava._ops.cuda.blackwell").ENABLED = family == "Blackwell"  # type: ignore[attr-defined]
         part = f".{family}" if family in ("attention", "grouped", "optimizer") else ""
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
