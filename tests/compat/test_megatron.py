@@ -1,6 +1,7 @@
-"""The real Megatron-Core, unchanged, on two CPU ranks that take Ottava for Transformer Engine."""
+"""The real Megatron-Core, unchanged, on two ranks that take Ottava for Transformer Engine."""
 
 import importlib.util
+import itertools
 import runpy
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import ottava
 from harness import EXAMPLES, megatron
 from harness.megatron import build, load, save, train
-from harness.ranks import on_ranks
+from harness.ranks import on_ranks, on_ranks_with_kernels
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron")]
 TP, PP, CP, EP = (
@@ -97,3 +98,20 @@ def everything(rank, folder):
 
 def test_each_kind_of_parallelism_matches_one_rank_and_fp8_resumes_exactly(tmp_path):
     on_ranks(2, everything, tmp_path)
+
+
+def with_kernels(rank, device, folder):
+    megatron.start(on_gpu=device.type == "cuda")
+    for name, model, variants in (("dense", {"qk_layernorm": True}, DENSE_VARIANTS), ("moe", MOE, MOE_VARIANTS)):
+        save(alone := build(**model), folder / name)
+        expected = train(alone, range(2))
+        for (variant, options), recipe in zip(
+            variants.items(), itertools.cycle(("delayed", "blockwise", "tensorwise"))
+        ):
+            found = train(load(build(**model | options | fp8(recipe)), folder / name), range(2))
+            assert 1e-4 < (found / expected - 1).abs().max() < 0.05, (variant, found, expected)
+
+
+@pytest.mark.gpu  # The interpreter passes it too, but takes minutes.
+def test_each_kind_of_parallelism_follows_one_rank_with_the_kernels_in_fp8(tmp_path):
+    on_ranks_with_kernels(2, with_kernels, tmp_path)

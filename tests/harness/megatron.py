@@ -1,4 +1,4 @@
-"""Megatron-Core's GPT on CPU ranks. `start` must run first, in a process of its own."""
+"""Megatron-Core's GPT on CPU or GPU ranks. `start` must run first, in a process of its own."""
 
 import contextlib
 import functools
@@ -36,11 +36,23 @@ def _with_arguments(function, change):
     return changed
 
 
-def start():
-    """Makes Megatron take the CPU for its GPU, and Ottava for Transformer Engine."""
+def start(on_gpu=False):
+    """Makes Megatron take Ottava for Transformer Engine."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    vars(torch.jit).setdefault("script", None)  # Megatron names it, though it does not use it. PyTorch has dropped it.
+    ottava.compat.install()
+    if not on_gpu:
+        _take_the_cpu_for_a_gpu()
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    filesystem_async._get_write_results_queue = functools.cache(
+        lambda: multiprocessing.get_context("fork").Manager().Queue()
+    )
+
+
+def _take_the_cpu_for_a_gpu():
     cuda, type_of = torch.cuda, torch.Tensor.type
     cuda.current_device, cuda.is_current_stream_capturing = lambda: "cpu", lambda: False
     cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = cuda.synchronize = _Idle
@@ -55,16 +67,9 @@ def start():
     dist.all_to_all_single = lambda *args, **kwargs: exchange(
         *args, **{k: x.tolist() if hasattr(x, "tolist") else x for k, x in kwargs.items()}
     )
-
-    vars(torch.jit).setdefault("script", None)  # Megatron names it, though it does not use it. PyTorch has dropped it.
-    ottava.compat.install()
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel import random
 
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
-    filesystem_async._get_write_results_queue = functools.cache(
-        lambda: multiprocessing.get_context("fork").Manager().Queue()
-    )
 
 
 def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimizer=None, **options):
@@ -104,7 +109,7 @@ def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimize
         "pre_process": parallel_state.is_pipeline_first_stage(),
         "post_process": parallel_state.is_pipeline_last_stage(),
     }
-    model = GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope", **ends)
+    model = GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope", **ends).cuda()
     for module in model.decoder.modules():  # Its own switch for this needs Apex, for the output layer.
         if fuse_wgrad and hasattr(module, "fuse_wgrad_accumulation"):
             module.fuse_wgrad_accumulation = True
@@ -135,8 +140,9 @@ def train(run, steps):
     for number in steps:
         tokens = torch.randint(
             VOCABULARY, (MICROBATCHES, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(number)
-        )
-        batches, total = iter([{"tokens": x[:, :-1], "labels": x[:, 1:].contiguous()} for x in tokens]), torch.zeros(())
+        ).cuda()
+        batches = iter([{"tokens": x[:, :-1], "labels": x[:, 1:].contiguous()} for x in tokens])
+        total = torch.zeros(()).cuda()
         run.ddp.zero_grad_buffer()
         run.optimizer.zero_grad()
         run.model.set_is_first_microbatch()

@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import datetime
+import importlib
 import multiprocessing
 import os
 import runpy
 import tempfile
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -21,12 +23,37 @@ multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torch.distrib
 def on_ranks(count, function, *arguments, backend="gloo"):
     """`function(rank, *arguments)` must be at the top level of its file. A rank that waits in vain fails."""
     with tempfile.TemporaryDirectory() as folder:
-        where = function.__code__.co_filename, function.__name__
-        job = count, backend, f"file://{folder}/store", *where, arguments
+        job = count, backend, f"file://{folder}/store", _address(function), arguments
         torch.multiprocessing.start_processes(_rank, job, count, start_method="forkserver")
 
 
-def _rank(rank, count, backend, store, file, name, arguments):
+def on_ranks_with_kernels(count, function, *arguments):
+    """`function(rank, device, *arguments)` runs the kernels: on a GPU over NCCL, or else in the interpreter."""
+    pytest.importorskip("triton")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    on_ranks(count, _with_kernels, _address(function), *arguments, backend=backend)
+
+
+def _with_kernels(rank, address, *arguments):
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cpu":
+        from harness import interpreter, posing
+
+        importlib.import_module("harness.gluon")
+        posing.pose_as(pytest.MonkeyPatch(), capability=90, num_sms=2, load=interpreter.load)
+    _at(address)(rank, device, *arguments)
+
+
+def _address(function):
+    return function.__code__.co_filename, function.__name__
+
+
+def _at(address):
+    file, name = address
+    return runpy.run_path(file)[name]
+
+
+def _rank(rank, count, backend, store, address, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     warnings.filterwarnings("ignore", "FP8 on the CPU")
     if backend == "nccl":
@@ -35,7 +62,7 @@ def _rank(rank, count, backend, store, file, name, arguments):
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(backend, store, datetime.timedelta(seconds=90), count, rank)
     torch.manual_seed(0)
-    runpy.run_path(file)[name](rank, *arguments)
+    _at(address)(rank, *arguments)
     dist.barrier()
     dist.destroy_process_group()
 

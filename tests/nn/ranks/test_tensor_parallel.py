@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ottava
 from harness.modules import LLAMA, angles, arguments, assert_equal, build, gap, noise_like, region, step
-from harness.ranks import counting_bytes, from_all_ranks, on_ranks
+from harness.ranks import counting_bytes, from_all_ranks, on_ranks, on_ranks_with_kernels
 from ottava._blocks.comm import TensorParallel
 
 pytestmark = pytest.mark.slow
@@ -89,10 +89,6 @@ def test_every_module_matches_one_process():
 
 def in_fp8(rank, device):
     """Rank 0 has only zeros. From the third step on, the launches and the collectives are replayed."""
-    if device == "cpu":
-        from harness import gluon, interpreter, posing  # noqa: F401
-
-        posing.pose_as(pytest.MonkeyPatch(), 90, 2, interpreter.load)
     options = {"tp_group": dist.group.WORLD, "sequence_parallel": True, "params_dtype": torch.bfloat16}
     module = ottava.LayerNormMLP(32, 64, bias=False, device=device, **options, **MODE)
     x = (torch.randn(4, 2, 32) * rank).to(device, torch.bfloat16).requires_grad_()
@@ -116,8 +112,8 @@ def in_fp8(rank, device):
         assert counts == sent | {"reduce_scatter": 2 * 2 * x.nbytes}, counts
 
 
-def test_tokens_are_gathered_in_fp8_with_the_same_results(device):
-    on_ranks(2, in_fp8, device.type, backend="nccl" if device.type == "cuda" else "gloo")
+def test_tokens_are_gathered_in_fp8_with_the_same_results():
+    on_ranks_with_kernels(2, in_fp8)
 
 
 def on_a_mesh(rank):
