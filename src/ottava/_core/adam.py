@@ -14,6 +14,7 @@ import torch
 from ottava._core.formats import E4M3
 
 SCALED_LIMITS = {torch.float16: 32752.0, E4M3: 448.0}  # The most that a scale may make of a state's amax.
+MASTER, EXP_AVG, EXP_AVG_SQ = range(3)  # Each state's place among `states`, `limits` and `scales`.
 
 
 class AdamTensors(NamedTuple):
@@ -23,13 +24,22 @@ class AdamTensors(NamedTuple):
     exp_avg: Any
     exp_avg_sq: Any
     grad: Any
-    scales: Any = None  # FP32 `[3]`, for the first three, if any of those is scaled.
+    scales: Any = None  # FP32 `[3]`, for the `states`, if any of those is scaled.
     rounded: Any = None  # The parameter, if the step is to round the master into it.
     master_is_copy: Any = False  # A parameter in FP16 has no scale.
 
+    @property
+    def states(self) -> tuple[Any, Any, Any]:
+        return self.master, self.exp_avg, self.exp_avg_sq
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """The fields that hold a tensor or None."""
+        return *self.states, self.grad, self.scales, self.rounded
+
     def limits(self) -> tuple[float | None, ...]:
         """Returns the limit of each of the three states, or None for one that has no scale."""
-        master, *moments = (SCALED_LIMITS.get(x.dtype) for x in self[:3])
+        master, *moments = (SCALED_LIMITS.get(x.dtype) for x in self.states)
         return master if self.master_is_copy else None, *moments
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ottava import _ops
-from ottava._core.adam import SCALED_LIMITS, AdamStep, AdamTensors
+from ottava._core.adam import MASTER, SCALED_LIMITS, AdamStep, AdamTensors
 from ottava._core.formats import E4M3
 from ottava._core.tensors import is_dtensor, local_part, require_dense
 from ottava._nn import checks
@@ -204,7 +204,7 @@ class FusedAdam(torch.optim.Optimizer):
         if p not in self._scales and any(x.dtype in SCALED_LIMITS for x in state.values()):
             self._scales[p] = torch.ones(3, dtype=torch.float32, device=p.device)
         if lacks_master:
-            reference.write(self._tensors(p), 0, plain(local_part(values)).float())
+            reference.write(self._tensors(p), MASTER, plain(local_part(values)).float())
 
     def _tensors(self, p: Any, grad: Any = None) -> AdamTensors:
         """Returns this rank's part of a parameter, its states and its gradient."""
@@ -246,4 +246,4 @@ def _update(parameters: dict[Any, AdamTensors], step: AdamStep) -> None:
     for p, own in parameters.items():
         if is_stored(p):
             p.history.was_read = False  # A master is never computed from its weight.
-            p.copy_(reference.read(own, 0))
+            p.copy_(reference.read(own, MASTER))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ottava._core.adam import AdamStep, AdamTensors
+from ottava._core.adam import EXP_AVG_SQ, AdamStep, AdamTensors
 from ottava._core.fallback import warn_once
 from ottava._core.formats import E4M3
 from ottava._core.sizes import ceil_div
@@ -29,7 +29,7 @@ def adam(parameters: Sequence[AdamTensors], step: AdamStep) -> None:
             reference.adam([own], step)
         elif own.master.numel():
             own = own._replace(grad=admission.with_strides(admission.admit([own.grad])[0], own.master.stride()))
-            alike[own.master.numel() % 16 == 0, own.master_is_copy, *map(_kind, own[:-1])].append(own)
+            alike[own.master.numel() % 16 == 0, own.master_is_copy, *map(_kind, own.tensors)].append(own)
     for group in alike.values():
         for start in range(0, len(group), _PER_LAUNCH):
             _launch(group[start : start + _PER_LAUNCH], step)
@@ -37,7 +37,7 @@ def adam(parameters: Sequence[AdamTensors], step: AdamStep) -> None:
 
 def _problem(own: AdamTensors) -> str:
     """Returns why the kernel cannot update these tensors in place, or an empty string."""
-    written = [x for x in (*own[:3], own.rounded) if x is not None]
+    written = [x for x in (*own.states, own.rounded) if x is not None]
     admission.admit(written)  # It raises for any without memory.
     if not all(x.is_contiguous() for x in written):
         strides = tuple(admission.dense_strides(own.master))
@@ -55,13 +55,14 @@ def _launch(batch: list[AdamTensors], step: AdamStep) -> None:
     first, padded = batch[0], batch + batch[-1:] * (_PER_LAUNCH - len(batch))
     sizes = tuple(Stride(own.master.numel()) for own in padded)
     starts = tuple(map(Count, itertools.accumulate((ceil_div(size, _CHUNK) for size in sizes), initial=0)))
-    columns = zip(*(own[:-1] for own in padded), strict=True)
+    columns = zip(*(own.tensors for own in padded), strict=True)
     tensors = AdamTensors(*(None if column[0] is None else column for column in columns))
     limits, device = first.limits(), first.master.device
-    floors = None, None, limits[2] and reference.smallest(first.exp_avg_sq.dtype)
+    floors = None, None, limits[EXP_AVG_SQ] and reference.smallest(first.exp_avg_sq.dtype)
     amaxes = torch.zeros(len(batch), 3, dtype=torch.float32, device=device) if any(limits) else None
     arguments = tensors, sizes, starts[:-1], step, tuple(map(Scaling, limits, floors)), amaxes
-    block = Const(32 * _WARPS * 16 // max(x.itemsize for x in first[:4]))  # 16 bytes a thread of the widest type.
+    widest = max(x.itemsize for x in (*first.states, first.grad))
+    block = Const(32 * _WARPS * 16 // widest)  # 16 bytes a thread.
     programs, options = starts[len(batch)], Options(_WARPS)
     for measures in (False,) if amaxes is None else (True, False):
         adam_kernel(first.master.get_device(), programs, options, *arguments, measures, block, _CHUNK)
