@@ -2,6 +2,7 @@
 
 `HOW` is `bf16` for the model as it comes, or `fp8` for `ottava.convert(model, fused_loss=True)`.
 With `experts` as a third argument, each MLP is a mixture in which a token visits 2 of 8 experts.
+Without a GPU, the model is far smaller and FP8 is emulated.
 """
 
 import sys
@@ -17,6 +18,12 @@ STEPS, BATCH, LENGTH = 1000, 32, 256
 SIZES = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 6, "num_key_value_heads": 2}
 SIZES |= {"num_hidden_layers": 4, "vocab_size": 256, "use_cache": False}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 1024, "output_router_logits": True}
+DEVICE, LEARNING_RATE = "cuda", 6e-4
+if not torch.cuda.is_available():
+    DEVICE, LEARNING_RATE, BATCH, LENGTH = "cpu", 5e-3, 16, 64
+    SIZES |= {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "head_dim": 16}
+    SIZES |= {"num_hidden_layers": 2}
+    EXPERTS |= {"moe_intermediate_size": 96}
 
 
 def passages():
@@ -24,24 +31,21 @@ def passages():
     root = Path(sysconfig.get_path("stdlib"))
     files = [x for x in sorted(root.rglob("*.py")) if not {"site-packages", "test"} & {*x.relative_to(root).parts}]
     rows = torch.frombuffer(bytearray().join(map(Path.read_bytes, files)), dtype=torch.uint8).unfold(0, LENGTH, LENGTH)
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].cuda().long()
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].to(DEVICE).long()
     return rows[64 * BATCH :], rows[: 64 * BATCH]
 
 
 def main(how, seed, experts):
     training, validation = passages()
     torch.manual_seed(seed)
-    model = (
-        AutoModelForCausalLM.from_config(Qwen3MoeConfig(**SIZES, **EXPERTS) if experts else Qwen3Config(**SIZES))
-        .cuda()
-        .train()
-    )
-    order = torch.randperm(len(training)).cuda()
+    config = Qwen3MoeConfig(**SIZES, **EXPERTS) if experts else Qwen3Config(**SIZES)
+    model = AutoModelForCausalLM.from_config(config).to(DEVICE).train()
+    order = torch.randperm(len(training)).to(DEVICE)
     if how == "fp8":
-        ottava.convert(model, fused_loss=True)
-    optimizer = torch.optim.AdamW(model.parameters(), 6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        ottava.convert(model, fused_loss=True, min_features=64)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, 100, STEPS)
-    loss_of = torch.autocast("cuda", torch.bfloat16)(lambda rows: model(rows, labels=rows).loss)
+    loss_of = torch.autocast(DEVICE, torch.bfloat16)(lambda rows: model(rows, labels=rows).loss)
     for index in order.split(BATCH)[:STEPS]:
         loss_of(training[index]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -51,7 +55,8 @@ def main(how, seed, experts):
     model.config.output_router_logits = False  # The balancing loss is no part of the result.
     with torch.no_grad():
         loss = torch.stack([loss_of(rows) for rows in validation.split(BATCH)]).mean()
-    print(f"{how}, seed {seed}: {loss:.4f} after {schedule.last_epoch} steps on {torch.cuda.get_device_name()}")
+    where = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU"
+    print(f"{how}, seed {seed}: {loss:.4f} after {schedule.last_epoch} steps on {where}")
 
 
 if __name__ == "__main__":

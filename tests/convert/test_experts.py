@@ -166,6 +166,7 @@ def test_compiled_layers_match_eager_ones(causal_lm, device):
 
 def sharded(rank, state):
     model, twin = pickle.loads(state), pickle.loads(state)
+    type(model)(model.config)  # Older transformers collects router logits only in a process that has built the class.
     for module in (*model.model.layers, model):
         torch.distributed.fsdp.fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
     found, expected = (step(each, batch()) for each in (model, twin))

@@ -35,6 +35,8 @@ class ReplacedLinear(TorchFunctionMode):
         if function in _PRODUCTS and len(args) == len(given) == 2 and args[1].shape == self._shape[::-1]:
             self.was_used = True
             return self._linear(args[0], args[1].t(), None)
+        if function is Tensor.unflatten:  # Under a mode, the Dynamo of PyTorch 2.11 cannot trace the method.
+            function = torch.unflatten
         return function(*args, **(kwargs or {}))
 
 
