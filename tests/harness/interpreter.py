@@ -27,6 +27,7 @@ _NARROW = {
 }
 PREFETCHED = collections.deque(maxlen=4096)  # The address and the bytes of the latest prefetches.
 launched = SimpleNamespace(options=None)  # Of the kernel that is running.
+_parsing = threading.Lock()
 _INSTRUCTIONS = {"tanh.approx.f32": np.tanh, "sin.approx.f32": np.sin, "cos.approx.f32": np.cos}
 
 
@@ -86,6 +87,12 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _rewrite_ast(self, original=interpreter.FunctionRewriter.rewrite_ast):
+    """Gluon's warpgroups are threads here, and Python 3.11's parser fails if two threads are in it."""
+    with _parsing:
+        return original(self)
+
+
 def _by_name(numpy_type):
     """The interpreter builds its whole table of types at each look-up."""
     known = {}
@@ -95,6 +102,7 @@ def _by_name(numpy_type):
 
 
 interpreter._patch_lang_tensor = _patch_tensor
+interpreter.FunctionRewriter.rewrite_ast = _rewrite_ast
 tl.constexpr.__rmod__ = lambda self, other: other % self.value  # A loop's index is a Python integer here.
 tl.constexpr.__rmul__ = lambda self, other: other * self.value if isinstance(other, tuple) else self * other
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert

@@ -88,6 +88,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 KERNELS: dict[str, "Kernel"] = {}  # Those whose module has been imported, by name.
 _listings: list[list[Instance]] = []
+_compiling = threading.Lock()  # Triton parses source, and Python 3.11's parser fails if two threads are in it.
 
 
 @contextmanager
@@ -182,7 +183,8 @@ class Kernel:
             "maxnreg": options.registers or None,
             "enable_fp_fusion": True,  # Triton's default depends on its release.
         }
-        return triton.compile(source, GPUTarget("cuda", capability, 32), settings)
+        with _compiling:
+            return triton.compile(source, GPUTarget("cuda", capability, 32), settings)
 
     def _name_instance(self, device: int, options: Options, kinds: list[Any]) -> Instance:
         return Instance(self.name, hardware.chip(device).capability, options._asdict(), kinds)
