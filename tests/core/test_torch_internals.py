@@ -68,6 +68,22 @@ def test_node_numbers():
     assert internals.running_node_number() is None
 
 
+def test_will_run():
+    x, w, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    y = x * (doubled := 2 * w)
+    y.register_hook(lambda _: seen.append(internals.will_run(doubled.grad_fn)))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize(("overwrite", "expected"), [(False, [3, 3]), (True, [2, 2])])
+def test_update_in_place(overwrite, expected):
+    x = torch.ones(2)
+    internals.update_in_place(x.split(1), (2 * x).split(1), overwrite)
+    assert x.tolist() == expected
+
+
 def test_inside_autograd_function():
     class Probe(torch.autograd.Function):
         @staticmethod

@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 
 from ottava import _kernels
 from ottava._ops import dense, reference
@@ -16,6 +17,8 @@ from ottava._runtime import driver, hardware, launch
 from ottava._runtime.hardware import Chip
 from ottava._runtime.replay import launch_graph, recording
 from ottava._scaling import quantizers, state
+
+_REAL_SCALED_ADDMM = getattr(F, "scaled_addmm_", None)
 
 
 def pose_as(monkeypatch, capability, num_sms, load):
@@ -97,7 +100,27 @@ def _pose_as_chip(monkeypatch, capability, num_sms):
     monkeypatch.setattr(hardware, "path", lambda device: hardware.Path())
     monkeypatch.setattr(state, "runnable", lambda settings, device: settings.recipe)
     monkeypatch.setattr(cublas, "product", product)
+    monkeypatch.setattr(F, "scaled_addmm_", _scaled_addmm, raising=False)
     monkeypatch.setattr(launch_graph, "SHORTEST", math.inf)
+
+
+def _scaled_addmm(total, a, b, a_scales, a_kind, b_scales, b_kind, **options):
+    """`F.scaled_addmm_`, which only a GPU has, with the layouts that PyTorch's `ScaledBlas.cpp` demands."""
+    if _REAL_SCALED_ADDMM is not None:
+        meta = [torch.empty_like(x, device="meta") for x in (total, a, b, a_scales, b_scales)]
+        _REAL_SCALED_ADDMM(*meta[:4], a_kind, meta[4], b_kind, **options)
+
+    def values(codes, scales, kind):
+        assert codes.stride(1) == 1 and not (len(codes) | codes.shape[1]) % 16
+        if kind == F.ScalingType.TensorWise:
+            return codes.float() * scales.view(())
+        assert kind == F.ScalingType.BlockWise1x128 and not options["use_fast_accum"]
+        assert scales.shape == (len(codes), math.ceil(codes.shape[1] / 128)) and scales.t().is_contiguous()
+        return codes.float() * scales.repeat_interleave(128, 1)[:, : codes.shape[1]]
+
+    assert total.is_contiguous() and not total.data_ptr() % 16
+    left, right = values(a, a_scales, a_kind), values(b.t(), b_scales, b_kind)
+    return total.copy_(torch.addmm(total.float(), left, right.t(), beta=options["beta"]))
 
 
 def _poisoned(empty):

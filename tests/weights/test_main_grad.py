@@ -3,7 +3,12 @@
 import pytest
 import torch
 
+import ottava
+from harness.compare import distance
 from harness.modules import BF16, assert_equal, build, gap, noise_like, region, scaling_state, step
+from ottava._core import torch_internals
+from ottava._runtime import hardware
+from ottava._weights import main_grad
 
 CASES = [
     ("Linear", 64, {}),
@@ -53,6 +58,87 @@ def test_the_flags_on_a_weight():
     torch.testing.assert_close(weight.main_grad, expected)
     assert weight.grad_added_to_main_grad
     assert not weight.grad.any()
+
+
+def microbatches(module, weights, mode, device, firsts=(True, False, False, False, True, False)):
+    """Each `main_grad` after each of enough microbatches to replay one. Every time, it is at a new address."""
+    found = []
+    for index, is_first in enumerate(firsts):
+        x = torch.randn(16, 2, 32, generator=torch.Generator().manual_seed(index)).to(device, BF16)
+        with region(mode, device):
+            y = module(x, is_first_microbatch=is_first)
+        stale = [weight.main_grad for weight in weights.values()]
+        for weight, old in zip(weights.values(), stale, strict=True):
+            weight.main_grad = torch.full_like(old, torch.nan) if is_first else old.clone()
+        y.backward(y.detach())
+        found.append({name: weight.main_grad.clone() for name, weight in weights.items()})
+    return found
+
+
+@pytest.mark.filterwarnings("error:A small layer takes more host time")
+@pytest.mark.parametrize("mode", ["plain", "delayed", "block"])
+@pytest.mark.parametrize(("kind", "options"), [("Linear", {"parameters_split": ("a", "b")}), ("LayerNormMLP", {})])
+def test_the_gemm_adds_what_a_second_pass_would(kernel_device, kind, options, mode, monkeypatch):
+    def run():
+        torch.manual_seed(0)
+        return microbatches(*with_main_grads(kind, 32, kernel_device, **options), mode, kernel_device)
+
+    passes, update = [], torch_internals.update_in_place
+    monkeypatch.setattr(torch_internals, "update_in_place", lambda *arguments: passes.append(update(*arguments)))
+    found = run()
+    in_gemm = kind == "LayerNormMLP" and (mode == "plain" or hardware.has_scaled_addmm())
+    assert len(passes) == (0 if in_gemm else len(found) * (2 if kind == "LayerNormMLP" else 1))
+    monkeypatch.setattr(main_grad, "claimer", lambda proxy: None)
+    for ours, expected in zip(found, run(), strict=True):
+        assert all(distance(ours[name], expected[name]) < 1e-3 for name in expected)
+
+
+def test_an_older_pytorch_adds_after_the_gemm_and_says_so(kernel_device, monkeypatch):
+    monkeypatch.delattr(torch.nn.functional, "scaled_addmm_", raising=False)
+    layer = with_main_grads("Linear", 32, kernel_device)[0]
+    with region("current", kernel_device):
+        y = layer(torch.ones(16, 32, device=kernel_device, dtype=BF16))
+    with pytest.warns(ottava.FallbackWarning, match="added to main_grad after their GEMM.*no scaled_addmm_"):
+        y.sum().backward()
+    torch.testing.assert_close(layer.weight.main_grad, torch.full_like(layer.weight.main_grad, 5 + 16))
+
+
+@pytest.mark.parametrize("mode", ["plain", "current"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda ones: ones.to(BF16),
+        lambda ones: ones.half(),
+        lambda ones: ones.t().contiguous().t(),
+        lambda ones: ones.new_ones(ones.numel() + 1)[1:].view_as(ones),
+    ],
+    ids=["BF16", "FP16", "transposed", "misaligned"],
+)
+def test_any_main_grad_gets_the_gradient(kernel_device, make, mode):
+    layer = with_main_grads("Linear", 32, kernel_device)[0]
+    layer.weight.main_grad = total = make(torch.ones_like(layer.weight.main_grad))
+    for _ in range(4):
+        with region(mode, kernel_device):
+            layer(torch.ones(16, 32, device=kernel_device, dtype=BF16)).sum().backward()
+    torch.testing.assert_close(total, torch.full_like(total, 1 + 4 * 16))
+
+
+def test_a_gradient_of_the_input_alone_leaves_main_grad_as_it_is(device):
+    layer, x = with_main_grads("Linear", device=device)[0], torch.ones(4, 64, device=device, dtype=BF16)
+    layer.weight.grad_added_to_main_grad = False
+    y = layer(x.requires_grad_()).sum()
+    torch.autograd.grad(y, x, retain_graph=True)
+    assert layer.weight.main_grad.eq(5).all() and not layer.weight.grad_added_to_main_grad
+    y.backward(retain_graph=True)
+    y.backward()
+    assert layer.weight.main_grad.eq(5 + 2 * 4).all() and layer.weight.grad_added_to_main_grad
+
+
+def test_a_frozen_part_keeps_its_main_grad(device):
+    layer = with_main_grads("Linear", device=device, parameters_split=("a", "b"))[0]
+    layer.a_weight.requires_grad_(False)
+    layer(torch.ones(4, 64, device=device, dtype=BF16)).sum().backward()
+    assert layer.a_weight.main_grad.eq(5).all() and layer.b_weight.main_grad.eq(5 + 4).all()
 
 
 def test_a_missing_main_grad_is_an_error():

@@ -175,9 +175,11 @@ class BlockFunction(torch_internals.Function):
             gemm.claim_grad_slot() if casts_gradient and gemm.claim_grad_slot else gemm.grad_slot
             for gemm, casts_gradient in zip(context.gemms, note.casts_gradients, strict=True)
         ]
+        main_grads = tuple([gemm.claim_main_grad() if gemm.claim_main_grad else None for gemm in context.gemms])
 
         def run() -> PassResult:
-            gemms = tuple(gemm._replace(grad_slot=slot) for gemm, slot in zip(context.gemms, slots, strict=True))
+            claimed = zip(context.gemms, slots, main_grads, strict=True)
+            gemms = tuple(gemm._replace(grad_slot=slot, main_grad=into) for gemm, slot, into in claimed)
             saved = saved_from(inputs[count:])
             del inputs[count:]  # From here on, `saved` alone holds them.
             return PassResult(
@@ -187,7 +189,11 @@ class BlockFunction(torch_internals.Function):
         if views is None and not (ctx.small and all(gemm.replays_backward for gemm in context.gemms)):
             return None, *run().outputs
         key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
-        return None, *context.ops.replay(run, key, inputs, [x for slot in slots for x in slot], False).outputs
+        used = inputs
+        if any(main_grads):
+            written = flatten(main_grads)
+            key, used = (key, written.structure), inputs + written.tensors
+        return None, *context.ops.replay(run, key, used, [x for slot in slots for x in slot], False).outputs
 
 
 def admitted(ops: Any, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -14,13 +14,14 @@ from ottava._blocks.low_rank import LowRank, LowRankGrads, SavedLowRank
 from ottava._blocks.tree import Saved
 from ottava._core import torch_internals
 from ottava._core.formats import Cast
-from ottava._core.operands import Operand, Outputs, OutputSpec, required
+from ottava._core.operands import MainGrad, Operand, Outputs, OutputSpec, required
 from ottava._core.specs import Dropout
 from ottava._core.tensors import joined
 from ottava._ops import Ops
 from ottava._ops.interface import SumJobs
 from ottava._ops.reference.quantize import dequantize, original_values
-from ottava._scaling.plan import GemmPlan
+from ottava._scaling.plan import GemmPlan, Plan
+from ottava._weights import main_grad
 from ottava._weights.weight import GradientLayout, Weight, WeightGrads
 
 
@@ -208,13 +209,28 @@ def columnwise_weight(ops: Ops, plan: GemmPlan, saved: SavedOperand, dtype: torc
 
 def wgrad(ops: Ops, plan: GemmPlan, grad: Operand | None, x: Operand | None, layout: GradientLayout) -> Tensor | None:
     """Returns the weight's gradient, from the columnwise copies of the product's gradient and of the input."""
-    a, b = (x, grad) if layout.transposed else (grad, x)
+    a, b, accumulate = required(grad), required(x), plan.casts.accumulation.wgrad
 
-    def run() -> Tensor:
-        result = ops.gemm(required(a), required(b), layout.dtype, plan.casts.accumulation.wgrad)
-        return result.t() if layout.transposed else result
+    def run(into: MainGrad | None) -> Tensor | None:
+        if into is not None:
+            ops.gemm_into(a, b, accumulate, into)
+            return None
+        if layout.transposed:
+            return ops.gemm(b, a, layout.dtype, accumulate).t()
+        return ops.gemm(a, b, layout.dtype, accumulate)
 
     return plan.weight_grad(run)
+
+
+def with_main_grads(plan: Plan, *affines: Affine) -> Plan:
+    """Returns the plan in which the wgrad of each of these maps adds to `main_grad`, if its gradient goes there."""
+    if all(affine.weight.proxy is None for affine in affines):
+        return plan
+    gemms = [
+        gemm if gemm.defer_wgrad else gemm._replace(claim_main_grad=main_grad.claimer(affine.weight.proxy))
+        for gemm, affine in zip(plan.gemms, affines, strict=True)
+    ]
+    return plan._replace(gemms=tuple(gemms))
 
 
 class Sums:

@@ -15,7 +15,7 @@ from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, ProductGrad, S
 from ottava._blocks.padding import suits_fp8
 from ottava._blocks.tree import Saved, flatten
 from ottava._core.groups import Groups
-from ottava._core.operands import Operand, Outputs, OutputSpec, required
+from ottava._core.operands import MainGrad, Operand, Outputs, OutputSpec, required
 from ottava._core.sizes import ALIGNMENT
 from ottava._core.tensors import as_matrix
 from ottava._ops import GroupedOps
@@ -89,7 +89,7 @@ class GroupedMap(NamedTuple):
             spec = saved.input.columnwise_spec(None if plan.casts.backward else plan.input)
             x = saved.input.columnwise or required(make_input(spec).columnwise)
             a, b = (x, required(grad.columnwise)) if saved.transposed else (required(grad.columnwise), x)
-            weight_grad = plan.weight_grad(partial(self.ops.wgrad, a, b, groups, needs.weight.dtype))
+            weight_grad = plan.weight_grad(partial(self._wgrad, a, b, needs.weight.dtype))
             del x, a, b
         if needs.bias is not None and grad.sums is not None:
             bias_grad = groups.totals(grad.sums).flatten().to(needs.bias.dtype)
@@ -101,6 +101,12 @@ class GroupedMap(NamedTuple):
         operands = required(rowwise), gemm.columnwise_weight(context.ops, plan, saved.weight, saved.dtype)
         accumulate = plan.casts.accumulation.dgrad
         return self.ops.gemm(*operands, groups, saved.in_features, not saved.transposed, saved.dtype, accumulate), grads
+
+    def _wgrad(self, a: Operand, b: Operand, dtype: torch.dtype, into: MainGrad | None) -> Tensor | None:
+        if into is None:
+            return self.ops.wgrad(a, b, self.groups, dtype)
+        self.ops.wgrad_into(a, b, self.groups, into)
+        return None
 
 
 def _watch(watch: Watch, groups: Groups, role: Role, _: Outputs, again: Callable[[], Outputs]) -> None:
@@ -123,7 +129,7 @@ def call(block: Block, plan: Plan, inputs: Any, *affines: Affine) -> BlockCall:
             sizes = " x ".join(map(str, affine.weight.shape))
             raise ValueError(f"In FP8, the sides of an expert's weight must be multiples of {ALIGNMENT}, not {sizes}")
     ops = cast(_ops.Ops, _ops.select_grouped(inputs.x.device, plan.emulate))  # `GroupedMap.ops` undoes this.
-    return BlockCall(block, Context.of(ops, plan), flatten(inputs), small=False)
+    return BlockCall(block, Context.of(ops, gemm.with_main_grads(plan, *affines)), flatten(inputs), small=False)
 
 
 class Inputs(NamedTuple):

@@ -142,6 +142,7 @@ _BLOCK = Block(forward, backward, formula)
 def call(plan: Plan, inputs: Inputs) -> BlockCall:
     """Returns the block ready to run. Its weight must need no padding."""
     height, width = inputs.affine.weight.shape
+    plan = gemm.with_main_grads(plan, inputs.affine)
     context = Context.of(_ops.select(inputs.x, plan.emulate or not height * width), plan)
     return BlockCall(_BLOCK, context, flatten(inputs), is_small(inputs.x.shape[:-1].numel(), height * width))
 

@@ -17,6 +17,7 @@ from ottava._blocks import saving
 from ottava._blocks.function import admitted
 from ottava._core import torch_internals
 from ottava._core.specs import CrossEntropy
+from ottava._core.tensors import add_product
 
 CHUNK = 2048  # Tokens. With fewer, reading and writing the weight's FP32 gradient would take longer than its GEMM.
 
@@ -111,20 +112,12 @@ def _run_chunks(
             if needed.hidden:
                 torch.mm(logits, weight, out=grads.hidden[rows])
             if needed.weight:
-                _add_product(grads.weight, logits.t(), x, beta=int(start > 0))
+                add_product(grads.weight, logits.t(), x, beta=int(start > 0))
             if needed.bias:
                 grads.bias.add_(logits.sum(0, dtype=torch.float32))
         del logits
         narrowed = [None if grad is None else grad.to(x.dtype) for grad, x in zip(grads, head, strict=True)]
         return torch.cat(losses), Head(*narrowed)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """Sets an FP32 matrix to `beta * total + a @ b`. Only on a GPU can PyTorch do so from 16-bit operands."""
-    if a.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
-    else:
-        total.addmm_(a.float(), b.float(), beta=beta)
 
 
 class _Losses(torch.autograd.Function):

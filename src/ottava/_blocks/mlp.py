@@ -166,6 +166,7 @@ _BLOCK = Block(forward, backward, formula)
 def call(plan: Plan, inputs: Inputs) -> BlockCall:
     """Returns the block ready to run. Its weights must need no padding."""
     height, width = inputs.fc1.weight.shape
+    plan = gemm.with_main_grads(plan, inputs.fc1, inputs.fc2)
     context = Context.of(_ops.select(inputs.x, plan.emulate or not height * width), plan)
     small = is_small(inputs.x.shape[:-1].numel(), height * width)
     return BlockCall(_BLOCK, context, flatten(inputs), small, [] if inputs.defers else None)

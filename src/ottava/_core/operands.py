@@ -1,9 +1,12 @@
 """GEMM operands, and the requests and results by which operations produce them."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ottava._core import torch_internals
 from ottava._core.formats import Cast, QuantFormat
 
 PREACT_GROUP = 64  # The elements that share a scale in a compressed `SavedPreact`.
@@ -82,6 +85,28 @@ class SavedPreact(NamedTuple):
 
     data: Tensor
     scales: Tensor | None = None
+
+
+class MainGrad(NamedTuple):
+    """The `main_grad` of a weight's parameters, to which a GEMM adds its product in place.
+
+    The parts are contiguous and of one dtype, and each takes its parameter's rows.
+    """
+
+    parts: tuple[Tensor, ...]
+    overwrite: bool  # Whether the product replaces what they hold.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].dtype
+
+    def add(self, product: Tensor) -> None:
+        """Adds a product that is in memory already, in a pass of its own."""
+        torch_internals.update_in_place(self.parts, product.split(list(map(len, self.parts))), self.overwrite)
+
+
+# The GEMM for a weight's gradient. It adds to a `MainGrad` if it is given one, and otherwise returns the gradient.
+Wgrad = Callable[[MainGrad | None], Tensor | None]
 
 
 def required(operand: Operand | None) -> Operand:

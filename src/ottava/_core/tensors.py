@@ -61,3 +61,14 @@ def require_group(name: str, group: object) -> None:
     """Raises TypeError unless `group` is None, a process group, or the integer that a rank outside a group holds."""
     if not (group is None or isinstance(group, int) or callable(getattr(group, "rank", None))):
         raise TypeError(f"{name} must be a process group of torch.distributed, not {group!r}. A mesh has get_group()")
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """Sets `total` to `beta * total + a @ b`. It is in FP32 or in the operands' dtype.
+
+    Only on a GPU can PyTorch multiply 16-bit operands into FP32.
+    """
+    if a.is_cuda and a.dtype != total.dtype:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)

@@ -39,6 +39,11 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def will_run(node: Any) -> bool:
+    """Returns whether the backward pass that is running includes this node. `autograd.grad` may leave it out."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def next_node_number() -> int:
     """Returns the number that autograd will give the next node that it makes."""
     return torch.autograd._get_sequence_nr()
@@ -269,6 +274,10 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
 def copies(tensors: list[Tensor]) -> tuple[Tensor, ...]:
     """Returns clones of many tensors, made in a few launches."""
     return tuple(torch._foreach_mul(tensors, 1))
+
+
+def update_in_place(targets: Sequence[Tensor], sources: Sequence[Tensor], overwrite: bool) -> None:
+    (torch._foreach_copy_ if overwrite else torch._foreach_add_)(list(targets), list(sources))
 
 
 def maximum_in_place(targets: list[Tensor], sources: list[Tensor]) -> None:

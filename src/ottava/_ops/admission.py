@@ -18,7 +18,7 @@ _VECTOR_BYTES = 16  # cuDNN, cuBLAS and TMA load this much at a time, and assume
 
 def admit(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Returns the tensors as ones whose memory holds their values, and raises for any that cannot be made so."""
-    return [x if _is_plain(x) else _materialized(x) for x in tensors]
+    return [x if is_plain(x) else _materialized(x) for x in tensors]
 
 
 def can_admit(x: Tensor) -> bool:
@@ -31,7 +31,8 @@ def _is_pending(x: Tensor) -> bool:
     return hasattr(x, "trigger_wait")
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
+    """Returns whether a kernel can read and write this tensor's memory as it is."""
     return (type(x) is Tensor or type(x) is nn.Parameter) and not x.is_neg() and _has_memory(x)
 
 

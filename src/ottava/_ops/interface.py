@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.groups import Groups
-from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.operands import Accumulate, MainGrad, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import (
     Activation,
     CrossEntropy,
@@ -64,6 +64,9 @@ class Ops(Protocol):
 
         If `a` is in high precision, `b` may still be a stored weight.
         """
+
+    def gemm_into(self, a: Operand, b: Operand, accumulate: Accumulate, into: MainGrad) -> None:
+        """Adds `a @ b.T` to the parts of `into`, or writes it over them."""
 
     def gemm_activate(
         self,
@@ -213,6 +216,9 @@ class GroupedOps(Protocol):
 
     def wgrad(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
         """Returns `a @ b.T` for each group, one below another. Both are columnwise, and FP8 sums are promoted."""
+
+    def wgrad_into(self, a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
+        """Adds the result of `wgrad` to the parts of `into`, of which each group has one, or writes it over them."""
 
     def combine(self, rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
         """Returns each token's sum of the rows that its int32 `places` name, times its FP32 `weights`.

@@ -27,6 +27,7 @@ _INSTEAD_ON_DEMAND = {
     "grouped": "Experts run one by one in plain PyTorch",
     "optimizer": "FusedAdam updates tensors one by one in plain PyTorch",
     "microscaling": "MXFP8 and NVFP4 run in plain PyTorch",
+    "main_grad": "FP8 weight gradients are added to main_grad after their GEMM",
 }
 
 
@@ -136,8 +137,9 @@ def try_again(device: torch.device) -> trials.Outcomes:
         return _outcomes[capability]
     _outcome_on_demand.cache_clear()
     found = dict(_outcomes[capability])
+    applies = {"Blackwell": capability >= BLACKWELL, "main_grad": capability >= 89 and has_scaled_addmm()}
     for family in trials.ON_DEMAND:
-        if family != "Blackwell" or capability >= BLACKWELL:
+        if applies.get(family, True):
             found |= trials.outcomes(device.index, capability, True, family, found.get("Gluon") == trials.PASSED)
     return found
 
@@ -155,6 +157,21 @@ def problem_on_demand(family: trials.Family, device: torch.device) -> str:
     if problem:
         warn_once(f"{_INSTEAD_ON_DEMAND[family]}, which is slow, because {problem}. Run `ottava doctor` for more.")
     return problem
+
+
+def adds_fp8_products(device: torch.device) -> bool:
+    """Returns whether cuBLAS can add an FP8 product to a matrix in place, and warns if it cannot.
+
+    The first call for a GPU may wait for the trial.
+    """
+    if has_scaled_addmm():
+        return not problem_on_demand("main_grad", device)
+    warn_once(f"{_INSTEAD_ON_DEMAND['main_grad']}, which is slower, because this PyTorch has no scaled_addmm_.")
+    return False
+
+
+def has_scaled_addmm() -> bool:
+    return hasattr(torch.nn.functional, "scaled_addmm_")
 
 
 def microscaled_gemm_problem(device: torch.device) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ottava._core import torch_internals
 from ottava._core.formats import Cast
-from ottava._core.operands import Accumulate, Outputs, OutputSpec
+from ottava._core.operands import Accumulate, MainGrad, Outputs, OutputSpec, Wgrad
 
 Role = Literal["input", "weight", "grad"]
 # A watch is shown each operand as it is made, with a function that makes it again in high precision.
@@ -125,7 +125,11 @@ class GemmPlan(NamedTuple):
     cache: CastCache | None = None  # For the weight, under `is_first_microbatch`.
     shared: SharedInput | None = None
     watch: Watch | None = None
-    defer_wgrad: Callable[[Callable[[], Tensor]], None] | None = None  # Takes the GEMM that backward then leaves out.
+    defer_wgrad: Callable[[Wgrad], None] | None = None  # Takes the GEMM that backward then leaves out.
+    main_grad: MainGrad | None = (
+        None  # What the GEMM for the weight's gradient adds to, under `fuse_wgrad_accumulation`.
+    )
+    claim_main_grad: Callable[[], MainGrad | None] | None = None  # Backward calls this for the `main_grad`.
 
     @property
     def input(self) -> Cast | None:
@@ -156,9 +160,9 @@ class GemmPlan(NamedTuple):
         fills_cache = self.cache is not None and self.kept_weight is None
         return self.replays_backward and not fills_cache and self.shared is None
 
-    def weight_grad(self, gemm: Callable[[], Tensor]) -> Tensor | None:
-        """Returns the result of the GEMM for the weight's gradient, or None if that is deferred."""
-        return gemm() if self.defer_wgrad is None else self.defer_wgrad(gemm)
+    def weight_grad(self, gemm: Wgrad) -> Tensor | None:
+        """Returns the weight's gradient, or None if that has been added to `main_grad` or is deferred."""
+        return gemm(self.main_grad) if self.defer_wgrad is None else self.defer_wgrad(gemm)
 
 
 class Plan(NamedTuple):

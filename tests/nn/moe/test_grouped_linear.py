@@ -116,6 +116,25 @@ def test_microbatches_keep_the_weights_and_add_to_main_grad(device):
     assert module.weight3.grad is None and not module.weight1.main_grad.any()
 
 
+@pytest.mark.parametrize("mode", ["plain", "current", "block"])
+@pytest.mark.parametrize("gap", [16, 3], ids=["in the GEMM", "misaligned"])
+def test_main_grads_in_one_buffer_get_their_gradients_and_nothing_between_them(kernel_device, mode, gap, monkeypatch):
+    module = build(kernel_device, BF16, bias=False, fuse_wgrad_accumulation=True)
+    x, size = new_input(module), module.weight0.numel()
+    buffer = torch.full((len(SPLITS), size + gap), torch.nan, device=kernel_device)
+    for weight, row in zip(module.parameters(), reversed(buffer.unbind()), strict=True):
+        weight.main_grad = row[:size].view_as(weight)
+    if gap == 16:
+        monkeypatch.delattr("ottava._core.torch_internals.update_in_place")
+    for is_first in (True, False, False):
+        with region(mode):
+            module(x, SPLITS, is_first).sum().backward()
+    expected = torch.stack([3 * rows.float().sum(0).expand(128, -1) for rows in x.split(SPLITS)])
+    found = torch.stack([weight.main_grad for weight in module.parameters()])
+    assert distance(found, expected) < (1e-5 if mode == "plain" else 0.05)
+    assert not module.weight1.main_grad.any() and buffer[:, size:].isnan().all()
+
+
 def test_the_first_weight_says_whether_all_main_grads_are_overwritten(device):
     module = build(device, bias=False, fuse_wgrad_accumulation=True)
     for weight in module.parameters():

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ottava._core.formats import BLOCK
 from ottava._core.groups import GROUP_ROWS, Groups
-from ottava._kernels.common.tile import load_vector, store_tile, tile_at
+from ottava._kernels.common.tile import load_tile, load_vector, store_tile, tile_at
 from ottava._kernels.gemm.persistent import slices_of, tile_position
 from ottava._runtime.launch import Kernel
 
@@ -112,13 +112,19 @@ def _store(
     column: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
+    ADDS: tl.constexpr = False,
 ) -> None:
-    """Stores a tile plus its bias, one slice after another, which keeps it within the registers."""
+    """Stores a tile plus its bias, one slice after another, which keeps it within the registers.
+
+    If it `ADDS`, the tile is added to what `result` holds.
+    """
     slices = slices_of(total, _SLICE)
     for index in tl.static_range(total.shape[1] // _SLICE):
         coords, tile = tile_at(row, column + index * _SLICE, height, width, _GROUP_ROWS, _SLICE), slices[index]
         if bias is not None:
             tile += load_vector(bias, coords).to(tl.float32)
+        if ADDS:
+            tile += load_tile(result, coords).to(tl.float32)
         store_tile(result, coords, tile)
 
 
@@ -160,12 +166,15 @@ def grouped_wgrad_kernel(
     b_layout: Layout,
     groups: Groups,
     result: tl.tensor,
+    offsets: tl.tensor,
+    ADDS: tl.constexpr,
     PROMOTES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """Multiplies each group of the columns of `a` by the same columns of `b`, transposed.
 
+    The groups' results lie at these `offsets` from the first, or else one below another.
     A group's tiles take as long as it has rows. So each tile is a program, and the GPU balances them.
     """
     height, width = a_layout.height, b_layout.height
@@ -176,4 +185,5 @@ def grouped_wgrad_kernel(
     end = tl.multiple_of(tl.load(groups.starts + group + 1), _GROUP_ROWS)
     a_at, b_at = Corner(i * _GROUP_ROWS, start), Corner(j * COLUMNS, start)
     total = _product(a, b, a_layout, b_layout, group, a_at, b_at, end - start, PROMOTES, COLUMNS, DEPTH)
-    _store(result + group.to(tl.int64) * height * width, None, total, a_at.row, b_at.row, height, width)
+    offset = group.to(tl.int64) * height * width if offsets is None else tl.multiple_of(tl.load(offsets + group), 16)
+    _store(result + offset, None, total, a_at.row, b_at.row, height, width, ADDS)

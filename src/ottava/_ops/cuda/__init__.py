@@ -1,7 +1,7 @@
 """The `Ops` on an NVIDIA GPU. Each function allocates its outputs, picks a kernel and its tiles, and launches it."""
 
 from ottava._ops.cuda.elementwise import activate, activate_backward, cast, sum_partials
-from ottava._ops.cuda.gemm import gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.cuda.gemm import gemm, gemm_activate, gemm_activate_backward, gemm_into
 from ottava._ops.cuda.heads import merge_heads, split_heads
 from ottava._ops.cuda.loss import cross_entropy
 from ottava._ops.cuda.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
@@ -19,6 +19,7 @@ __all__ = [
     "gemm",
     "gemm_activate",
     "gemm_activate_backward",
+    "gemm_into",
     "join_stored",
     "merge_heads",
     "normalize",

@@ -1,13 +1,19 @@
 """GEMMs through PyTorch's cuBLAS bindings."""
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ottava._core import tensors
 from ottava._core.formats import BLOCK, BLOCK_1D
 from ottava._core.operands import Operand
 from ottava._core.sizes import aligned
 from ottava._core.torch_internals import no_autocast, scaled_mm
 from ottava._ops import admission
+from ottava._runtime import hardware
+from ottava._runtime.replay.recording import one_step
 
 
 def takes_bias(a: Operand, dtype: torch.dtype) -> bool:
@@ -50,3 +56,32 @@ def _block_scaled(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | Non
         b_scales = b.scales.t().repeat_interleave(BLOCK, 1)[:, :width].contiguous()
     data = a.data.as_strided((aligned(tokens), depth), (depth, 1))
     return scaled_mm(data, b.data.t(), a.scales.t(), b_scales, bias, dtype, False)[:tokens]
+
+
+def can_add_product(a: Operand, b: Operand, total: Tensor) -> bool:
+    """Returns whether `add_product` takes these operands and this contiguous matrix."""
+    if a.format is None or b.format is None:
+        return a.data.dtype == b.data.dtype and total.dtype in (a.data.dtype, torch.float32)
+    has_scales = (a.format.per_tensor and b.format.per_tensor) or a.block == b.block == BLOCK_1D
+    is_writable = total.itemsize in (2, 4) and admission.is_aligned(total)
+    return has_scales and is_writable and not a.is_microscaled and hardware.adds_fp8_products(total.device)
+
+
+def add_product(a: Operand, b: Operand, total: Tensor, overwrite: bool, promote: bool) -> None:
+    """Adds `a @ b.T` to `total`, or writes it over that, in the GEMM's own epilogue."""
+    beta, matrices = 0 if overwrite else 1, (total, a.data, b.data.t())
+    if a.scales is None or b.scales is None:
+        with no_autocast():
+            one_step(partial(tensors.add_product, beta=beta), *matrices)
+    elif a.block:
+        step = partial(_scaled_addmm, F.ScalingType.BlockWise1x128, beta, False)
+        one_step(step, *matrices, a.scales.t(), b.scales.t())
+    else:
+        step = partial(_scaled_addmm, F.ScalingType.TensorWise, beta, not promote)
+        one_step(step, *matrices, a.scales[:1], b.scales[:1])
+
+
+def _scaled_addmm(
+    kind: F.ScalingType, beta: int, fast: bool, total: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor
+) -> None:
+    F.scaled_addmm_(total, a, b, a_scales, kind, b_scales, kind, use_fast_accum=fast, beta=beta)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.formats import BLOCK
-from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.operands import Accumulate, MainGrad, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import Activation, Dropout
 from ottava._kernels.common.epilogue import Epilogue
 from ottava._kernels.common.output import QuantOutput
@@ -22,6 +22,7 @@ from ottava._ops.cuda.elementwise import (
 )
 from ottava._ops.cuda.outputs import Result, amax_pass, needs_amax_first, new_compressed_preact, produce, tile_for
 from ottava._ops.interface import SavePreact
+from ottava._runtime.replay.recording import one_step
 
 
 def gemm(
@@ -54,6 +55,17 @@ def gemm(
     else:
         y = cublas.product(a, b, dtype, gemm_sm90.promotes(a, accumulate), bias)
     return y
+
+
+def gemm_into(a: Operand, b: Operand, accumulate: Accumulate, into: MainGrad) -> None:
+    if len(into.parts) == 1 and cublas.can_add_product(a, b, into.parts[0]):
+        cublas.add_product(a, b, into.parts[0], into.overwrite, gemm_sm90.promotes(a, accumulate))
+    else:
+        one_step(partial(_add, into.overwrite), gemm(a, b, into.dtype, accumulate), *into.parts)
+
+
+def _add(overwrite: bool, product: Tensor, *parts: Tensor) -> None:
+    MainGrad(parts, overwrite).add(product)
 
 
 def _microscaled_gemm(a: Operand, b: Operand, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:

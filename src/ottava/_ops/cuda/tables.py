@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ottava._core.sizes import ALIGNMENT
 from ottava._runtime import hardware
 
 _MOST_TABLES = 1024
@@ -27,3 +28,13 @@ def on_device(key: Hashable, rows: Callable[[], Sequence[Any]], device: torch.de
     if capturing:
         _captured[id(table)] = table
     return table
+
+
+def offsets(parts: Sequence[Tensor]) -> Tensor | None:
+    """Returns how many elements each part lies from the first, or None if a kernel cannot reach them in place."""
+    first = parts[0]
+    start, size = first.data_ptr(), first.itemsize
+    distances = tuple([part.data_ptr() - start for part in parts])
+    if any(distance % (ALIGNMENT * size) for distance in distances) or any(x.dtype != first.dtype for x in parts):
+        return None
+    return on_device((distances, size), lambda: [distance // size for distance in distances], first.device)

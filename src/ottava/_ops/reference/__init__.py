@@ -4,7 +4,14 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-from ottava._ops.reference.gemm import activate, activate_backward, gemm, gemm_activate, gemm_activate_backward
+from ottava._ops.reference.gemm import (
+    activate,
+    activate_backward,
+    gemm,
+    gemm_activate,
+    gemm_activate_backward,
+    gemm_into,
+)
 from ottava._ops.reference.heads import merge_heads, split_heads
 from ottava._ops.reference.loss import cross_entropy
 from ottava._ops.reference.norm import normalize, normalize_backward, renormalize, renormalize_and_sum
@@ -23,6 +30,7 @@ __all__ = [
     "gemm",
     "gemm_activate",
     "gemm_activate_backward",
+    "gemm_into",
     "join_stored",
     "merge_heads",
     "normalize",

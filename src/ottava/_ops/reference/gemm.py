@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.operands import Accumulate, MainGrad, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import Activation, Dropout
 from ottava._core.torch_internals import no_autocast
 from ottava._ops.interface import SavePreact
@@ -27,6 +27,10 @@ def gemm(
     if dropout is not None:
         y = drop(y, dropout)
     return (y if residual is None else y + residual).to(dtype)
+
+
+def gemm_into(a: Operand, b: Operand, accumulate: Accumulate, into: MainGrad) -> None:
+    into.add(gemm(a, b, into.dtype, accumulate))
 
 
 def gemm_activate(

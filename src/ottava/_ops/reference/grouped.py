@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._core.groups import Groups, padded_height, taken
-from ottava._core.operands import Accumulate, Operand, Outputs, OutputSpec, SavedPreact
+from ottava._core.operands import Accumulate, MainGrad, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import joined
 from ottava._ops import reference
@@ -74,6 +74,10 @@ def gemm(
 def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
     operands = zip(*[_parts(operand, spans(groups), True) for operand in (a, b)], strict=True)
     return joined([reference.gemm(left, right, dtype, "promoted") for left, right in operands])
+
+
+def wgrad_into(a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
+    into.add(wgrad(a, b, groups, into.dtype))
 
 
 def combine(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._core.groups import Groups
-from ottava._core.operands import Operand, OutputSpec, SavedPreact
+from ottava._core.operands import MainGrad, Operand, OutputSpec, SavedPreact
 from ottava._core.specs import (
     Activation,
     CrossEntropy,
@@ -168,9 +168,11 @@ def _experts(
     incoming = new.noise(groups.height, INNER)
     back, for_weights = ops.activate_backward(incoming, compressed or preact, step, groups, spec)
     products = [ops.wgrad(outputs.columnwise, x.columnwise, groups, BF16) for outputs in (grad, hidden, back)]
+    totals = new.noise(4, INNER, width, dtype=FP32) * 4
+    ops.wgrad_into(grad.columnwise, x.columnwise, groups, MainGrad(totals.unbind()[::-1], overwrite=False))
     combined = ops.combine(y, groups.places, weights), ops.combine(dx, groups.places)
     dots = ops.row_dots(new.noise(groups.height, width), new.noise(TOKENS, width), groups.sources // 2)
-    results = *combined, *products, for_weights, groups.totals(back.sums), dots
+    results = *combined, *products, totals.flatten(0, 1), for_weights, groups.totals(back.sums), dots
     # Their operands have just been rounded, so the results are held to FP8's limits.
     return results if cast is None else [Operand(result, torch.ones(1, device=new.device)) for result in results]
 
@@ -225,6 +227,17 @@ def _optimizer(fp8: bool) -> dict[str, Case]:
     }
 
 
+def _main_grad(ops: Any, new: Inputs, format: QuantFormat) -> Any:
+    """A weight's gradient overwrites NaN, and is then added to that twice, in each type that a trainer may give."""
+    spec = OutputSpec(Cast.to(format), rowwise=False, columnwise=True)
+    grad, x = (ops.cast(new.noise(TOKENS, width), BF16, spec).columnwise for width in (WIDTH, 48))
+    totals = [torch.full((WIDTH, 48), torch.nan, dtype=dtype, device=new.device) for dtype in (FP32, BF16)]
+    for total in totals:
+        for overwrite in (True, False, False):
+            ops.gemm_into(grad, x, "promoted", MainGrad((total,), overwrite))
+    return totals
+
+
 def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     """Returns a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
     if family == "grouped":
@@ -233,6 +246,11 @@ def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
         return microscaling.casts() | microscaling.gemms() | {"experts in NVFP4": microscaling.experts}
     if family == "Blackwell":
         return microscaling.gemms()
+    if family == "main_grad":
+        formats = {"one scale": QuantFormat(E4M3)} | (
+            {"blocks": QuantFormat(E4M3, BLOCK_1D)} if capability == 90 else {}
+        )
+        return {f"a sum of products with {name}": partial(_main_grad, format=each) for name, each in formats.items()}
     if family == "optimizer":
         return _optimizer(fp8)
     if family == "attention":

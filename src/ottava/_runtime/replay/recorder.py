@@ -69,14 +69,14 @@ class Recorder:
             return
         self._add_call(operator, args, kwargs, results)
 
-    def record_call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Returns `function(x)`, and notes it as one step without the operators that it runs."""
+    def record_call(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
+        """Returns `function(*tensors)`, and notes it as one step without the operators that it runs."""
         self._in_call = True
         try:
-            result = function(x)
+            result = function(*tensors)
         finally:
             self._in_call = False
-        self._add_call(function, (x,), {}, [result])
+        self._add_call(function, tensors, {}, [result])
         return result
 
     def _add_call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from ottava._runtime.replay.memory import TensorRef, Views, homes, plan_memory
 from ottava._runtime.replay.recorder import Launch, OperatorCall, Recorder
 
 _MOST_RECORDINGS = 512
+_T = TypeVar("_T")
 
 
 class Recording:
@@ -168,6 +169,9 @@ def replay(
     return result
 
 
-def one_step(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Returns `function(x)`, which is `x` itself or a new tensor. A recording holds the call, and not what it does."""
-    return function(x) if _thread.recorder is None else _thread.recorder.record_call(function, x)
+def one_step(function: Callable[..., _T], *tensors: Tensor) -> _T:
+    """Returns `function(*tensors)`, which is one of them, a new tensor or None.
+
+    A recording holds the call, and not what it does.
+    """
+    return function(*tensors) if _thread.recorder is None else _thread.recorder.record_call(function, *tensors)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ottava._core.fallback import warn_once
 from ottava._core.groups import GROUP_ROWS, Groups
-from ottava._core.operands import Accumulate, Operand
+from ottava._core.operands import Accumulate, MainGrad, Operand
 from ottava._core.sizes import ceil_div
 from ottava._kernels.grouped.gemm import Corner, Layout, grouped_gemm_kernel, grouped_wgrad_kernel
 from ottava._ops import admission
-from ottava._ops.cuda import gemm_sm90, microscaling
+from ottava._ops.cuda import gemm_sm90, microscaling, tables
 from ottava._runtime import hardware
 from ottava._runtime.launch import Const, Count, Options, Tiles
 
@@ -60,14 +60,25 @@ def gemm(
 
 
 def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
+    result = torch.empty(groups.num_groups * len(a.data), len(b.data), dtype=dtype, device=a.data.device)
+    _launch_wgrad(a, b, groups, result, None, adds=False)
+    return result
+
+
+def wgrad_into(a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
+    if (offsets := tables.offsets(into.parts)) is None:
+        into.add(wgrad(a, b, groups, into.dtype))
+    else:
+        _launch_wgrad(a, b, groups, into.parts[0], offsets, adds=not into.overwrite)
+
+
+def _launch_wgrad(a: Operand, b: Operand, groups: Groups, result: Tensor, offsets: Tensor | None, adds: bool) -> None:
     a, b = _readable(a), _readable(b)
     (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.data.itemsize == 1
     tiling = choose_tiling(hardware.chip(device).capability, a.data.itemsize, promotes, width)
-    result = torch.empty(groups.num_groups * height, width, dtype=dtype, device=a.data.device)
     programs = groups.num_groups * ceil_div(height, GROUP_ROWS) * ceil_div(width, tiling.columns)
-    operands = _operands(a, b, tiling)
-    grouped_wgrad_kernel(device, programs, tiling.options, *operands, groups, result, promotes, *tiling[1:])
-    return result
+    arguments = *_operands(a, b, tiling), groups, result, offsets, adds, promotes, *tiling[1:]
+    grouped_wgrad_kernel(device, programs, tiling.options, *arguments)
 
 
 def _readable(operand: Operand) -> Operand:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava._core.formats import BLOCK
 from ottava._core.groups import Groups, padded_height, taken
 from ottava._core.operands import Outputs, OutputSpec, SavedPreact, required
-from ottava._core.sizes import ALIGNMENT, ceil_div
+from ottava._core.sizes import ceil_div
 from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import joined
 from ottava._kernels.common.output import QuantOutput
@@ -38,20 +38,10 @@ def gather(x: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> O
 
 
 def cast_groups(parts: Sequence[Tensor], count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
-    offsets = _offsets(parts) if len(parts) > 1 else None
+    offsets = tables.offsets(parts) if len(parts) > 1 else None
     first, rows = joined(parts) if offsets is None else parts[0], sum(map(len, parts)) // count
     result = Result(count * padded_height(rows), first.shape[1], dtype, first.device)
     return _produce(kernels.cast_groups_kernel, lambda _: (first, offsets, rows), _tile(spec), result, count, spec)
-
-
-def _offsets(parts: Sequence[Tensor]) -> Tensor | None:
-    """Returns how many elements each part lies from the first, or None if the kernel cannot read them in place."""
-    first = parts[0]
-    start, size = first.data_ptr(), first.itemsize
-    distances = tuple([part.data_ptr() - start for part in parts])
-    if any(distance % (ALIGNMENT * size) for distance in distances) or any(x.dtype != first.dtype for x in parts):
-        return None
-    return tables.on_device((distances, size), lambda: [distance // size for distance in distances], first.device)
 
 
 def activate(
