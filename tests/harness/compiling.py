@@ -11,7 +11,7 @@ TESTS = ROOT / "tests"
 # The most shared memory that one block may have, in KiB, from NVIDIA's table of compute capabilities.
 # sm_86 has the instructions and the tiles of sm_80, which is therefore held to sm_86's limit and stands for both.
 SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-GLUON_ONLY = {"gemm_sm90_kernel", "gemm_streamed_kernel", "gate_backward_kernel"}
+GLUON_ONLY = {"gemm_sm90_kernel", "gemm_streamed_kernel", "gate_backward_kernel", "grouped_sm90_kernel"}
 
 
 def kernels_in(*folders):
@@ -31,6 +31,7 @@ def compiled_to_fit(module, capability, *arguments):
         assert instance["shared"] <= SHARED_KIB[capability] * 1024, instance
         assert instance["parameters"] == instance["passed"], instance
         assert instance["scratch"] == 0, instance
+        assert instance["threads"] == instance["launched"], instance
         assert not instance["packs integers"], instance  # ptxas can lose the constant of such an add.
         if instance["name"] != "gemm_streamed_kernel":  # It reads its weight first, and has a test of its own.
             assert instance["early"] == instance["waits first"], instance

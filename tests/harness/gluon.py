@@ -18,6 +18,7 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from harness.interpreter import launched
 from ottava._kernels.common import epilogue, pipeline, tile
 from ottava._kernels.gemm import sm90, streamed
+from ottava._kernels.grouped import sm90 as grouped
 
 _PATIENCE = 60  # Seconds before a wait counts as a deadlock.
 _changed = threading.Condition()
@@ -83,14 +84,34 @@ def _wait(slot, phase, pred=True):
             assert _changed.wait_for(lambda: barrier.phase != phase or _failed.is_set(), _PATIENCE), "deadlock"
 
 
-def _copy(descriptor, corner, barrier, target, pred):
+def _copy(descriptor, corner, barrier, target, pred=True):
     if _number(pred):
         target.store(descriptor.load([_number(index) for index in corner]))
         barrier.data[0].update(0, -target.data.nbytes)
 
 
+class _Stores(threading.local):
+    """A warpgroup's TMA stores. They read their slots only when they are waited for, as products do."""
+
+    def __init__(self):
+        self.pending = []
+
+    def start(self, descriptor, corner, slot):
+        self.pending.append((descriptor, [_number(index) for index in corner], slot))
+
+    def wait(self, pendings):
+        assert _number(pendings) == 0
+        while self.pending:
+            descriptor, corner, slot = self.pending.pop(0)
+            descriptor.store(corner, slot.load())
+
+
 def _product(a, b, total, use_acc, is_async):
     return lambda: tl.dot(a.load(), b.load(), total if _number(use_acc) else None)
+
+
+def _wait_for_product(pending, deps):
+    return deps[0] if isinstance(deps[0], tl.tensor) else deps[0]()
 
 
 def _warp_specialize(partitions, worker_num_warps, worker_num_regs):
@@ -137,15 +158,17 @@ _interpreted = functools.cache(InterpretedFunction)
 GluonJITFunction.__call__ = lambda self, *args: _interpreted(self.fn)(*args)
 tl.tensor_descriptor.layout = None
 tl.tensor_descriptor.block_shape = property(lambda self: list(self.block_type.shape))
-tile.gl = epilogue.gl = pipeline.gl = sm90.gl = streamed.gl = _Language()
-streamed.fence_async_shared = lambda: None
+tile.gl = epilogue.gl = pipeline.gl = sm90.gl = grouped.gl = streamed.gl = _Language()
+streamed.fence_async_shared = grouped.fence_async_shared = lambda: None
+_stores = _Stores()
+grouped.async_store, grouped.tma = _stores.start, SimpleNamespace(store_wait=_stores.wait)
 streamed.mma_v2 = lambda *operands: tl.dot(*operands)
-sm90.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=lambda pending, deps: deps[0]())
-sm90.async_load = streamed.async_load = _copy
-pipeline.mbarrier = sm90.mbarrier = streamed.mbarrier = SimpleNamespace(
+sm90.hopper = grouped.hopper = SimpleNamespace(warpgroup_mma=_product, warpgroup_mma_wait=_wait_for_product)
+sm90.async_load = grouped.async_load = streamed.async_load = _copy
+pipeline.mbarrier = sm90.mbarrier = grouped.mbarrier = streamed.mbarrier = SimpleNamespace(
     MBarrierLayout=lambda: None,
     init=lambda slot, count: slot.data.fill(Barrier(_number(count))),
-    expect=lambda slot, size, pred: _number(pred) and slot.data[0].update(1, _number(size)),
+    expect=lambda slot, size, pred=True: _number(pred) and slot.data[0].update(1, _number(size)),
     arrive=lambda slot, pred=True: _number(pred) and slot.data[0].update(1, 0),
     wait=_wait,
 )

@@ -183,6 +183,8 @@ def describe(compiled, arguments):
         "waits first": first == "griddepcontrol.wait",
         "passed": [struct.calcsize(code) for code in (*Signature(arguments).formats, driver.POINTER, driver.POINTER)],
         "name": compiled.metadata.name,
+        "threads": int(re.search(r"\.reqntid (\d+)", ptx)[1]),
+        "launched": 32 * compiled.metadata.num_warps,
         "shared": compiled.metadata.shared,
         "scratch": compiled.metadata.global_scratch_size,
         "registers": registers,

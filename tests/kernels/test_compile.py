@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 launch = pytest.importorskip("ottava._runtime.launch")
 
 GEMMS = {"gemm_persistent_kernel", "gemm_sm90_kernel"}
-GROUPED_GEMMS = {"grouped_gemm_kernel", "grouped_wgrad_kernel"}
+GROUPED_GEMMS = {"grouped_gemm_kernel", "grouped_wgrad_kernel", "grouped_sm90_kernel"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
@@ -25,4 +25,6 @@ def test_kernels_compile_and_fit(capability):
     assert {instance["name"] for instance in instances} == expected
     for instance in instances:
         assert instance["wgmma"] == (capability == 90 and instance["name"] in GEMMS | GROUPED_GEMMS), instance
-        assert instance["name"] != "gemm_streamed_kernel" or not instance["spilled"], instance
+        assert instance["name"] not in ("gemm_streamed_kernel", "grouped_sm90_kernel") or not instance["spilled"], (
+            instance
+        )

@@ -198,7 +198,7 @@ def test_the_host_reads_nothing_and_its_work_does_not_grow_with_the_experts(laun
             ours(module, inputs, recipe)
         work.append((list(launches), operators.names))
     monkeypatch.undo()
-    assert work[0] == work[1] and work[0][0].count("grouped_gemm_kernel") == 4
+    assert work[0] == work[1] and sum(name.startswith("grouped_") for name in work[0][0]) == 6
     assert not {"nonzero", "_local_scalar_dense", "masked_select", "bincount"} & set(work[0][1])
 
 

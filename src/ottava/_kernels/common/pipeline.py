@@ -6,8 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-# Starts a TMA load into shared memory. Triton 3.9 has only the first name, and 3.6 only the second.
+# These start a TMA copy into and out of shared memory. Triton 3.9 has only the first names, and 3.6 only the second.
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 class Pipeline(NamedTuple):

@@ -53,7 +53,8 @@ class Cursor(NamedTuple):
 
 
 @gluon.jit
-def _next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the stage of the ring that follows this one, and its phase."""
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), phase ^ gl.where(wraps, 1, 0)
 
@@ -90,7 +91,7 @@ def _load(job: Job, operands: Operands, cursor: Cursor, B_IS_K_MAJOR: gl.constex
     if step == job.k_steps:
         tile, step = tile + gl.num_programs(0), 0
         row, column = _corner(job, gl.minimum(tile, _tile_count(job) - 1))
-    stage, phase = _next_stage(stage, phase, b_slots.shape[0])
+    stage, phase = next_stage(stage, phase, b_slots.shape[0])
     return Cursor(tile, row, column, step, stage, phase)
 
 
@@ -135,7 +136,7 @@ def _mma_warps(
                 cursor = _load(job, operands, cursor, B_IS_K_MAJOR)
             total = hopper.warpgroup_mma_wait(0, deps=(pending,))
             mbarrier.arrive(ring.empty.index(stage))
-            stage, phase = _next_stage(stage, phase, b_slots.shape[0])
+            stage, phase = next_stage(stage, phase, b_slots.shape[0])
 
         mbarrier.wait(handover.empty.index(HALF), handover_phase)
         slices = slices_of(total * (factor if row_scales is None else (factor * descale)[:, None]), _SLICE)

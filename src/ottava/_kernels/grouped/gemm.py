@@ -1,15 +1,17 @@
-"""The grouped GEMMs, in plain Triton for every chip and precision. One launch serves all groups."""
+"""The grouped GEMMs in plain Triton, for every case that `sm90.py` does not serve. One launch serves all groups."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ottava._core.formats import BLOCK
 from ottava._core.groups import GROUP_ROWS, Groups
+from ottava._core.operands import Operand
 from ottava._kernels.common.tile import load_tile, load_vector, store_tile, tile_at
 from ottava._kernels.gemm.persistent import slices_of, tile_position
-from ottava._runtime.launch import Kernel
+from ottava._runtime.launch import Count, Kernel
 
 _BLOCK, _GROUP_ROWS, _SLICE = tl.constexpr(BLOCK), tl.constexpr(GROUP_ROWS), tl.constexpr(64)
 
@@ -24,6 +26,16 @@ class Layout(NamedTuple):
     scaling: str  # "none", or a format's granularity. Under "tensor", each group has a scale.
     k_major: bool
     has_descriptor: bool  # Whether it comes as a TMA descriptor, and not as a pointer.
+
+    @staticmethod
+    def of(operand: Operand, stored: Tensor, has_descriptor: bool) -> "Layout":
+        """Returns the layout of an operand, given its data or their transpose, whichever is row-major."""
+        data, scales, format, *_ = operand
+        scaling, scale_stride = (
+            "none" if format is None else format.granularity,
+            0 if scales is None else scales.stride(0),
+        )
+        return Layout(len(data), stored.shape[1], Count(scale_stride), scales, scaling, stored is data, has_descriptor)
 
 
 class Corner(NamedTuple):
@@ -56,18 +68,21 @@ def _load(
 
 
 @triton.jit
-def _descale(
-    layout: Layout, group: tl.tensor, at: Corner, k: tl.tensor, ROWS: tl.constexpr, AXIS: tl.constexpr
+def inverse_scales(
+    layout: Layout, group: tl.tensor, at: Corner, k: tl.tensor, within: tl.tensor, AXIS: tl.constexpr
 ) -> tl.tensor:
-    """Returns the inverse scales of a tile: one, or a vector that is to be broadcast along `AXIS`."""
+    """Returns the inverse scales of a tile: one, or a vector that is to be broadcast along `AXIS`.
+
+    `within` numbers the tile's rows from zero.
+    """
     if layout.scaling == "tensor":
         return tl.load(layout.scales + group * layout.scale_stride)
     elif layout.scaling == "128x128":
         return tl.load(layout.scales + at.row // _BLOCK * layout.scale_stride + (at.k + k) // _BLOCK)
     else:
-        rows, scales = at.row + tl.arange(0, ROWS), layout.scales
+        rows, scales = at.row + within, layout.scales
         if layout.scaling == "1x128":
-            scales += ((at.k + k) // _BLOCK).to(tl.int64) * layout.scale_stride
+            scales += tl.cast((at.k + k) // _BLOCK, tl.int64) * layout.scale_stride
         return tl.expand_dims(tl.load(scales + rows, rows < layout.height, other=0.0), AXIS)
 
 
@@ -87,19 +102,20 @@ def _product(
 ) -> tl.tensor:
     """Returns one tile of `a @ b.T` in FP32. If it `PROMOTES`, the tensor cores sum only `DEPTH` terms at a time."""
     total = tl.zeros((_GROUP_ROWS, COLUMNS), tl.float32)
+    rows, columns = tl.arange(0, _GROUP_ROWS), tl.arange(0, COLUMNS)
     for step in range(tl.cdiv(depth, DEPTH)):
         k = step * DEPTH
         left = _load(a, a_layout, a_at, k, depth, _GROUP_ROWS, DEPTH)
         right = _load(b, b_layout, b_at, k, depth, COLUMNS, DEPTH).T
         if PROMOTES:
-            descale = _descale(a_layout, group, a_at, k, _GROUP_ROWS, 1) * _descale(
-                b_layout, group, b_at, k, COLUMNS, 0
-            )
-            total += tl.dot(left, right) * descale
+            a_scales = inverse_scales(a_layout, group, a_at, k, rows, 1)
+            total += tl.dot(left, right) * (a_scales * inverse_scales(b_layout, group, b_at, k, columns, 0))
         else:
             total = tl.dot(left, right, total, input_precision="ieee")
     if a_layout.scaling != "none" and not PROMOTES:
-        total *= _descale(a_layout, group, a_at, 0, _GROUP_ROWS, 1) * _descale(b_layout, group, b_at, 0, COLUMNS, 0)
+        total *= inverse_scales(a_layout, group, a_at, 0, rows, 1) * inverse_scales(
+            b_layout, group, b_at, 0, columns, 0
+        )
     return total
 
 

@@ -160,7 +160,7 @@ def _experts(
     parts = [new.noise(INNER, width) / 16 for _ in range(4)]
     weight = ops.cast_groups(parts, 4, BF16, OutputSpec(of_weights, columnwise=True))
     x, grad = (ops.gather(new.noise(TOKENS, size), groups, BF16, spec) for size in (width, INNER))
-    y = ops.gemm(x.rowwise, weight.rowwise, groups, INNER, False, BF16, _fast_if_allowed(cast), new.noise(4 * INNER))
+    y = ops.gemm(x.rowwise, weight.rowwise, groups, INNER, False, BF16, "fast", new.noise(4 * INNER))
     dx = ops.gemm(grad.rowwise, weight.columnwise, groups, width, True, BF16, "promoted")
     weights, preact = new.noise(TOKENS, 2, dtype=FP32), SavedPreact(new.noise(groups.height, INNER * (1 + f.gated)))
     step = WeightedActivation(f, interleaved, weights)
@@ -177,10 +177,6 @@ def _experts(
     return results if cast is None else [Operand(result, torch.ones(1, device=new.device)) for result in results]
 
 
-def _fast_if_allowed(cast: Cast | None) -> str:
-    return "promoted" if cast is not None and cast.format.block else "fast"
-
-
 def _delayed_experts(ops: Any, new: Inputs) -> Any:
     """The last group has no history."""
     scales, amaxes = torch.tensor([13.7, 2.0, 40.0, 1.0], device=new.device), torch.zeros(4, 3, device=new.device)
@@ -195,7 +191,7 @@ def _grouped(capability: int, fp8: bool) -> dict[str, Case]:
     found["experts in BF16, in wide tiles"] = partial(_experts, cast=None, f=_SWIGLU, width=INNER)
     if fp8:
         by_token, clamped = Cast.to(QuantFormat(E4M3, per_row=True)), _SWIGLU._replace(limit=1.5, offset=1.0)
-        found["experts in FP8"] = partial(_experts, cast=CURRENT, f=_SWIGLU)
+        found["experts in FP8"] = partial(_experts, cast=CURRENT, f=_SWIGLU, width=INNER - 16)
         found["interleaved experts with token scaling"] = partial(_experts, cast=by_token, f=clamped, interleaved=True)
         found["experts with delayed scaling"] = _delayed_experts
     if fp8 and capability == 90:

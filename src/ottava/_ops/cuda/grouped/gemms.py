@@ -12,6 +12,7 @@ from ottava._core.sizes import ceil_div
 from ottava._kernels.grouped.gemm import Corner, Layout, grouped_gemm_kernel, grouped_wgrad_kernel
 from ottava._ops import admission
 from ottava._ops.cuda import gemm_sm90, microscaling, tables
+from ottava._ops.cuda.grouped import sm90
 from ottava._runtime import hardware
 from ottava._runtime.launch import Const, Count, Options, Tiles
 
@@ -48,20 +49,31 @@ def gemm(
 ) -> Tensor:
     a, b = _readable(a), _readable(b)
     (height, depth), device, count = a.data.shape, a.data.get_device(), groups.num_groups
-    promotes, chip = a.data.itemsize == 1 and gemm_sm90.promotes(a, accumulate), hardware.chip(device)
+    chip, promotes = (
+        hardware.chip(device),
+        bool(a.block) or (a.data.itemsize == 1 and gemm_sm90.promotes(a, accumulate)),
+    )
     tiling, step = choose_tiling(chip.capability, a.data.itemsize, promotes, width), b.data.shape[along_depth] // count
+    b_step = Corner(0, step) if along_depth else Corner(step, 0)
     # TMA fills with zeros only past the end of the matrix. A NaN in the next group's weight must not get into the sum.
-    operands = _operands(a, b, tiling, may_use_tma=not (along_depth and step % tiling.depth))
+    may_use_tma = not b_step.k % tiling.depth
     result = torch.empty(height, width, dtype=dtype, device=a.data.device)
-    programs = min(chip.num_sms, height // GROUP_ROWS * ceil_div(width, tiling.columns))
-    arguments = groups, Count(count), Corner(0, step) if along_depth else Corner(step, 0), bias, result, width, depth
-    grouped_gemm_kernel(device, programs, tiling.options, *operands, *arguments, promotes, *tiling[1:])
+    if may_use_tma and sm90.serves(a, b, dtype):
+        sm90.gemm(a, b, groups, b_step, bias, result, promotes)
+    else:
+        programs = min(chip.num_sms, height // GROUP_ROWS * ceil_div(width, tiling.columns))
+        arguments = *_operands(a, b, tiling, may_use_tma), groups, Count(count), b_step, bias, result, width, depth
+        grouped_gemm_kernel(device, programs, tiling.options, *arguments, promotes, *tiling[1:])
     return result
 
 
 def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
+    a, b = _readable(a), _readable(b)
     result = torch.empty(groups.num_groups * len(a.data), len(b.data), dtype=dtype, device=a.data.device)
-    _launch_wgrad(a, b, groups, result, None, adds=False)
+    if sm90.serves(a, b, dtype):
+        sm90.wgrad(a, b, groups, result)
+    else:
+        _launch_wgrad(a, b, groups, result, None, adds=False)
     return result
 
 
@@ -69,11 +81,10 @@ def wgrad_into(a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
     if (offsets := tables.offsets(into.parts)) is None:
         into.add(wgrad(a, b, groups, into.dtype))
     else:
-        _launch_wgrad(a, b, groups, into.parts[0], offsets, adds=not into.overwrite)
+        _launch_wgrad(_readable(a), _readable(b), groups, into.parts[0], offsets, adds=not into.overwrite)
 
 
 def _launch_wgrad(a: Operand, b: Operand, groups: Groups, result: Tensor, offsets: Tensor | None, adds: bool) -> None:
-    a, b = _readable(a), _readable(b)
     (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.data.itemsize == 1
     tiling = choose_tiling(hardware.chip(device).capability, a.data.itemsize, promotes, width)
     programs = groups.num_groups * ceil_div(height, GROUP_ROWS) * ceil_div(width, tiling.columns)
@@ -97,10 +108,7 @@ def _operands(a: Operand, b: Operand, tiling: Tiling, may_use_tma: bool = True) 
     tma = may_use_tma and is_hopper and a.data.itemsize < 4 and all(map(admission.is_aligned, stored))
     sources, layouts = [], []
     for operand, matrix, rows in zip((a, b), stored, (GROUP_ROWS, +tiling.columns), strict=True):
-        k_major, (data, scales, format, *_) = matrix is operand.data, operand
-        box = (rows, +tiling.depth) if k_major else (+tiling.depth, rows)
+        box = (rows, +tiling.depth) if matrix is operand.data else (+tiling.depth, rows)
         sources.append(Tiles(matrix, box) if tma else matrix)
-        scaling = "none" if format is None else format.granularity
-        scale_stride = 0 if scales is None else scales.stride(0)
-        layouts.append(Layout(len(data), matrix.shape[1], Count(scale_stride), scales, scaling, k_major, tma))
+        layouts.append(Layout.of(operand, matrix, tma))
     return *sources, *layouts
