@@ -115,6 +115,7 @@ def _scaled_addmm(total, a, b, a_scales, a_kind, b_scales, b_kind, **options):
         if kind == F.ScalingType.TensorWise:
             return codes.float() * scales.view(())
         assert kind == F.ScalingType.BlockWise1x128 and not options["use_fast_accum"]
+        assert codes.dtype == torch.float8_e4m3fn
         assert scales.shape == (len(codes), math.ceil(codes.shape[1] / 128)) and scales.t().is_contiguous()
         return codes.float() * scales.repeat_interleave(128, 1)[:, : codes.shape[1]]
 

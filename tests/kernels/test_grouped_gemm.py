@@ -84,6 +84,14 @@ def test_wgrad_sums_each_group_alone(kernel_device, launched, counts, kind, heig
         assert distance(ours, exact) < 1e-3 if count else not ours.any()
 
 
+def test_plain_triton_multiplies_if_only_the_gluon_kernel_has_failed_its_trial(kernel_device, launched, monkeypatch):
+    monkeypatch.setattr("ottava._runtime.hardware.problem_on_demand", lambda family, _: "failed" * ("Gluon" in family))
+    groups = groups_of((3,), kernel_device)
+    x = tokens(groups, 16, FORMATS["tensor"][0]).columnwise
+    assert torch.equal(grouped.wgrad(x, x, groups, BF16), reference_grouped.wgrad(x, x, groups, BF16))
+    assert launched[-1] == "grouped_wgrad_kernel"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1024, 65536])
 def test_wgrad_errs_by_under_four_thousandths(device, language, rows):

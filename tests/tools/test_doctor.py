@@ -106,8 +106,8 @@ def test_a_healthy_machine(machine):
             "MXFP8, NVFP4": "multiplied in BF16: the GPU has compute capability 9.0, and these formats need 10.0",
             "Kernels": f"\n{'':17}".join(
                 f"{name}: passed"
-                for name in ("16-bit", "FP8", "Gluon", "attention", "grouped", "optimizer", "main_grad", "microscaling")
-                if name != "main_grad" or hardware.has_scaled_addmm()
+                for name in ("16-bit", "FP8", "Gluon", "attention", *trials.ON_DEMAND)
+                if name != "Blackwell" and (name != "main_grad" or hardware.has_scaled_addmm())
             ),
             "GEMM kernel": "Gluon, with its epilogue overlapped",
             "Trial": "passed: a Linear, forward and backward, in FP8",

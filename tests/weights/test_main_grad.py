@@ -9,6 +9,7 @@ from harness.modules import BF16, assert_equal, build, gap, noise_like, region, 
 from ottava._core import torch_internals
 from ottava._runtime import hardware
 from ottava._weights import main_grad
+from ottava.recipe import Float8BlockScaling, Format
 
 CASES = [
     ("Linear", 64, {}),
@@ -121,6 +122,22 @@ def test_any_main_grad_gets_the_gradient(kernel_device, make, mode):
         with region(mode, kernel_device):
             layer(torch.ones(16, 32, device=kernel_device, dtype=BF16)).sum().backward()
     torch.testing.assert_close(total, torch.full_like(total, 1 + 4 * 16))
+
+
+def test_block_scaled_gradients_in_e5m2_which_pytorch_cannot_add_in_the_gemm(kernel_device):
+    layer = with_main_grads("Linear", 32, kernel_device)[0]
+    with ottava.autocast(recipe=Float8BlockScaling(fp8_format=Format.HYBRID)):
+        layer(torch.ones(16, 32, device=kernel_device, dtype=BF16)).sum().backward()
+    torch.testing.assert_close(layer.weight.main_grad, torch.full_like(layer.weight.main_grad, 5 + 16))
+
+
+def test_the_trial_comes_before_backward_fills_the_gpu(kernel_device, monkeypatch):
+    layer, asked = with_main_grads("Linear", 32, kernel_device)[0], []
+    monkeypatch.setattr(hardware, "try_adding_fp8_products", asked.append)
+    for mode in ("plain", "current"):
+        with region(mode, kernel_device):
+            layer(torch.ones(16, 32, device=kernel_device, dtype=BF16))
+    assert asked == [kernel_device]
 
 
 def test_a_gradient_of_the_input_alone_leaves_main_grad_as_it_is(device):

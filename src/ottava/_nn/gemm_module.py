@@ -18,6 +18,7 @@ from ottava._core.tensors import joined
 from ottava._nn import checks
 from ottava._nn.module import Device, Initializer, Module, gain_initializer
 from ottava._nn.scaled import Scaled
+from ottava._runtime import hardware
 from ottava._scaling import extra_state
 from ottava._scaling.model_init import current_storage
 from ottava._scaling.plan import GemmPlan, Plan
@@ -143,6 +144,8 @@ class GemmModule(Scaled, Module):
         self, plan: GemmPlan, weight: Sequence[Tensor], bias: Sequence[Tensor], is_first_microbatch: bool | None
     ) -> Affine:
         """Returns a linear map's parameters as a block takes them in this call."""
+        if self.fuse_wgrad_accumulation and plan.casts.grad is not None and torch.is_grad_enabled():
+            hardware.try_adding_fp8_products(weight[0].device)
         return Affine(self._weight(plan, weight, self._overwrites_main_grad(is_first_microbatch)), tuple(bias))
 
     def _returned_norm(self, x: Tensor, norm: Norm | None, comm: Comm) -> tuple[Tensor, Comm]:

@@ -25,6 +25,7 @@ _INSTEAD = {
 }
 _INSTEAD_ON_DEMAND = {
     "grouped": "Experts run one by one in plain PyTorch",
+    "grouped Gluon": "Plain Triton kernels multiply for experts",
     "optimizer": "FusedAdam updates tensors one by one in plain PyTorch",
     "microscaling": "MXFP8 and NVFP4 run in plain PyTorch",
     "main_grad": "FP8 weight gradients are added to main_grad after their GEMM",
@@ -137,10 +138,15 @@ def try_again(device: torch.device) -> trials.Outcomes:
         return _outcomes[capability]
     _outcome_on_demand.cache_clear()
     found = dict(_outcomes[capability])
-    applies = {"Blackwell": capability >= BLACKWELL, "main_grad": capability >= 89 and has_scaled_addmm()}
+    gluon = found.get("Gluon") == trials.PASSED
+    applies = {
+        "grouped Gluon": gluon and capability == 90,
+        "main_grad": capability >= 89 and has_scaled_addmm(),
+        "Blackwell": capability >= BLACKWELL,
+    }
     for family in trials.ON_DEMAND:
         if applies.get(family, True):
-            found |= trials.outcomes(device.index, capability, True, family, found.get("Gluon") == trials.PASSED)
+            found |= trials.outcomes(device.index, capability, True, family, gluon)
     return found
 
 
@@ -170,7 +176,19 @@ def adds_fp8_products(device: torch.device) -> bool:
     return False
 
 
+def try_adding_fp8_products(device: torch.device) -> None:
+    """Runs the trial for `adds_fp8_products` if it is due. A forward pass does so while the GPU has memory for it."""
+    if device.type == "cuda" and not _simulated and has_scaled_addmm() and not path(device).no_fp8:
+        _outcome_on_demand("main_grad", device)
+
+
+def cublas_has_blocks() -> bool:
+    """Returns whether PyTorch's cuBLAS is recent enough for block-scaled GEMMs."""
+    return torch.version.cuda is None or tuple(map(int, torch.version.cuda.split(".")[:2])) >= (12, 9)
+
+
 def has_scaled_addmm() -> bool:
+    """Returns whether PyTorch has an FP8 GEMM that adds to a matrix."""
     return hasattr(torch.nn.functional, "scaled_addmm_")
 
 
@@ -237,6 +255,6 @@ def possible_path(device: torch.device) -> Path:
         return Path("", reason, reason)
     if capability != 90:
         return Path(no_block_scaling=f"{has}, and block-scaled GEMMs need 9.0")
-    if torch.version.cuda is not None and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 9):
+    if not cublas_has_blocks():
         return Path(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
     return Path()

@@ -19,14 +19,23 @@ from ottava._runtime.packs import files
 from ottava._runtime.packs.instances import compiler_variables, digest, toolchain
 
 Family = Literal[
-    "16-bit", "FP8", "Gluon", "attention", "grouped", "optimizer", "main_grad", "microscaling", "Blackwell"
+    "16-bit",
+    "FP8",
+    "Gluon",
+    "attention",
+    "grouped",
+    "grouped Gluon",
+    "optimizer",
+    "main_grad",
+    "microscaling",
+    "Blackwell",
 ]
 Verdict = Literal["passed", "failed", "untried"]
 
 # The Triton releases and compute capabilities under which the GPU tests have passed. These need no trial.
 TESTED = {("3.6.0", 90), ("3.8.0", 90), ("3.9.0", 90)}
 # The families that are always tried, each at its own first use, so that only those who need one wait for it.
-ON_DEMAND: tuple[Family, ...] = ("grouped", "optimizer", "main_grad", "microscaling", "Blackwell")
+ON_DEMAND: tuple[Family, ...] = ("grouped", "grouped Gluon", "optimizer", "main_grad", "microscaling", "Blackwell")
 SWITCH = "OTTAVA_TRIALS"
 REPORT_PREFIX = "ottava trial: "  # It marks the lines of a trial's output that are meant for this module.
 _SECONDS = 300  # A family compiles in well under a minute, so one that takes this long has hung.

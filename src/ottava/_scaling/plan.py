@@ -126,9 +126,7 @@ class GemmPlan(NamedTuple):
     shared: SharedInput | None = None
     watch: Watch | None = None
     defer_wgrad: Callable[[Wgrad], None] | None = None  # Takes the GEMM that backward then leaves out.
-    main_grad: MainGrad | None = (
-        None  # What the GEMM for the weight's gradient adds to, under `fuse_wgrad_accumulation`.
-    )
+    main_grad: MainGrad | None = None  # What wgrad adds to, under `fuse_wgrad_accumulation`.
     claim_main_grad: Callable[[], MainGrad | None] | None = None  # Backward calls this for the `main_grad`.
 
     @property

@@ -27,7 +27,7 @@ def main_grad_proxy(parameters: Sequence[Tensor], overwrite: bool) -> Tensor:
 def claimer(proxy: Any) -> Callable[[], MainGrad | None] | None:
     """Returns the function by which a block's backward pass gets `main_grad` to add to, if `proxy` stands for that.
 
-    A block that is given it returns no gradient for the proxy.
+    If the function returns None, the block must return the proxy's gradient. Otherwise it must not.
     """
     node = None if proxy is None else proxy.grad_fn
     return partial(_claim, node) if hasattr(node, "was_claimed") else None

@@ -21,6 +21,7 @@ FAMILIES, CPU = get_args(trials.Family), torch.device("cpu")
 def _restore_gluon(monkeypatch):
     monkeypatch.setattr(launch, "GLUON", True)
     monkeypatch.setattr("ottava._ops.cuda.blackwell.ENABLED", True)
+    monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", True)
 
 
 def try_family(family, device, gluon=None):

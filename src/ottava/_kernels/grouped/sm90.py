@@ -4,8 +4,8 @@ One warp issues the TMA loads, and runs on from one tile into the next, which ma
 experts. Each of two MMA warpgroups multiplies 64 rows of the tile, and stores them by TMA during its next tile.
 
 To promote a sum, a warpgroup multiplies a *panel* of 128 columns at a time, and adds that product to its FP32 total
-while the other warpgroup has the tensor cores. Without promotion, a panel is the whole tile. That takes the registers
-which `gemm/sm90.py` gives to an epilogue warpgroup, so the only epilogue here is a bias.
+while the other warpgroup has the tensor cores. The totals take the registers which `gemm/sm90.py` gives to an
+epilogue warpgroup, so the only epilogue here is a bias. Without promotion, a panel is the whole tile.
 """
 
 from typing import NamedTuple

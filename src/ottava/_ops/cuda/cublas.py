@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._core import tensors
-from ottava._core.formats import BLOCK, BLOCK_1D
+from ottava._core.formats import BLOCK, BLOCK_1D, E4M3
 from ottava._core.operands import Operand
 from ottava._core.sizes import aligned
 from ottava._core.torch_internals import no_autocast, scaled_mm
@@ -62,7 +62,8 @@ def can_add_product(a: Operand, b: Operand, total: Tensor) -> bool:
     """Returns whether `add_product` takes these operands and this contiguous matrix."""
     if a.format is None or b.format is None:
         return a.data.dtype == b.data.dtype and total.dtype in (a.data.dtype, torch.float32)
-    has_scales = (a.format.per_tensor and b.format.per_tensor) or a.block == b.block == BLOCK_1D
+    by_block = all(x.block == BLOCK_1D and x.data.dtype == E4M3 for x in (a, b))  # PyTorch refuses blocks of E5M2.
+    has_scales = by_block or (a.format.per_tensor and b.format.per_tensor)
     is_writable = total.itemsize in (2, 4) and admission.is_aligned(total)
     return has_scales and is_writable and not a.is_microscaled and hardware.adds_fp8_products(total.device)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ottava._core.adam import AdamStep, AdamTensors
-from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, Cast, QuantFormat
+from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, E5M2, Cast, QuantFormat
 from ottava._core.groups import Groups
 from ottava._core.operands import MainGrad, Operand, OutputSpec, SavedPreact
 from ottava._core.specs import (
@@ -28,6 +28,7 @@ from ottava._ops.reference.optimizer import read as read_state
 from ottava._ops.reference.quantize import compress_rows
 from ottava._ops.trial import microscaling
 from ottava._ops.trial.inputs import BF16, CURRENT, FP32, INNER, TOKENS, WIDTH, Case, Inputs
+from ottava._runtime import hardware
 from ottava._runtime.trials import Family
 
 _SWIGLU = Activation("swish", gated=True)
@@ -186,15 +187,21 @@ def _delayed_experts(ops: Any, new: Inputs) -> Any:
     return ops.wgrad(x.columnwise, x.columnwise, groups, FP32), x.rowwise.scales[[0, 2, 3]], amaxes
 
 
-def _grouped(capability: int, fp8: bool) -> dict[str, Case]:
-    found: dict[str, Case] = {"experts in BF16": partial(_experts, cast=None, f=_SWIGLU)}
-    found["experts in BF16, in wide tiles"] = partial(_experts, cast=None, f=_SWIGLU, width=INNER)
-    if fp8:
-        by_token, clamped = Cast.to(QuantFormat(E4M3, per_row=True)), _SWIGLU._replace(limit=1.5, offset=1.0)
-        found["experts in FP8"] = partial(_experts, cast=CURRENT, f=_SWIGLU, width=INNER - 16)
-        found["interleaved experts with token scaling"] = partial(_experts, cast=by_token, f=clamped, interleaved=True)
-        found["experts with delayed scaling"] = _delayed_experts
-    if fp8 and capability == 90:
+def _grouped_in_bf16() -> dict[str, Case]:
+    return {
+        "experts in BF16": partial(_experts, cast=None, f=_SWIGLU),
+        "experts in BF16, in wide tiles": partial(_experts, cast=None, f=_SWIGLU, width=INNER),
+    }
+
+
+def _grouped_in_fp8(capability: int) -> dict[str, Case]:
+    by_token, clamped = Cast.to(QuantFormat(E4M3, per_row=True)), _SWIGLU._replace(limit=1.5, offset=1.0)
+    found: dict[str, Case] = {
+        "experts in FP8": partial(_experts, cast=CURRENT, f=_SWIGLU, width=INNER - 16),
+        "interleaved experts with token scaling": partial(_experts, cast=by_token, f=clamped, interleaved=True),
+        "experts with delayed scaling": _delayed_experts,
+    }
+    if capability == 90:
         found["experts with block scaling"] = partial(_experts, cast=Cast.to(QuantFormat(E4M3, BLOCK_1D)), f=_SWIGLU)
     return found
 
@@ -223,10 +230,12 @@ def _optimizer(fp8: bool) -> dict[str, Case]:
     }
 
 
-def _main_grad(ops: Any, new: Inputs, format: QuantFormat) -> Any:
+def _main_grad(ops: Any, new: Inputs, of_grad: QuantFormat) -> Any:
     """A weight's gradient overwrites NaN, and is then added to that twice, in each type that a trainer may give."""
-    spec = OutputSpec(Cast.to(format), rowwise=False, columnwise=True)
-    grad, x = (ops.cast(new.noise(TOKENS, width), BF16, spec).columnwise for width in (WIDTH, 48))
+    grad, x = (
+        ops.cast(new.noise(TOKENS, width), BF16, OutputSpec(Cast.to(its), rowwise=False, columnwise=True)).columnwise
+        for width, its in ((WIDTH, of_grad), (48, of_grad._replace(dtype=E4M3)))
+    )
     totals = [torch.full((WIDTH, 48), torch.nan, dtype=dtype, device=new.device) for dtype in (FP32, BF16)]
     for total in totals:
         for overwrite in (True, False, False):
@@ -237,16 +246,18 @@ def _main_grad(ops: Any, new: Inputs, format: QuantFormat) -> Any:
 def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     """Returns a family's cases by name. Gluon's are those of the two precisions, with Gluon in use."""
     if family == "grouped":
-        return _grouped(capability, fp8)
+        return _grouped_in_bf16() | (_grouped_in_fp8(capability) if fp8 else {})
+    if family == "grouped Gluon":
+        return _grouped_in_fp8(capability) if fp8 else {}
     if family == "microscaling":
         return microscaling.casts() | microscaling.gemms() | {"experts in NVFP4": microscaling.experts}
     if family == "Blackwell":
         return microscaling.gemms()
     if family == "main_grad":
-        formats = {"one scale": QuantFormat(E4M3)} | (
-            {"blocks": QuantFormat(E4M3, BLOCK_1D)} if capability == 90 else {}
-        )
-        return {f"a sum of products with {name}": partial(_main_grad, format=each) for name, each in formats.items()}
+        sums: dict[str, Case] = {"a sum of products": partial(_main_grad, of_grad=QuantFormat(E5M2))}
+        if capability == 90 and hardware.cublas_has_blocks():
+            sums["a sum of block-scaled products"] = partial(_main_grad, of_grad=QuantFormat(E4M3, BLOCK_1D))
+        return sums
     if family == "optimizer":
         return _optimizer(fp8)
     if family == "attention":

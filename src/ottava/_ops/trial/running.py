@@ -19,6 +19,8 @@ NUM_SMS = 2
 # How far a result may be from its reference: the whole by its norm, and one element relative to the largest.
 # Two correct results can round to neighbouring values, which in E4M3 differ by up to an eighth.
 _LIMITS, _FP8_LIMITS = (0.015, 0.04), (0.05, 0.15)
+# Where under `_ops.cuda` and `_ops.reference` a family's operations are, if not at the top.
+_MODULES = {"attention": ".attention", "grouped": ".grouped", "grouped Gluon": ".grouped", "optimizer": ".optimizer"}
 
 
 def try_family(
@@ -30,7 +32,8 @@ def try_family(
         announce(Outcome("failed", step))
         importlib.import_module("ottava._runtime.launch").GLUON = gluon  # type: ignore[attr-defined]
         importlib.import_module("ottava._ops.cuda.blackwell").ENABLED = family == "Blackwell"  # type: ignore[attr-defined]
-        part = f".{family}" if family in ("attention", "grouped", "optimizer") else ""
+        importlib.import_module("ottava._ops.cuda.grouped.sm90").ENABLED = family == "grouped Gluon"  # type: ignore[attr-defined]
+        part = _MODULES.get(family, "")
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
         for name, case in cases.of(family, hardware.chip(device.index).capability, fp8).items():
             step = f"the check of {name}"

@@ -13,12 +13,15 @@ from ottava._ops.cuda.gemm_sm90 import NARROW, WIDE, swizzled
 from ottava._runtime import hardware, launch
 from ottava._runtime.launch import Count, Options, Tiles
 
+ENABLED = True  # The trial of the plain Triton kernels clears this.
+
 
 def serves(a: Operand, b: Operand, dtype: torch.dtype) -> bool:
     """Returns whether the kernel takes these operands and gives a result of this type."""
-    if not launch.GLUON or hardware.chip(a.data.get_device()).capability != 90 or dtype.itemsize != 2:
+    if not (ENABLED and launch.GLUON) or hardware.chip(a.data.get_device()).capability != 90 or dtype.itemsize != 2:
         return False
-    return all(x.data.itemsize == 1 and admission.is_aligned(x.data) for x in (a, b))
+    is_readable = all(x.data.itemsize == 1 and admission.is_aligned(x.data) for x in (a, b))
+    return is_readable and not hardware.problem_on_demand("grouped Gluon", a.data.device)
 
 
 def gemm(
