@@ -109,7 +109,7 @@ def frozen_weights_shard_as_they_are(state, folder):
         for each in (model, other):
             sharded(each, *each.model.model.layers)
         shard = model.model.model.layers[0].mlp.up_proj.weight
-        assert shard.to_local().held.itemsize == 1
+        assert shard.to_local().held.itemsize == shard.to_local().element_size() == 1
         with pytest.raises(RuntimeError, match="only FSDP's gather can use it"):
             shard.norm()
         dcp.save(get_model_state_dict(model), checkpoint_id=folder)

@@ -52,6 +52,9 @@ class GatheredInFp8(Tensor):
     def is_frozen(self) -> bool:
         return self.gathering.inverse_scales is not None
 
+    def element_size(self) -> int:
+        return self.held.element_size()
+
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs, first = operator.overloadpacket, kwargs or {}, args[0]
