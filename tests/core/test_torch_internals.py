@@ -84,6 +84,13 @@ def test_update_in_place(overwrite, expected):
     assert x.tolist() == expected
 
 
+def test_multiply_in_place_and_norms():
+    tensors = [torch.tensor([3.0, 4.0], dtype=torch.bfloat16), torch.ones(1, dtype=torch.bfloat16)]
+    internals.multiply_in_place(tensors, 2)
+    found = internals.norms(tensors, 2)
+    assert (found.tolist(), found.dtype) == ([10, 2], torch.float32)
+
+
 def test_inside_autograd_function():
     class Probe(torch.autograd.Function):
         @staticmethod

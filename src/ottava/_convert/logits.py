@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ottava._convert.lazy import METADATA, name_of
 from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
-from ottava._core.tensors import autocast_dtype
+from ottava._core.tensors import autocast_dtype, is_dtensor
 from ottava._nn import fusion
 from ottava._nn.loss import checked_loss, chunked_loss, linear_loss
 
@@ -188,7 +188,7 @@ def obstacle(head: nn.Module) -> str:
     """Returns why the results of this head cannot be deferred, or an empty string if they can."""
     if not hasattr(head, "out_features"):
         return "its head is wrapped in a module that does not say how wide it is"
-    if hasattr(getattr(head, "weight", None), "device_mesh") and not _sharding_hooks(head):
+    if is_dtensor(getattr(head, "weight", None)) and not _sharding_hooks(head):
         return "its head is split among ranks"
     sharding = _sharding_hooks(head)
     has_others = sharding and (len(sharding) < len(torch_internals.hooks_of(head)) or "forward" in vars(head))

@@ -23,6 +23,7 @@ from ottava._convert.subclasses import ReplacedLinear
 from ottava._core import torch_internals
 from ottava._core.operands import OutputSpec
 from ottava._core.specs import Activation, Norm
+from ottava._core.tensors import COMPUTE_DTYPES, is_dtensor
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import reference
 from ottava._ops.reference import activations
@@ -49,7 +50,7 @@ def is_partitioned(parameter: Any) -> bool:
 
 def is_split(module: nn.Module, parameter: Any) -> bool:
     """Returns whether a parameter is a DTensor that its module may see as one. FSDP gathers its own for each call."""
-    return hasattr(parameter, "device_mesh") and not torch_internals.is_fully_sharded(module)
+    return is_dtensor(parameter) and not torch_internals.is_fully_sharded(module)
 
 
 def shape_of(parameter: Tensor) -> tuple[int, ...]:
@@ -117,7 +118,7 @@ def obstacle(module: nn.Module) -> str | None:
         return "its weights are split among ranks, by ZeRO-3 or as a DTensor"
     if weight is None or nn.parameter.is_lazy(weight):
         return "it has no weight"
-    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if weight.dtype not in COMPUTE_DTYPES:
         return f"its weight is {weight.dtype}"
     if is_linear(module) and len(shape_of(weight)) != 2 and not has_own_forward(module):
         return "its weight has been flattened"

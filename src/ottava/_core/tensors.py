@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ottava._core.torch_internals import no_autocast
 
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # Those in which a block can run.
+
 
 def require_dense(name: str, x: object) -> None:
     """Raises TypeError unless the argument called `name` is a dense tensor."""

@@ -277,7 +277,17 @@ def copies(tensors: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 def update_in_place(targets: Sequence[Tensor], sources: Sequence[Tensor], overwrite: bool) -> None:
+    """Adds each source to its target, or with `overwrite` copies it there."""
     (torch._foreach_copy_ if overwrite else torch._foreach_add_)(list(targets), list(sources))
+
+
+def multiply_in_place(targets: list[Tensor], factor: Any) -> None:
+    torch._foreach_mul_(targets, factor)
+
+
+def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """Returns the norm of each tensor, in one FP32 vector."""
+    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=torch.float32))
 
 
 def maximum_in_place(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -7,11 +7,10 @@ from typing import SupportsFloat, SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from ottava._core.tensors import autocast_dtype
+from ottava._core.tensors import COMPUTE_DTYPES, autocast_dtype
 from ottava._weights.fp8_weight import Fp8Weight
 from ottava._weights.sharded import GatheredInFp8
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _MOST = 2**30  # The kernels count rows and columns in 32 bits. Their product may be larger.
 _WITH_DATA = (nn.Parameter, Tensor, Fp8Weight, GatheredInFp8)
 
@@ -49,7 +48,7 @@ def new_parameter(name: str, shape: Sequence[int], dtype: torch.dtype | None, in
         raise TypeError(f"Sizes must be integers, but {name} would have shape {list(shape)}")
     if min(shape, default=0) < 0:
         raise ValueError(f"{name} cannot have shape {list(shape)}")
-    if dtype not in (None, *_FLOATS, torch.float64):  # The last serves a module that is cast before it runs.
+    if dtype not in (None, *COMPUTE_DTYPES, torch.float64):  # The last serves a module that is cast before it runs.
         raise TypeError(f"params_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
     if not callable(initialize):
         raise TypeError(f"init_method must be a function that fills a tensor, not {initialize!r}")
@@ -69,7 +68,7 @@ def fits(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None, an
     if x.numel() > _MOST and max(width, x.numel() // width) > _MOST:
         raise ValueError(f"The input may have at most {_MOST:,} tokens and features, but its shape is {list(x.shape)}")
     dtype, device = x.dtype, x.device
-    if dtype not in _FLOATS:
+    if dtype not in COMPUTE_DTYPES:
         raise TypeError(f"The input must be bfloat16, float16 or float32, not {dtype}")
     for parameter in parameters:
         if parameter is None:
@@ -80,7 +79,7 @@ def fits(owner: nn.Module, x: Tensor, width: int, *parameters: Tensor | None, an
             )
         if type(parameter) not in _WITH_DATA and parameter.data_ptr() == 0:
             raise TypeError(f"A parameter is a {type(parameter).__name__}, and Ottava needs a tensor with its own data")
-        if parameter.dtype != dtype and not (any_dtype and parameter.dtype in _FLOATS):
+        if parameter.dtype != dtype and not (any_dtype and parameter.dtype in COMPUTE_DTYPES):
             raise TypeError(
                 f"The input is {dtype}, but {name_of(owner, parameter)} is {parameter.dtype}. "
                 "Cast one, or use torch.autocast"

@@ -12,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from ottava._blocks import loss as loss_block
 from ottava._core import torch_internals
 from ottava._core.specs import CrossEntropy
-from ottava._core.tensors import as_matrix, autocast_dtype, require_dense, require_group
+from ottava._core.tensors import COMPUTE_DTYPES, as_matrix, autocast_dtype, is_dtensor, require_dense, require_group
 
 Reduction = Literal["mean", "sum", "none"]
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @torch_internals.not_compiled
@@ -62,7 +61,7 @@ def parallel_cross_entropy(
     require_dense("inp", inp)
     require_dense("target", target)
     require_group("dist_process_group", dist_process_group)
-    if inp.dtype not in _FLOATS:
+    if inp.dtype not in COMPUTE_DTYPES:
         raise TypeError(f"inp must be bfloat16, float16 or float32, not {inp.dtype}")
     if not inp.shape[-1:].numel() or not inp.ndim or target.numel() != inp.shape[:-1].numel():
         raise ValueError(
@@ -150,9 +149,9 @@ def _check_head(head: loss_block.Head) -> None:
         if x is None and name == "bias":
             continue
         require_dense(name, x)
-        if hasattr(x, "device_mesh"):
+        if is_dtensor(x):
             raise TypeError(f"{name} is a DTensor, and linear_cross_entropy needs a whole tensor on each rank")
-        if x.dtype not in _FLOATS:
+        if x.dtype not in COMPUTE_DTYPES:
             raise TypeError(f"{name} must be bfloat16, float16 or float32, not {x.dtype}")
         if x.device != hidden.device:
             raise RuntimeError(f"hidden is on {hidden.device}, but {name} is on {x.device}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava._blocks import routing
 from ottava._core.groups import inverted, run_of_each, taken
-from ottava._core.tensors import require_dense
+from ottava._core.tensors import COMPUTE_DTYPES, require_dense
 from ottava._core.torch_internals import not_compiled
 from ottava._nn import checks
 from ottava._nn.moe.arguments import checked_counts, positive, require_integers, require_on, require_within
@@ -125,7 +125,7 @@ def moe_sort_chunks_by_index_with_probs(
 def checked_rows(inp: Tensor, height: int | None = None) -> None:
     """Raises unless `inp` is a matrix in high precision, with this many rows if that is given."""
     require_dense("inp", inp)
-    if inp.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if inp.dtype not in COMPUTE_DTYPES:
         raise TypeError(f"inp must be bfloat16, float16 or float32, not {inp.dtype}")
     if inp.ndim != 2 or height not in (None, len(inp)):
         raise ValueError(f"inp must be [{'rows' if height is None else height}, width], not {list(inp.shape)}")

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava._core.tensors import require_dense
+from ottava._core.tensors import COMPUTE_DTYPES, require_dense
 from ottava._nn import checks
 from ottava._nn.moe.arguments import positive, require_integers
 
@@ -107,7 +107,7 @@ def _checked(logits: Tensor, topk: int, score_function: str) -> Tensor:
     """Returns the logits in FP32, once the arguments are known to be valid."""
     require_dense("logits", logits)
     checks.one_of("score_function", score_function, _SCORES)
-    if logits.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if logits.dtype not in COMPUTE_DTYPES:
         raise ValueError(f"logits must be bfloat16, float16 or float32, not {logits.dtype}")
     if not logits.ndim or positive("topk", topk) > logits.shape[-1]:
         raise ValueError(f"topk is {topk}, but the logits have the shape {list(logits.shape)}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ottava._core import torch_internals
 from ottava._core.tensors import local_part
 
 Lists = Sequence[Sequence[Tensor]]
@@ -34,14 +35,14 @@ def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: Lists, scale
     sources, targets = map(list, tensor_lists)
     if not (pairs := list(zip(sources, targets, strict=True))):
         return
-    flag.masked_fill_(~_norms(sources, torch.inf).isfinite().all(), 1)
+    flag.masked_fill_(~torch_internals.norms(sources, torch.inf).isfinite().all(), 1)
     factor: Any = scale.reshape(()) if isinstance(scale, Tensor) else scale
     if not isinstance(scale, Tensor) and scale == 1:
-        torch._foreach_copy_(targets, sources)
+        torch_internals.update_in_place(targets, sources, overwrite=True)
     elif all(target.dtype in (source.dtype, torch.float32) for source, target in pairs):
         if any(source is not target for source, target in pairs):
-            torch._foreach_copy_(targets, sources)
-        torch._foreach_mul_(targets, factor)
+            torch_internals.update_in_place(targets, sources, overwrite=True)
+        torch_internals.multiply_in_place(targets, factor)
     else:  # A copy ahead of the product would round twice, or overflow.
         for source, target in pairs:
             torch.mul(source.float(), factor, out=target)
@@ -56,11 +57,7 @@ def multi_tensor_l2norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns the FP32 norm `[1]` of all tensors in the one list, and with `per_tensor` that of each."""
     (tensors,) = tensor_lists
-    each = _norms(tensors, 2) if tensors else flag.new_empty(0, dtype=torch.float32)
+    each = torch_internals.norms(tensors, 2) if tensors else flag.new_empty(0, dtype=torch.float32)
     total = torch.linalg.vector_norm(each, keepdim=True)
     flag.masked_fill_(~total.isfinite(), 1)
     return total, each if per_tensor else each[:0]
-
-
-def _norms(tensors: Sequence[Tensor], order: float) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=torch.float32))

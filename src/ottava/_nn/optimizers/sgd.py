@@ -7,6 +7,8 @@ import torch
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
+from ottava._core import torch_internals
+
 
 class FusedSGD(torch.optim.SGD):
     """SGD with momentum. With `wd_after_momentum`, the weight decay stays out of the momentum."""
@@ -41,7 +43,7 @@ class FusedSGD(torch.optim.SGD):
     def _step_group(self, parameters: list[Any], group: dict[str, Any]) -> None:
         options = {name: group[name] for name in ("lr", "momentum", "dampening", "weight_decay", "nesterov")}
         if self.wd_after_momentum:
-            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+            torch_internals.multiply_in_place(parameters, 1 - group["lr"] * group["weight_decay"])
             options["weight_decay"] = 0.0
         buffers = [self.state[p].get("momentum_buffer") for p in parameters]
         sgd(parameters, [p.grad for p in parameters], buffers, maximize=False, **options)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ottava._core import torch_internals
 from ottava._core.adam import EXP_AVG_SQ, AdamStep, AdamTensors
 from ottava._core.fallback import warn_once
 from ottava._core.formats import E4M3
@@ -68,4 +69,4 @@ def _launch(batch: list[AdamTensors], step: AdamStep) -> None:
         adam_kernel(first.master.get_device(), programs, options, *arguments, measures, block, _CHUNK)
     if amaxes is not None:
         scales = [reference.next_scale(amax, limit or 1.0) for amax, limit in zip(amaxes.t(), limits, strict=True)]
-        torch._foreach_copy_([own.scales for own in batch], torch.stack(scales, 1).unbind())
+        torch_internals.update_in_place([own.scales for own in batch], torch.stack(scales, 1).unbind(), overwrite=True)

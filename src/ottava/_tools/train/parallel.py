@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ottava._core.tensors import is_dtensor
 from ottava._tools.train.ranks import Ranks
 from ottava._tools.train.settings import Parallel
 from ottava.models import GPT
@@ -50,7 +51,7 @@ def whole(tensor: Tensor) -> Tensor:
 def laid_out_as(tensor: Tensor, parameter: Any) -> Tensor:
     """A copy of the whole `tensor` on the device of `parameter`, or of this rank's shard if `parameter` is one."""
     copy = tensor.to(parameter.device, parameter.dtype, copy=True)
-    if not hasattr(parameter, "device_mesh"):
+    if not is_dtensor(parameter):
         return copy
     from torch.distributed.tensor import distribute_tensor
 
