@@ -133,7 +133,7 @@ def test_block_scaled_gradients_in_e5m2_which_pytorch_cannot_add_in_the_gemm(ker
 
 def test_the_trial_comes_before_backward_fills_the_gpu(kernel_device, monkeypatch):
     layer, asked = with_main_grads("Linear", 32, kernel_device)[0], []
-    monkeypatch.setattr(hardware, "try_adding_fp8_products", asked.append)
+    monkeypatch.setattr(hardware, "run_main_grad_trial", asked.append)
     for mode in ("plain", "current"):
         with region(mode, kernel_device):
             layer(torch.ones(16, 32, device=kernel_device, dtype=BF16))

@@ -27,14 +27,14 @@ class ConvertedExperts(WithGemms):
     """Experts that run as one fused block. Their router is their parent's, and stays as it is."""
 
     _layout: ExpertsLayout
-    _parent_decodes = False  # Its own input has lost the dimension that would tell.
+    _parent_decodes = False  # Whether the parent was given one token a sequence. It flattens them before this call.
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x = hidden_states
         if kwargs:
             args = inspect.signature(self._original.forward).bind(self, x, *args, **kwargs).args[2:]
         given = x, *args
-        if self._parent_decodes:  # Give the inputs back the dimension that tells.
+        if self._parent_decodes:  # Restore the sequence dimension, by which decoding is recognized.
             self._parent_decodes, given = False, tuple(tensor[:, None] for tensor in given)
         if reason := beyond_kernels(x):
             self._leave_fp8(reason)

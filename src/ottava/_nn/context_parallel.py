@@ -112,7 +112,8 @@ class ContextParallel(NamedTuple):
 def token_indices(bounds: Tensor | None, tokens: int, size: int, device: torch.device) -> Tensor:
     """Returns `[ranks, tokens / ranks]`: the index that each token of each rank has among all `tokens`.
 
-    They are one sequence, or packed sequences between these `bounds`. Any after the last are shared out as one more.
+    The tokens are one sequence, or packed sequences between these `bounds`. Tokens after the last bound are shared
+    out as one more sequence.
     """
     ends = torch.arange(2, device=device) * tokens
     bounds = ends if bounds is None else torch.cat((bounds.long(), ends[1:]))

@@ -145,7 +145,7 @@ class GemmModule(Scaled, Module):
     ) -> Affine:
         """Returns a linear map's parameters as a block takes them in this call."""
         if self.fuse_wgrad_accumulation and plan.casts.grad is not None and torch.is_grad_enabled():
-            hardware.try_adding_fp8_products(weight[0].device)
+            hardware.run_main_grad_trial(weight[0].device)
         return Affine(self._weight(plan, weight, self._overwrites_main_grad(is_first_microbatch)), tuple(bias))
 
     def _returned_norm(self, x: Tensor, norm: Norm | None, comm: Comm) -> tuple[Tensor, Comm]:

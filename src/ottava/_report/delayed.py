@@ -38,8 +38,8 @@ def slots_of(saved: SavedScales | None, gemms: int) -> dict[tuple[int, Role], Sl
     return slots
 
 
-def of_largest_groups(saved: SavedScales, groups: int) -> SavedScales:
-    """Returns the scales of grouped GEMMs as if they were plain: each with its largest amax and its smallest scale."""
+def merge_groups(saved: SavedScales, groups: int) -> SavedScales:
+    """Returns one set of scales for each grouped GEMM: the largest amax and the smallest scale among its groups."""
 
     def merged(scale: torch.Tensor, history: torch.Tensor, slots: int) -> tuple[torch.Tensor, torch.Tensor]:
         smallest = scale.where(scale != 1, math.inf).view(-1, groups, slots).amin(1).flatten()

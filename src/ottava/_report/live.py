@@ -12,7 +12,7 @@ from ottava._core.formats import E4M3
 from ottava._nn.fusion import latest_decision
 from ottava._nn.scaled import Scaled
 from ottava._report import advice, precision, speed
-from ottava._report.delayed import Slot, gradient_format, of_largest_groups, slots_of
+from ottava._report.delayed import Slot, gradient_format, merge_groups, slots_of
 from ottava._report.layers import Gemm, gemms_of, running_modules, scaled_modules
 from ottava._report.measure import amax_of, not_finite
 from ottava._report.records import (
@@ -91,7 +91,7 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
     # Validation in high precision leaves the delayed scales in force. Training in it, or another recipe, does not.
     in_force = recipe.delayed() if recipe else not any(scales.is_stale for scales in state.both_scales())
     saved = state.save() if in_force else None
-    slots = slots_of(of_largest_groups(saved, state.groups) if saved and state.groups else saved, len(gemms))
+    slots = slots_of(merge_groups(saved, state.groups) if saved and state.groups else saved, len(gemms))
     grad_format = gradient_format(slot for (_, role), slot in slots.items() if role == "grad")
     has_blocks = latest is None or precision.is_emulated(latest) or not hardware.path(latest.device).no_block_scaling
     is_frozen = not any(parameter.requires_grad for parameter in module.parameters())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ottava._core.formats import E4M3
 from ottava._report import advice
-from ottava._report.delayed import Slot, gradient_format, of_largest_groups, slots_of
+from ottava._report.delayed import Slot, gradient_format, merge_groups, slots_of
 from ottava._report.measure import amax_of, not_finite
 from ottava._report.records import FORMATS, ROLES, UNKNOWN, Evidence, Row, headroom, layer_name
 from ottava._report.result import Report
@@ -101,7 +101,7 @@ def _one_for_each_gemm(scales: SavedScales | None, weights: Mapping[str, Tensor]
     if scales is None or first is None or first.ndim != 3:
         return scales
     fits = (len(scales.scale_fwd), len(scales.scale_bwd)) == slot_counts(2 * len(first))
-    return of_largest_groups(scales, len(first)) if fits else scales
+    return merge_groups(scales, len(first)) if fits else scales
 
 
 def _gemms(weights: Mapping[str, Tensor], scales: SavedScales | None) -> dict[str, list[Tensor]]:

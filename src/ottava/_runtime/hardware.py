@@ -25,7 +25,7 @@ _INSTEAD = {
 }
 _INSTEAD_ON_DEMAND = {
     "grouped": "Experts run one by one in plain PyTorch",
-    "grouped Gluon": "Plain Triton kernels multiply for experts",
+    "grouped Gluon": "The GEMMs of experts run in plain Triton",
     "optimizer": "FusedAdam updates tensors one by one in plain PyTorch",
     "microscaling": "MXFP8 and NVFP4 run in plain PyTorch",
     "main_grad": "FP8 weight gradients are added to main_grad after their GEMM",
@@ -176,7 +176,7 @@ def adds_fp8_products(device: torch.device) -> bool:
     return False
 
 
-def try_adding_fp8_products(device: torch.device) -> None:
+def run_main_grad_trial(device: torch.device) -> None:
     """Runs the trial for `adds_fp8_products` if it is due. A forward pass does so while the GPU has memory for it."""
     if device.type == "cuda" and not _simulated and has_scaled_addmm() and not path(device).no_fp8:
         _outcome_on_demand("main_grad", device)

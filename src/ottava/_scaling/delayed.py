@@ -52,12 +52,12 @@ class DelayedScales(NamedTuple):
         `update` is that of the gradient scales, at the end of `outer_pass` if given.
         """
         claim = partial(_claim_grad_slot, self.backward, update, outer_pass, self.backward.are_shared)
-        widened = partial(_for_all_groups, self.forward, _FORWARD_SLOTS)
+        for_groups = partial(_for_all_groups, self.forward, _FORWARD_SLOTS)
         return tuple(
             GemmPlan(
                 casts,
-                input_slot=widened(forward_slot(slot_of(gemm, "input"))),
-                weight_slot=widened(forward_slot(slot_of(gemm, "weight"))),
+                input_slot=for_groups(forward_slot(slot_of(gemm, "input"))),
+                weight_slot=for_groups(forward_slot(slot_of(gemm, "weight"))),
                 claim_grad_slot=partial(claim, slot_of(gemm, "grad")),
             )
             for gemm in self._gemms

@@ -25,9 +25,9 @@ def main_grad_proxy(parameters: Sequence[Tensor], overwrite: bool) -> Tensor:
 
 
 def claimer(proxy: Any) -> Callable[[], MainGrad | None] | None:
-    """Returns the function by which a block's backward pass gets `main_grad` to add to, if `proxy` stands for that.
+    """Returns a function that gives backward the `main_grad` behind `proxy`, or None if this is another kind of proxy.
 
-    If the function returns None, the block must return the proxy's gradient. Otherwise it must not.
+    When that function gives a `MainGrad`, the block adds to it and returns no gradient for the proxy.
     """
     node = None if proxy is None else proxy.grad_fn
     return partial(_claim, node) if hasattr(node, "was_claimed") else None

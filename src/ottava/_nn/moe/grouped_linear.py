@@ -18,7 +18,7 @@ from ottava._nn import checks
 from ottava._nn.gemm_module import GemmModule
 from ottava._nn.module import Device, Initializer
 from ottava._nn.moe.arguments import Counts, checked_counts, positive
-from ottava._nn.moe.permutation import checked_rows, shifted_runs
+from ottava._nn.moe.permutation import require_rows, shifted_runs
 from ottava._weights.stacked import stack_of
 from ottava.recipe import DelayedScaling
 
@@ -153,7 +153,7 @@ class _Padding(nn.Module):
     def _rows(self, inp: Tensor, count: int) -> Tensor:
         """Returns `inp` as a matrix, which must have this many rows."""
         require_dense("inp", inp)
-        checked_rows(rows := inp.flatten(0, -2) if inp.ndim > 2 else inp, count)
+        require_rows(rows := inp.flatten(0, -2) if inp.ndim > 2 else inp, count)
         return rows
 
     def _places(self, inp: Tensor, splits: list[int], padded: list[int]) -> Tensor:

@@ -89,7 +89,7 @@ def moe_unpermute(
             raise ValueError("Pass merging_probs alone, and not also probs, which is its deprecated name")
         warnings.warn("probs is deprecated; use merging_probs", DeprecationWarning, stacklevel=3)
         merging_probs = probs
-    checked_rows(inp)
+    require_rows(inp)
     require_integers("row_id_map", row_id_map, ndim=2 if map_type == "mask" else 1)
     require_on(inp.device, row_id_map=row_id_map)
     if map_type == "index":
@@ -122,7 +122,7 @@ def moe_sort_chunks_by_index_with_probs(
     return routing.combine(inp, places), taken(probs, places[:, 0])
 
 
-def checked_rows(inp: Tensor, height: int | None = None) -> None:
+def require_rows(inp: Tensor, height: int | None = None) -> None:
     """Raises unless `inp` is a matrix in high precision, with this many rows if that is given."""
     require_dense("inp", inp)
     if inp.dtype not in COMPUTE_DTYPES:
@@ -141,7 +141,7 @@ def _check_map(inp: Tensor, routing_map: Tensor, height: int | None) -> None:
     require_dense("routing_map", routing_map)
     if routing_map.ndim != 2 or not routing_map.shape[1]:
         raise ValueError(f"routing_map must be [tokens, experts] or [tokens, k], not {list(routing_map.shape)}")
-    checked_rows(inp, len(routing_map))
+    require_rows(inp, len(routing_map))
     require_on(inp.device, routing_map=routing_map)
     if height is not None and height < 0:
         raise ValueError(f"num_out_tokens must not be negative, but it is {height}")
@@ -193,7 +193,7 @@ def _read_row_id_map(row_id_map: Tensor, pad_offsets: Tensor | None) -> tuple[Te
 
 def _chunk_places(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
     """Returns the row of `inp` that each row of the result is."""
-    checked_rows(inp)
+    require_rows(inp)
     sizes = checked_counts("split_sizes", split_sizes, None, len(inp), inp.device)
     order = checked_counts("sorted_index", sorted_index, len(sizes), None, inp.device)
     given = torch.as_tensor(sorted_index)

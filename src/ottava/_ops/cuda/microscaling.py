@@ -29,7 +29,7 @@ def produce(
     sums: Tensor | None,
     groups: int,
 ) -> Outputs:
-    """Returns the operands that `launch` makes of a matrix of this shape, which has these `groups` unless that is 0."""
+    """Returns the operands that `launch` makes of a matrix of this shape. `groups` is 0 unless it is grouped."""
     format, amaxes, pairs = cast.format, None, None
     assert format.block is not None
     rowwise = _allocated(format, *shape, device) if spec.rowwise else (None, None)

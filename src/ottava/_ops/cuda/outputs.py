@@ -82,7 +82,7 @@ def produce(
     """Allocates the outputs that `spec` asks for, has `launch` fill them, and returns them.
 
     If the scale depends on a current amax that is not known yet, a first launch finds it. A kernel whose tiles hold
-    `whole_rows` needs none for a scale per row. `groups` is their number, in a grouped matrix that has blocks.
+    `whole_rows` needs none for a scale per row. A block-scaled grouped matrix gives the number of its `groups`.
     """
     (tokens, width, dtype, device), cast = result, spec.cast
     sums = new_sums(tokens, width, tile_rows, device) if spec.sums else None
