@@ -5,11 +5,13 @@ With `experts` as a third argument, each MLP is a mixture in which a token visit
 Without a GPU, the model is far smaller and FP8 is emulated.
 """
 
+import itertools
 import sys
 import sysconfig
 from pathlib import Path
 
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig, get_cosine_schedule_with_warmup
 
 import ottava
@@ -35,6 +37,13 @@ def passages():
     return rows[64 * BATCH :], rows[: 64 * BATCH]
 
 
+class InBF16(torch.nn.Module):
+    """Casts the weights of experts, which `torch.autocast` would leave in FP32."""
+
+    def forward(self, weight):
+        return weight.bfloat16()
+
+
 def main(how, seed, experts):
     training, validation = passages()
     torch.manual_seed(seed)
@@ -43,6 +52,9 @@ def main(how, seed, experts):
     order = torch.randperm(len(training)).to(DEVICE)
     if how == "fp8":
         ottava.convert(model, fused_loss=True, min_features=64)
+    elif experts:
+        for layer, name in itertools.product(model.model.layers, ("gate_up_proj", "down_proj")):
+            register_parametrization(layer.mlp.experts, name, InBF16(), unsafe=True)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, 100, STEPS)
     loss_of = torch.autocast(DEVICE, torch.bfloat16)(lambda rows: model(rows, labels=rows).loss)

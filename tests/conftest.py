@@ -70,7 +70,7 @@ def ragged(kernel_device):
 def launches(ragged, monkeypatch):
     """The names of the kernels that the CPU has launched, as it poses as a GPU on which they do nothing."""
     ragged.pose_idly(monkeypatch)
-    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())  # Replayed launches would not be noted.
+    ragged.never_replay(monkeypatch)
     return ragged.note_launches(monkeypatch)
 
 

@@ -104,7 +104,9 @@ def _taking_retired_keywords(cls: type[_R]) -> type[_R]:
     @functools.wraps(initialize)
     def __init__(self: _R, *args: Any, interval: int = 1, override_linear_precision: Any = (), **kwargs: Any) -> None:
         if interval != 1 or any(override_linear_precision or ()):
-            raise NotImplementedError("interval and override_linear_precision are retired; leave them out")
+            raise NotImplementedError(
+                "interval and override_linear_precision are retired; leave them out. In Megatron, leave fp8_wgrad on"
+            )
         initialize(self, *args, **{name: x for name, x in kwargs.items() if name not in ("params_dtype", "device")})
 
     cls.__init__ = __init__  # type: ignore[method-assign, assignment]

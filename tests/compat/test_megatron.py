@@ -2,15 +2,17 @@
 
 import importlib.util
 import itertools
+import json
 import runpy
+import shutil
 
 import pytest
 import torch
 
 import ottava
-from harness import EXAMPLES, megatron
+from harness import EXAMPLES, megatron, te_megatron
 from harness.megatron import build, load, save, train
-from harness.ranks import on_ranks, on_ranks_with_kernels
+from harness.ranks import from_all_ranks, on_ranks, on_ranks_with_kernels
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron")]
 TP, PP, CP, EP = (
@@ -24,6 +26,11 @@ MOE = {
     "moe_token_dispatcher_type": "alltoall",
 }
 FUSED_MOE = {"moe_permute_fusion": True, "moe_router_fusion": True}
+LATENT_ATTENTION = (
+    {"multi_latent_attention": True, "q_lora_rank": 32, "kv_lora_rank": 32, "num_query_groups": 4, "qk_layernorm": True}
+    | {"qk_head_dim": 16, "qk_pos_emb_head_dim": 16, "v_head_dim": 16}
+    | {"rope_type": "rope", "apply_rope_fusion": False, "add_bias_linear": False}
+)
 TE_LOSS = {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"}
 
 
@@ -89,8 +96,9 @@ def everything(rank, folder):
         run = load(build(**MOE, **options), moe)
         assert 1e-4 < (train(run, range(3)) / expected - 1).abs().max() < limit
         assert {row.precision for row in ottava.report(run.model).rows} == {"E2M1" if "fp4" in options else "E4M3"}
-    with pytest.raises(NotImplementedError, match="turn fp8_param off"):
-        build(distributed_optimizer=True, fp8_param=True, **fp8("delayed"))
+    for option, recipe in (("fp8_param", fp8("delayed")), ("fp4_param", {"bf16": True, "fp4": "e2m1"})):
+        with pytest.raises(NotImplementedError, match=f"turn {option} off"):
+            build(**{option: True}, **recipe)
     importlib.import_module("megatron.core.parallel_state").destroy_model_parallel()
     first, *_, last = runpy.run_path(EXAMPLES / "train_megatron.py")["train"](tp=2, steps=3)
     assert last < first - 0.1
@@ -98,6 +106,46 @@ def everything(rank, folder):
 
 def test_each_kind_of_parallelism_matches_one_rank_and_fp8_resumes_exactly(tmp_path):
     on_ranks(2, everything, tmp_path)
+
+
+def less_common_options(rank, folder):
+    megatron.start()
+    sequence = {"parallel": TP, "sequence_parallel": True}
+    dropping = sequence | {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+    plain, *recomputed = (train(build(**dropping | x), range(2)) for x in ({}, FULL, selective("core_attn")))
+    torch.testing.assert_close(recomputed, [plain, plain], rtol=1e-5, atol=0)
+
+    matches_one_rank(folder / "latent", LATENT_ATTENTION, {"duplicated weights": sequence})
+    build(**LATENT_ATTENTION, cache_mla_latents=True).model.decoder.layers[0].self_attention.prepare_for_absorption()
+    overlapped = {"overlapped": sequence | {"moe_shared_expert_overlap": True}}
+    matches_one_rank(folder / "shared", MOE | {"moe_shared_expert_intermediate_size": 32}, overlapped)
+
+    run = build(parallel=EP, **MOE | {"moe_grouped_gemm": False}, **fp8("delayed"))
+    expert = run.model.decoder.layers[0].mlp.experts.local_experts[0].linear_fc1
+    expert.weight.data.mul_(100**rank)
+    run.optimizer.reload_model_params()
+    train(run, range(2))
+    first, second = from_all_ranks(expert.fp8_meta["scaling_fwd"].scale[1].item())
+    assert first > 50 * second
+
+
+def test_dropout_under_recompute_latent_attention_and_experts_outside_groups(tmp_path):
+    on_ranks(2, less_common_options, tmp_path)
+
+
+def goes_on_from_te(rank, folder, on_gpu):
+    megatron.start(on_gpu)
+    for name, options in te_megatron.MODELS.items():
+        expected = torch.tensor(json.loads((folder / f"{name}.json").read_text()))
+        found = train(load(build(**options), folder / name, with_optimizer=True), te_megatron.AFTER)
+        errors = (found / expected - 1).abs().amax(0)
+        assert errors[0] < 0.002 and errors[1] < 0.02, (name, found, expected)
+
+
+def test_a_checkpoint_from_transformer_engine_trains_on_as_it_does_there(device, tmp_path):
+    shutil.unpack_archive(te_megatron.FILE, tmp_path)
+    on_gpu = device.type == "cuda"
+    on_ranks(1, goes_on_from_te, tmp_path, on_gpu, backend="nccl" if on_gpu else "gloo")
 
 
 def with_kernels(rank, device, folder):

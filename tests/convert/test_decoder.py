@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -71,15 +72,36 @@ def test_no_dense_mask_is_built(causal_lm, kernel_device, inputs):
     assert max(list(shape).count(23) for shape in shapes) == 1
 
 
-def test_the_collators_lengths_separate_documents(causal_lm, device):
+@pytest.mark.parametrize("how", ["fused", "hooked", "excluded", "eager", "dense mask", "padded", "compiled"])
+def test_the_collators_lengths_separate_documents(causal_lm, device, how):
     transformers = pytest.importorskip("transformers")
-    model, original = pair(causal_lm, device=device)
+    original = causal_lm("qwen3", device)
+    model = copy.deepcopy(original)
+    convert(model, enabled=False, exclude="layers.1" if how == "excluded" else None)
     documents = [{"input_ids": list(range(start, end))} for start, end in ((1, 8), (20, 23), (40, 51))]
     given = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    if how == "hooked":
+        model.model.layers[1].mlp.register_forward_hook(lambda *args: None)
+    elif how == "eager":
+        model.set_attn_implementation("eager")
+    elif how == "dense mask":
+        given["attention_mask"] = torch.ones(1, 1, 21, 21, dtype=torch.bool).tril()
+    elif how == "padded":
+        given["attention_mask"] = (torch.arange(21) < 20)[None]
+    elif how == "compiled":
+        model.compile(fullgraph=True, backend="eager")
     given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in given.items()}
     alone = [original(torch.tensor([x["input_ids"]], device=device)).logits for x in documents]
-    # With a cache, transformers does not look at the positions.
-    assert distance(model(**given, use_cache=True).logits, torch.cat(alone, 1)) < 1e-5
+    with pytest.warns(ottava.FallbackWarning, match="one by one") if how in ("hooked", "eager") else nullcontext():
+        logits = model(**given, use_cache=True).logits  # With a cache, transformers does not look at the positions.
+    real = 20 if how == "padded" else 21
+    assert distance(logits[:, :real], torch.cat(alone, 1)[:, :real]) < 1e-5
+
+
+@pytest.mark.parametrize("bounds", [[7, 11], [0, 9, 7, 18], [0, 7, 19], [0, 7, 15], [0.0, 18.0], [0]], ids=str)
+def test_wrong_bounds_of_documents_are_refused(causal_lm, bounds):
+    with pytest.raises(ValueError, match="rise from 0 to 18"):
+        pair(causal_lm)[0](torch.ones(1, 18, dtype=torch.long), cu_seq_lens_q=torch.tensor(bounds))
 
 
 def test_masks_of_other_kinds_are_built_as_for_sdpa(causal_lm, device):

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -157,6 +158,33 @@ def test_lora(causal_lm, device, on_experts, stored):
     assert paths(model) == {("blocks", "its MLP has experts")} and len(ottava.report(model).loads) == 2
 
 
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("before", [False, True])
+def test_experts_with_an_adapter_leave_fp8_until_it_is_unloaded(causal_lm, device, stored, before):
+    peft = pytest.importorskip("peft")
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
+    original = causal_lm("qwen3_moe", device, **FAMILIES["qwen3_moe"])
+    model = copy.deepcopy(original)
+    model = peft.get_peft_model(model, config) if before else model
+    account = convert(model, fp8_weights=stored)
+    assert ("experts in high precision" in str(account)) == before
+    model = model if before else peft.get_peft_model(model, config)
+    original = peft.get_peft_model(original, config)
+    original.load_state_dict(ottava.export_state_dict(model))
+
+    x = torch.randn(2, 9, 64, device=device)
+    ours, theirs = (each.get_base_model().model.layers[1].mlp for each in (model, original))
+    with model.disable_adapter(), original.disable_adapter(), pytest.warns(ottava.FallbackWarning, match="adapter"):
+        assert distance(ours(x), theirs(x)) < 1e-5
+    assert distance(ours(x), theirs(x)) < 1e-5
+    model.unload(), original.unload()
+    assert 0.01 < distance(ours(x), theirs(x)) < 0.2
+    recomputed = partial(torch.utils.checkpoint.checkpoint, ours, use_reentrant=False)
+    compiled = torch.compile(lambda x: recomputed(x), fullgraph=True, backend="aot_eager")
+    assert distance(compiled(x.requires_grad_()), ours(x)) < 1e-5
+
+
 def test_compiled_layers_match_eager_ones(causal_lm, device):
     _, model = pair(causal_lm, "qwen2_moe", device, enabled=False)
     expected = step(model, given := batch(device=device))
@@ -186,7 +214,7 @@ def test_what_computes_something_else_is_left(causal_lm):
     third.gate = nn.Linear(64, 16)
     left = convert(model).left
     assert all("does not compute experts" in left[f"model.layers.{index}.mlp.experts"] for index in (0, 1))
-    assert "a router" in left["model.layers.2.mlp.gate"]
+    assert all("a router" in left[f"model.layers.{index}.mlp.gate"] for index in (0, 2))
     assert "too small" in convert(model, min_features=65).left["model.layers.2.mlp.experts"]
 
 
@@ -208,14 +236,25 @@ def test_stored_experts_are_saved_one_by_one_and_load_again(causal_lm, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("kind", "width", "why"), [("gpt_oss", 128, "usual layout"), ("mixtral", 192, "multiple of 128")]
+    ("kind", "width", "as_published", "why"),
+    [
+        ("gpt_oss", 128, True, "usual layout"),
+        ("mixtral", 192, True, "multiple of 128"),
+        ("mixtral", 128, False, "does not split its experts"),
+        ("granitemoe", 128, True, "does not split its experts"),
+    ],
 )
-def test_stored_experts_that_transformers_would_misread_are_widened(causal_lm, tmp_path, kind, width, why):
-    model = causal_lm(kind, **FAMILIES[kind] | WIDE | {"intermediate_size": width})
+def test_stored_experts_that_transformers_would_misread_are_widened(
+    causal_lm, tmp_path, kind, width, as_published, why
+):
+    model = causal_lm(kind, **FAMILIES.get(kind, FAMILIES["mixtral"]) | WIDE | {"intermediate_size": width})
     convert(model, fp8_weights=True)
     with pytest.warns(UserWarning, match=f"(?s)2 of the 6 FP8 weights.*{why}"):
-        model.save_pretrained(tmp_path)
-    assert_equal(values(load_on_an_fp8_gpu(type(model), tmp_path)), (dict(ottava.export_state_dict(model)), 4))
+        model.save_pretrained(tmp_path, save_original_format=as_published)
+    expected = dict(ottava.export_state_dict(model))
+    assert_equal(values(load_on_an_fp8_gpu(type(model), tmp_path)), (expected, 4))
+    widened = type(model).from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    assert max(distance(widened[key], value) for key, value in expected.items()) < 0.01
 
 
 def test_a_published_checkpoint_keeps_its_bytes(causal_lm, device, tmp_path):

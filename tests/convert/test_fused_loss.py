@@ -83,6 +83,35 @@ def test_logits_are_computed_when_they_are_read(causal_lm):
         output.logits.sum()
 
 
+@pytest.mark.parametrize("head", ["plain", "converted"])
+def test_a_functional_call_keeps_its_parameters_for_the_logits_and_for_backward(causal_lm, head):
+    def results(model):
+        parameters = {name: (2 * x.detach()).requires_grad_() for name, x in model.named_parameters()}
+        output = torch.func.functional_call(model, parameters, (), batch())
+        logits = output.logits.detach()
+        return logits, *torch.autograd.grad(output.loss, parameters.values())
+
+    models = pair(causal_lm(), include=["*", "lm_head"] if head == "converted" else None)
+    with pytest.warns(ottava.FallbackWarning, match="computed after all"):
+        assert max(map(distance, *map(results, models))) < 1e-4
+
+
+@pytest.mark.parametrize("use", ["logits", "backward"])
+@pytest.mark.parametrize("change", ["write", "swap", "adapter"])
+def test_a_head_that_has_changed_is_not_called_again(causal_lm, change, use):
+    peft = pytest.importorskip("peft")
+    model, _ = pair(peft.get_peft_model(causal_lm(), peft.LoraConfig(target_modules=["lm_head"])))
+    output, weight = model(**batch()), model.lm_head.base_layer.weight
+    if change == "write":
+        weight.mul_(2)
+    elif change == "swap":
+        weight.data = weight.data * 2
+    else:
+        model.disable_adapter_layers()
+    with pytest.raises(RuntimeError, match="have changed since the model was called"):
+        output.logits.sum() if use == "logits" else output.loss.backward()
+
+
 def test_what_would_lose_a_write_or_a_gradient_is_refused(causal_lm):
     class Doubled(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: x + x)
@@ -103,9 +132,10 @@ def test_without_labels_or_training_the_logits_are_plain(causal_lm):
     assert type(model) is type(original)
 
 
-def test_it_reaches_through_peft(causal_lm):
+@pytest.mark.parametrize("head", [{"target_modules": ["q_proj", "lm_head"]}, {"target_parameters": ["lm_head.weight"]}])
+def test_it_reaches_through_peft(causal_lm, head):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(**{"target_modules": ["q_proj"]} | head, init_lora_weights=False, task_type="CAUSAL_LM")
     model, original = pair(peft.get_peft_model(causal_lm(), config))
     assert type(model(**batch()).logits) is not torch.Tensor
     assert worst(step(model, batch(), logits=False), step(original, batch(), logits=False)) < 1e-4

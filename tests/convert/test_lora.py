@@ -8,6 +8,8 @@ import torch
 import ottava
 from harness.compare import distance
 from harness.language_models import FAMILIES, batch, convert, is_fused, step, worst
+from ottava import _ops
+from ottava._blocks import linear, mlp
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("error::ottava.FallbackWarning", "ignore:FP8 on the CPU")
@@ -58,6 +60,20 @@ def test_the_kernels_train_adapters(causal_lm, kernel_device, conversion):
     assert is_fused(model)
 
 
+def test_a_block_that_is_small_only_by_its_adapter_replays_backward(causal_lm, kernel_device, monkeypatch):
+    base = causal_lm("llama", kernel_device, torch.bfloat16, num_hidden_layers=1)
+    model, _ = pair(base, conversion={"enabled": True, "fp8_weights": True}, r=16)
+    model.gradient_checkpointing_enable()
+    given, keys = batch(device=kernel_device, length=8), []
+    monkeypatch.setattr("ottava._blocks.function._SMALL", 0)
+    expected, replay = step(model, given), _ops.cuda.replay
+    monkeypatch.setattr("ottava._blocks.function._SMALL", given["input_ids"].numel() * 64 * 64)  # The least weight.
+    monkeypatch.setattr(_ops.cuda, "replay", lambda run, key, *rest: keys.append(key) or replay(run, key, *rest))
+    assert all(worst(step(model, given), expected) == 0 for _ in range(3))
+    passes = [key[1][0].backward for key in keys if isinstance(key, tuple) and key[0] == "backward"]
+    assert (passes.count(linear.backward), passes.count(mlp.backward)) == (3 * 2, 3)
+
+
 def test_adapters_are_not_rounded_to_fp8(causal_lm):
     base = causal_lm()
     for name, parameter in base.named_parameters():
@@ -65,6 +81,22 @@ def test_adapters_are_not_rounded_to_fp8(causal_lm):
             parameter.data.zero_()
     model, original = pair(base, conversion={"enabled": True, "fp8_weights": True})
     assert worst(step(model, batch()), step(original, batch())) < 1e-4
+
+
+def test_an_adapter_that_is_added_to_a_weight_is_not_rounded_either(causal_lm):
+    options = {"target_modules": [], "target_parameters": ["o_proj.weight"]}
+    models = pair(causal_lm(), before=False, conversion={"enabled": True}, **options)
+    x = torch.randn(2, 9, 64)
+    with pytest.warns(ottava.FallbackWarning, match="adds an adapter to its weights"):
+        assert distance(*(each.get_base_model().model.layers[0].self_attn.o_proj(x) for each in models)) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["o_proj"]}], ids=str)
+def test_an_fp8_weight_in_an_adapters_file_gets_a_warning(causal_lm, tmp_path, options):
+    model = causal_lm()
+    convert(model, fp8_weights=True, include=["*", "lm_head"])
+    with pytest.warns(UserWarning, match="with the adapter, and it is stored in FP8"):
+        adapted(model, **{"target_modules": ["q_proj"]} | options).save_pretrained(tmp_path)
 
 
 def test_dropout_has_a_mask_for_each_adapter_which_backward_uses_too(causal_lm, kernel_device):

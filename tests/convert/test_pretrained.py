@@ -62,6 +62,30 @@ def test_transformers_reads_every_weight_rightly(causal_lm, tmp_path, case, reci
     assert_equal(other.state_dict(), ottava.export_state_dict(model))
 
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+# The first has no `hidden_act`. Loading renames the scales of the second, and the skipped layers of the third.
+RULES_OF_THEIR_OWN = {
+    "lfm2_moe": (EXPERTS | {"layer_types": ["full_attention"], "num_dense_layers": 0}, True),
+    "laguna": (EXPERTS | {"mlp_layer_types": ["sparse"], "shared_expert_intermediate_size": 128}, False),
+    "inkling2_text": ({"unpadded_vocab_size": 96, "layer_types": ["hybrid"]}, True),
+}
+
+
+@pytest.mark.parametrize("kind", RULES_OF_THEIR_OWN)
+def test_models_that_load_by_rules_of_their_own(causal_lm, tmp_path, kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers that has {kind}")
+    options, as_published = RULES_OF_THEIR_OWN[kind]
+    model = causal_lm(kind, **WIDE | options)
+    ottava.convert(model, min_features=16, fp8_weights=True)
+    model.save_pretrained(tmp_path, save_original_format=as_published)
+    found, count = values(load_on_an_fp8_gpu(type(model), tmp_path))
+    widened = type(model).from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    assert count > 0
+    for each in (found, widened):
+        torch.testing.assert_close(dict(each), dict(ottava.export_state_dict(model)), rtol=0.01, atol=0)
+
+
 @RECIPES
 def test_the_form_that_vllm_reads(causal_lm, tmp_path, recipe):
     model = causal_lm("mixtral", **WIDE | {"hidden_size": 256})

@@ -99,8 +99,9 @@ def converted_models(capability):
 
 def experts(capability):
     """Hopper gets each kind of GEMM. The others get the kernels in their one tiling, in the narrowest type."""
-    names = ["experts in FP8" if capability >= 89 else "experts in BF16"]
+    names = ["moving rows", "experts in FP8" if capability >= 89 else "experts in BF16"]
     names += ["experts in BF16", "interleaved experts with token scaling"] if capability == 90 else []
+    names += ["experts whose tokens are sorted"] if capability == 90 else []
     for name in names:
         cases.of("grouped", capability, capability >= 89)[name](grouped, cases.Inputs(torch.device("cpu")))
 

@@ -36,13 +36,14 @@ def _with_arguments(function, change):
     return changed
 
 
-def start(on_gpu=False):
-    """Makes Megatron take Ottava for Transformer Engine."""
+def start(on_gpu=False, with_ottava=True):
+    """Readies this process for Megatron, which takes Ottava for Transformer Engine if it is `with_ottava`."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     vars(torch.jit).setdefault("script", None)  # Megatron names it, though it does not use it. PyTorch has dropped it.
-    ottava.compat.install()
+    if with_ottava:
+        ottava.compat.install()
     if not on_gpu:
         _take_the_cpu_for_a_gpu()
     from megatron.core.dist_checkpointing.strategies import filesystem_async
@@ -79,7 +80,7 @@ def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimize
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(**parallel or {})
@@ -96,12 +97,14 @@ def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimize
         "fp8_amax_history_len": 4,
     }
     op_fuser = options.pop("use_te_op_fuser", False)
-    config = TransformerConfig(**sizes | llama | others | (parallel or {}) | options)
+    kind = MLATransformerConfig if options.get("multi_latent_attention") else TransformerConfig
+    config = kind(**sizes | llama | others | (parallel or {}) | options)
     config.finalize_model_grads_func = finalize_model_grads
     spec = get_gpt_layer_with_transformer_engine_spec(
         experts,
         config.moe_grouped_gemm,
         config.qk_layernorm,
+        config.multi_latent_attention,
         use_te_op_fuser=op_fuser,
         use_te_activation_func=config.use_te_activation_func,
     )

@@ -200,6 +200,7 @@ def experts(recipe, sizes, tokens, device):
 
 CASES = {
     "grouped": partial(trial_of, "grouped", grouped),  # It has an empty group, a ragged one, and choices of none.
+    "grouped Gluon": partial(trial_of, "grouped Gluon", grouped),
     "Adam": partial(trial_of, "optimizer", optimizer),
     "microscaling": partial(trial_of, "microscaling", cuda),
     "Llama, NVFP4": partial(layer, ottava.recipe.NVFP4BlockScaling(), LLAMA, dim=128),
@@ -249,6 +250,12 @@ def _moved(tensor):
     return None if tensor is None else tensor.cpu()
 
 
+def never_replay(monkeypatch):
+    """A replay hides its launches from `note_launches`, and from the sanitizer where its tensors end."""
+    for ops in (cuda, grouped):
+        monkeypatch.setattr(ops, "replay", lambda run, *_: run())
+
+
 def run(names, on_gpu):
     """The kernels that these cases launch."""
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
@@ -259,7 +266,7 @@ def run(names, on_gpu):
             monkeypatch.setattr(cublas, "product", product_on_the_cpu)  # cuBLAS's kernels crash under racecheck.
         else:
             pose_idly(monkeypatch)
-        monkeypatch.setattr(cuda, "replay", lambda run, *_: run())  # A replay puts tensors in one allocation.
+        never_replay(monkeypatch)
         launched = note_launches(monkeypatch)
         for name in names:
             before = len(launched)

@@ -5,8 +5,8 @@ import torch
 
 from harness.compare import E4M3, E5M2, distance
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, Cast, QuantFormat
-from ottava._core.groups import Groups
-from ottava._core.operands import OutputSpec
+from ottava._core.groups import Runs
+from ottava._core.operands import MainGrad, OutputSpec
 from ottava._ops import reference_grouped
 
 grouped = pytest.importorskip("ottava._ops.cuda.grouped")
@@ -25,7 +25,7 @@ def launched(ragged, language, two_sms, monkeypatch):
 
 
 def groups_of(counts, device):
-    return Groups.of_counts(torch.tensor(counts, device=device), sum(counts) + 5)
+    return reference_grouped.lay_out(Runs.of_counts(torch.tensor(counts, device=device), sum(counts) + 135))
 
 
 def integers(rows, columns, device):
@@ -71,10 +71,14 @@ def test_each_group_has_its_own_weight_scales_and_bias(
     found, used = grouped.gemm(*arguments), int(groups.starts[-1])
     assert_ran(launched, "grouped_gemm_kernel")
     assert distance(found[:used], reference_grouped.gemm(*arguments)[:used]) < 1e-3
+    by_token = grouped.gemm(*arguments, by_token=True)
+    assert torch.equal(by_token, reference_grouped.take(found, groups.places.flatten()))
 
 
 @pytest.mark.parametrize("counts", [COUNTS, (0, 0)], ids=["ragged", "empty"])
-@pytest.mark.parametrize(("kind", "height", "width"), [("tensor", 144, 240), ("tensor", 48, 272), ("block", 144, 144)])
+@pytest.mark.parametrize(
+    ("kind", "height", "width"), [("tensor", 144, 240), ("tensor", 48, 272), ("block", 144, 144), ("block", 48, 272)]
+)
 def test_wgrad_sums_each_group_alone(kernel_device, launched, counts, kind, height, width):
     groups, format = groups_of(counts, kernel_device), FORMATS[kind][0]
     operands = tokens(groups, height, format._replace(dtype=E5M2)).columnwise, tokens(groups, width, format).columnwise
@@ -82,6 +86,13 @@ def test_wgrad_sums_each_group_alone(kernel_device, launched, counts, kind, heig
     assert_ran(launched, "grouped_wgrad_kernel")
     for count, ours, exact in zip(counts, found, wanted, strict=True):
         assert distance(ours, exact) < 1e-3 if count else not ours.any()
+    totals = torch.full((len(counts), height + 16, width), torch.nan, device=kernel_device)
+    for overwrite in (True, False):
+        grouped.wgrad_into(*operands, groups, MainGrad(totals[:, :height].unbind()[::-1], overwrite))
+    assert_ran(launched, "grouped_wgrad_kernel")
+    exact = reference_grouped.wgrad(*operands, groups, torch.float32).view(-1, height, width)
+    assert torch.equal(totals[:, :height].flip(0), 2 * exact) and totals[:, height:].isnan().all()
+    assert torch.equal(grouped.wgrad(*operands, groups, torch.float32), exact.flatten(0, 1))
 
 
 def test_plain_triton_multiplies_if_only_the_gluon_kernel_has_failed_its_trial(kernel_device, launched, monkeypatch):
@@ -97,6 +108,6 @@ def test_plain_triton_multiplies_if_only_the_gluon_kernel_has_failed_its_trial(k
 def test_wgrad_errs_by_under_four_thousandths(device, language, rows):
     groups, spec = groups_of((rows, 100), device), OutputSpec(Cast.to(QuantFormat(E4M3)), columnwise=True)
     a, b = (
-        grouped.gather(torch.randn(rows + 105, 256, device=device) + 3, groups, BF16, spec).columnwise for _ in "ab"
+        grouped.gather(torch.randn(rows + 235, 256, device=device) + 3, groups, BF16, spec).columnwise for _ in "ab"
     )
     assert distance(grouped.wgrad(a, b, groups, BF16), reference_grouped.wgrad(a, b, groups, torch.float32)) < 0.004

@@ -198,6 +198,31 @@ def decoding(make):
     return results
 
 
+def experts(make):
+    """The rows of zeros choose the first expert, and the others the second."""
+    module = ottava.Experts(2, WIDTH, 128, params_dtype=BF16, device=make.device)
+    chosen, weights = (
+        make.behind_zeros(x, WIDTH)
+        for x in (torch.ones(ROWS, 1, dtype=torch.int64, device=make.device), make.small(ROWS, 1))
+    )
+    inputs, grad = (make.tall().requires_grad_(), chosen, weights.requires_grad_()), make.tall()
+    with ottava.autocast(recipe=ottava.recipe.Float8TokenScaling()):
+        y = module(*inputs)
+    by_token = y.detach(), *torch.autograd.grad(y, inputs[::2], grad, retain_graph=True)
+    return [x[-ROWS:] for x in by_token] + [x[1] for x in torch.autograd.grad(y, list(module.parameters()), grad)]
+
+
+def sorted_tokens(make):
+    """The rows of zeros are the first group. The last ends within a tile, and its rows then move to the front."""
+    module = ottava.GroupedLinear(2, WIDTH, WIDTH, bias=False, params_dtype=BF16, device=make.device)
+    x = make.tall(ROWS - 3, WIDTH)
+    splits = [len(x) - (ROWS - 3), ROWS - 3]
+    with torch.no_grad(), ottava.autocast(recipe=ottava.recipe.Float8BlockScaling()):
+        return [
+            ottava.moe_sort_chunks_by_index(module(x, splits), torch.tensor(splits), torch.tensor([1, 0]))[: ROWS - 3]
+        ]
+
+
 def case(function, *kernels, gluon=True):
     return SimpleNamespace(run=function, kernels={f"{name}_kernel" for name in kernels}, gluon=gluon)
 
@@ -218,6 +243,9 @@ CASES = {
     "stored weights": case(stored_weights, "widen", "gemm_small_m", "epilogue"),
     "streamed weight": case(streamed_weight, "gemm_streamed"),
     "stacked weights": case(stacked_weights, "stack"),
+    "experts": case(experts, "lay_out", "gather", "grouped_sm90", "sum_rows"),
+    "experts in Triton": case(experts, "grouped_gemm", "grouped_wgrad", gluon=False),
+    "sorted tokens": case(sorted_tokens, "grouped_sm90", "reorder", "invert", "take_rows"),
     "many sequences": case(many_sequences, *GRADIENTS),
     "one packed row": case(one_packed_row, *GRADIENTS),
     "attention bias": case(attention_bias, *GRADIENTS, "bias_gradient"),

@@ -94,6 +94,7 @@ def tensor_parallel(rank):
         column, row = (
             ops.Linear(*n, tensor_parallel_mode=m, **options) for n, m in (((32, 64), "column"), ((64, 32), "row"))
         )
+        assert column.bias.tensor_model_parallel and getattr(row.bias, "sequence_parallel", False) == sequence
         own = (
             whole[0].weight.chunk(2)[rank],
             whole[0].bias.chunk(2)[rank],

@@ -87,6 +87,28 @@ def test_it_goes_on_from_pytorchs_state(device):
     torch.testing.assert_close(train(ours, [3]), train(theirs, [3]), rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize(("options", "why"), [({"maximize": True}, "maximize"), ({"weight_decay": 0.5}, "mode=False")])
+def test_a_state_that_it_would_not_follow_is_refused(options, why):
+    p = nn.Parameter(torch.ones(2))
+    with pytest.raises(ValueError, match=why):
+        FusedAdam([p]).load_state_dict(torch.optim.Adam([p], **options).state_dict())
+
+
+def test_hooks_see_whole_states_in_fp32():
+    def renumbered(old, new):
+        return lambda _, saved: saved | {"state": {new: saved["state"][old]}}
+
+    p, seen = nn.Parameter(torch.ones(2)), []
+    first, second = (FusedAdam([p], betas=(0.5, 0.5), exp_avg_dtype=FP16) for _ in range(2))
+    p.grad = torch.tensor([2.0, 4.0])
+    first.step()
+    first.register_state_dict_post_hook(renumbered(0, "p"))
+    second.register_load_state_dict_pre_hook(renumbered("p", 0))
+    second.register_load_state_dict_post_hook(lambda _: seen.append(second.get_unscaled_state(p, "exp_avg").tolist()))
+    second.load_state_dict(first.state_dict())
+    assert seen == [[1, 2]]
+
+
 def test_a_second_moment_is_not_rounded_to_zero(kernel_device):
     p = nn.Parameter(torch.zeros(2, device=kernel_device))
     optimizer = FusedAdam([p], lr=1.0, eps=1e-12, exp_avg_sq_dtype=FP8)
@@ -217,7 +239,8 @@ def test_sgd_with_the_decay_after_the_momentum():
 def test_the_multi_tensor_helpers(device):
     flag, xs = torch.zeros(1, dtype=torch.int32, device=device), [p.detach() * 2**17 for p in parameters(device)]
     total, each = multi_tensor_applier(optimizers.multi_tensor_l2norm, flag, [xs], True)
-    torch.testing.assert_close((total.cpu(), each.cpu()), (flat(xs).norm()[None], flat(x.norm() for x in xs[:3])))
+    exact = flat(xs).double().norm()[None], flat(x.double().norm() for x in xs[:3])
+    torch.testing.assert_close((total.cpu(), each.cpu()), tuple(x.float() for x in exact))
     halves = [torch.empty_like(x, dtype=FP16) for x in xs]
     for targets in (halves, xs):
         multi_tensor_applier(optimizers.multi_tensor_scale, flag, [xs, targets], 2.0**-17)
@@ -226,3 +249,11 @@ def test_the_multi_tensor_helpers(device):
     xs[1][0, 0] = torch.nan
     multi_tensor_applier(optimizers.multi_tensor_scale_tensor, flag, [xs, xs], torch.ones(1, device=device))
     assert flag.tolist() == [1]
+
+
+@pytest.mark.parametrize(("value", "scale"), [(2.0**-10, 2.0**16), (2.0**15, 2.0**-25)])
+def test_a_scale_may_be_beyond_the_range_of_its_tensors(device, value, scale):
+    for given in (scale, torch.tensor([scale], device=device)):
+        x, flag = torch.tensor([value], dtype=FP16, device=device), torch.zeros(1, dtype=torch.int32, device=device)
+        multi_tensor_applier(optimizers.multi_tensor_scale, flag, [[x], [x]], given)
+        assert x.item() == value * scale

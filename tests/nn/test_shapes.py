@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ottava
+from harness.compare import distance
 from harness.modules import (
     GEMM_MODULES,
     MODES,
@@ -111,6 +112,15 @@ def test_strided_inputs_gradients_and_parameters(kind, layout, mode):
         y = module(x)
     y.backward(relaid(noise_like(y)))
     torch.testing.assert_close(gathered(y, x, dict(module.named_parameters())), expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_strided_weight_of_a_gate_in_the_kernels(layout, kernel_device):
+    module = ottava.LayerNormMLP(64, 64, activation="swiglu", params_dtype=torch.bfloat16, device=kernel_device)
+    x = torch.randn(130, 64).to(module.fc1_weight)
+    expected = module(x)
+    module.fc1_weight.data = LAYOUTS[layout](module.fc1_weight.data)
+    assert distance(module(x), expected) < 0.01
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

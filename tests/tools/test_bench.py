@@ -18,7 +18,7 @@ import ottava
 from ottava._runtime import hardware
 from ottava._runtime.hardware import Chip
 from ottava._tools.bench import ladder, layers, meters, rungs, table
-from ottava._tools.bench.reference import BF16_LIMIT, FP8_LIMIT
+from ottava._tools.bench.reference import BF16_LIMIT, FP4_LIMIT, FP8_LIMIT
 from ottava._tools.bench.results import Ladder, Result, Status, fp8_pays_from
 from ottava._tools.bench.settings import Preset, Settings, Work
 from ottava._tools.bench.stack import Inputs, Stack
@@ -99,6 +99,7 @@ def test_the_table_and_the_json_hold_the_same_figures():
         (f"{LLAMA} --memory lean", "DelayedScaling", "lean"),
         ("--recipe current --ffn 50 --sequence 13", "Float8CurrentScaling", "default"),
         (f"{LLAMA} --recipe block", "Float8BlockScaling", "default"),
+        ("--recipe nvfp4", "NVFP4BlockScaling", "default"),
     ],
 )
 def test_each_rung_runs_in_the_precision_that_it_names(monkeypatch, options, recipe, memory):
@@ -111,8 +112,9 @@ def test_each_rung_runs_in_the_precision_that_it_names(monkeypatch, options, rec
     monkeypatch.setattr(ottava, "autocast", recording)
     bench(options)
     assert asked == {(recipe, memory)}
+    quantized = (0.2, FP4_LIMIT) if "nvfp4" in options else (0.04, FP8_LIMIT)
     for name, rung in figures().items():
-        least, most = (0.04, FP8_LIMIT) if "fp8" in name else (0.001, 0.04)
+        least, most = quantized if "fp8" in name else (0.001, 0.04)
         assert least < rung["error"] < most, name
 
 

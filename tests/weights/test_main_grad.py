@@ -79,7 +79,13 @@ def microbatches(module, weights, mode, device, firsts=(True, False, False, Fals
 @pytest.mark.filterwarnings("error:A small layer takes more host time")
 @pytest.mark.parametrize("mode", ["plain", "delayed", "block"])
 @pytest.mark.parametrize(("kind", "options"), [("Linear", {"parameters_split": ("a", "b")}), ("LayerNormMLP", {})])
-def test_the_gemm_adds_what_a_second_pass_would(kernel_device, kind, options, mode, monkeypatch):
+@pytest.mark.parametrize("ours", [True, False], ids=["our GEMM", "cuBLAS"])
+def test_the_gemm_adds_what_a_second_pass_would(kernel_device, kind, options, mode, ours, monkeypatch):
+    monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", ours)
+    monkeypatch.setattr("ottava._ops.cuda.cublas.ADDS_FP8", not ours)
+    monkeypatch.setattr("ottava._runtime.replay.recording._recordings", {})  # Their keys do not have those switches.
+    monkeypatch.setattr("ottava._ops.cuda.gemm_sm90.fills_the_chip", lambda a, b: True)
+
     def run():
         torch.manual_seed(0)
         return microbatches(*with_main_grads(kind, 32, kernel_device, **options), mode, kernel_device)
@@ -87,15 +93,17 @@ def test_the_gemm_adds_what_a_second_pass_would(kernel_device, kind, options, mo
     passes, update = [], torch_internals.update_in_place
     monkeypatch.setattr(torch_internals, "update_in_place", lambda *arguments: passes.append(update(*arguments)))
     found = run()
-    in_gemm = kind == "LayerNormMLP" and (mode == "plain" or hardware.has_scaled_addmm())
+    is_hopper = hardware.chip(0).capability == 90
+    in_gemm = kind == "LayerNormMLP" and (mode == "plain" or (is_hopper if ours else hardware.has_scaled_addmm()))
     assert len(passes) == (0 if in_gemm else len(found) * (2 if kind == "LayerNormMLP" else 1))
     monkeypatch.setattr(main_grad, "claimer", lambda proxy: None)
-    for ours, expected in zip(found, run(), strict=True):
-        assert all(distance(ours[name], expected[name]) < 1e-3 for name in expected)
+    for sums, expected in zip(found, run(), strict=True):
+        assert all(distance(sums[name], expected[name]) < 1e-3 for name in expected)
 
 
 def test_an_older_pytorch_adds_after_the_gemm_and_says_so(kernel_device, monkeypatch):
     monkeypatch.delattr(torch.nn.functional, "scaled_addmm_", raising=False)
+    monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", False)
     layer = with_main_grads("Linear", 32, kernel_device)[0]
     with region("current", kernel_device):
         y = layer(torch.ones(16, 32, device=kernel_device, dtype=BF16))

@@ -18,7 +18,7 @@ from ottava._blocks.function import Block, Context
 from ottava._blocks.gemm import Affine, AffineGrads
 from ottava._blocks.grouped import GroupedMap, SavedProduct
 from ottava._blocks.tree import Saved
-from ottava._core.groups import Groups, group_or_none, taken
+from ottava._core.groups import Groups, group_or_none
 from ottava._core.operands import Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import as_matrix
@@ -96,7 +96,9 @@ def backward(context: Context, saved: SavedExperts, grads: Sequence[Tensor]) -> 
 
     def activate_backward(hidden_grad: Tensor, spec: OutputSpec) -> Outputs:
         nonlocal weights_grad
-        outputs, weights_grad = ops.activate_backward(hidden_grad, saved.preact, f, groups, spec)
+        outputs, sums = ops.activate_backward(hidden_grad, saved.preact, f, groups, spec)
+        if weights_grad is None:  # A watch calls this again, and its kernel may sum in another order.
+            weights_grad = sums
         return outputs
 
     grad = fc1.gradient(saved.fc1, partial(activate_backward, hidden_grad))
@@ -109,7 +111,7 @@ def backward(context: Context, saved: SavedExperts, grads: Sequence[Tensor]) -> 
 def formula(inputs: Inputs, saved: SavedExperts) -> list[Tensor]:
     """Returns the block's output in differentiable PyTorch."""
     x, groups = inputs.x, inputs.groups
-    preact = _plain(inputs.fc1, taken(as_matrix(x), groups.sources // groups.places.shape[1]), groups)
+    preact = _plain(inputs.fc1, reference_grouped.take(as_matrix(x), groups.sources, groups.places.shape[1]), groups)
     hidden = reference_grouped.weighted_activation(preact.float(), inputs.activation, groups).to(x.dtype)
     return [reference_grouped.combine(_plain(inputs.fc2, hidden, groups), groups.places).view(x.shape)]
 
@@ -125,12 +127,13 @@ def _plain(affine: Affine, x: Tensor, groups: Groups) -> Tensor:
     return F.pad(y, (0, 0, 0, groups.height - len(y)))
 
 
-_BLOCK = Block(forward, backward, formula, replays=False)
+_BLOCK = Block(forward, backward, formula)
 
 
 def experts(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
     """Returns each token's weighted sum of `fc2(activation(fc1(x)))`. With `twice`, it has a second derivative."""
-    return grouped.call(_BLOCK, plan, inputs, inputs.fc1, inputs.fc2).apply([inputs.x] if twice else (), are_kept=True)
+    block = _BLOCK._replace(replays=inputs.x.numel() > 0)  # A recording tells tensors apart by their addresses.
+    return grouped.call(block, plan, inputs, inputs.fc1, inputs.fc2).apply([inputs.x] if twice else (), are_kept=True)
 
 
 def weighted_bias(bias: Tensor, chosen: Tensor, weights: Tensor, groups: Groups) -> Tensor:

@@ -1,5 +1,6 @@
 """The steps of one linear map: casting its weight and its gradient, and its two backward GEMMs."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava._blocks.comm import TensorParallel
-from ottava._blocks.function import Context
+from ottava._blocks.function import Context, is_small
 from ottava._blocks.low_rank import LowRank, LowRankGrads, SavedLowRank
 from ottava._blocks.tree import Saved
 from ottava._core import torch_internals
@@ -24,6 +25,9 @@ from ottava._scaling.plan import GemmPlan, Plan
 from ottava._weights import main_grad
 from ottava._weights.weight import GradientLayout, Weight, WeightGrads
 
+# An adapter multiplies the host's work, while the frozen weight beside it spares the GPU its wgrad.
+_ADAPTER_COST = 8
+
 
 class Affine(NamedTuple):
     """The parameters of a linear map. The bias is split as the weight's rows are, and has no parts if there is none."""
@@ -34,6 +38,11 @@ class Affine(NamedTuple):
 
     def joined_bias(self) -> Tensor | None:
         return joined(self.bias).contiguous() if self.bias else None
+
+    def is_small_for(self, x: Tensor) -> bool:
+        """Returns whether the host may take longer than the GPU over a block that begins with this map of `x`."""
+        weights = math.prod(self.weight.shape)
+        return is_small(x.shape[:-1].numel(), weights if self.adapter is None else weights // _ADAPTER_COST)
 
     def plain(self, x: Tensor, saved: SavedLowRank | None) -> Tensor:
         """Returns the map of `x` in differentiable PyTorch, for a second derivative."""

@@ -1,4 +1,4 @@
-"""The steps of one grouped linear map, and the block that has nothing else: gather, GEMM, and back to the tokens."""
+"""The steps of one grouped linear map, and the block that has nothing else."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,12 +49,13 @@ class GroupedMap(NamedTuple):
     context: Context
     plan: GemmPlan
     groups: Groups
+    by_token: bool  # Whether its products have a row for each token, and are not grouped matrices.
 
     @staticmethod
-    def each(context: Context, groups: Groups) -> list["GroupedMap"]:
+    def each(context: Context, groups: Groups, by_token: bool = False) -> list["GroupedMap"]:
         """Returns the map of each of a block's GEMMs."""
         plans = (plan._replace(watch=plan.watch and partial(_watch, plan.watch, groups)) for plan in context.gemms)
-        return [GroupedMap(context, plan, groups) for plan in plans]
+        return [GroupedMap(context, plan, groups, by_token) for plan in plans]
 
     @property
     def ops(self) -> GroupedOps:
@@ -63,8 +64,8 @@ class GroupedMap(NamedTuple):
     def forward(
         self, make_input: Make, affine: Affine, dtype: torch.dtype, for_dgrad: bool, keeps_input: bool = False
     ) -> tuple[Tensor, SavedProduct]:
-        """Returns the grouped product. Unless it `keeps_input`, backward makes the input again."""
-        (context, plan, groups), needs = self, AffineNeeds.of(self.context, affine)
+        """Returns the product. Unless it `keeps_input`, backward makes the input again."""
+        (context, plan, groups, by_token), needs = self, AffineNeeds.of(self.context, affine)
         weight = cast(WeightStack, affine.weight)
         keeps_input = keeps_input and needs.weight is not None
         x = make_input(OutputSpec(plan.input, columnwise=keeps_input and plan.casts.backward is None))
@@ -73,7 +74,7 @@ class GroupedMap(NamedTuple):
         gemm.show(plan, "input", x, partial(make_input, OutputSpec()))
         b, saved_weight = gemm.cast_weight(context, plan, weight, groups.height, dtype, for_dgrad)
         (width, depth), accumulate, bias = weight.shape, plan.casts.accumulation.fprop, affine.joined_bias()
-        y = self.ops.gemm(required(x.rowwise), b, groups, width, weight.transposed, dtype, accumulate, bias)
+        y = self.ops.gemm(required(x.rowwise), b, groups, width, weight.transposed, dtype, accumulate, bias, by_token)
         return y, SavedProduct(SavedOperand.of(x), saved_weight, needs, for_dgrad, depth, weight.transposed, dtype)
 
     def gradient(self, saved: SavedProduct, make: Make) -> ProductGrad:
@@ -83,8 +84,8 @@ class GroupedMap(NamedTuple):
         return ProductGrad(*outputs, plain=None)
 
     def backward(self, saved: SavedProduct, grad: ProductGrad, make_input: Make) -> tuple[Tensor | None, AffineGrads]:
-        """Returns the gradients of the grouped input and of the parameters."""
-        (context, plan, groups), needs, weight_grad, bias_grad = self, saved.needs, None, None
+        """Returns the gradients of the input and of the parameters."""
+        (context, plan, groups, by_token), needs, weight_grad, bias_grad = self, saved.needs, None, None
         if needs.weight is not None:
             spec = saved.input.columnwise_spec(None if plan.casts.backward else plan.input)
             x = saved.input.columnwise or required(make_input(spec).columnwise)
@@ -98,9 +99,9 @@ class GroupedMap(NamedTuple):
         grads = needs.grads(weight_grad, bias_grad, None)
         if not saved.for_dgrad:
             return None, grads
-        operands = required(rowwise), gemm.columnwise_weight(context.ops, plan, saved.weight, saved.dtype)
-        accumulate = plan.casts.accumulation.dgrad
-        return self.ops.gemm(*operands, groups, saved.in_features, not saved.transposed, saved.dtype, accumulate), grads
+        a, b = required(rowwise), gemm.columnwise_weight(context.ops, plan, saved.weight, saved.dtype)
+        how = saved.in_features, not saved.transposed, saved.dtype, plan.casts.accumulation.dgrad
+        return self.ops.gemm(a, b, groups, *how, by_token=by_token), grads
 
     def _wgrad(self, a: Operand, b: Operand, dtype: torch.dtype, into: MainGrad | None) -> Tensor | None:
         if into is None:
@@ -156,23 +157,22 @@ class SavedGrouped(Saved):
 
 
 def forward(context: Context, inputs: Inputs) -> tuple[Sequence[Tensor], SavedGrouped]:
-    (x, groups, affine, x_is_kept), (linear,) = inputs, GroupedMap.each(context, inputs.groups)
+    (x, groups, affine, x_is_kept), (linear,) = inputs, GroupedMap.each(context, inputs.groups, by_token=True)
     gather, for_dgrad = partial(linear.ops.gather, as_matrix(x), groups, x.dtype), context.gradient_dtype(x) is not None
     y, product = linear.forward(gather, affine, x.dtype, for_dgrad, keeps_input=not x_is_kept)
     saved = SavedGrouped(x if x_is_kept and product.needs.weight else None, groups, product)
-    return [linear.ops.combine(y, groups.places).view(*x.shape[:-1], y.shape[1])], saved
+    return [y.view(*x.shape[:-1], y.shape[1])], saved
 
 
 def backward(context: Context, saved: SavedGrouped, grads: Sequence[Tensor]) -> Grads:
-    groups, product, (linear,) = saved.groups, saved.product, GroupedMap.each(context, saved.groups)
+    groups, product, (linear,) = saved.groups, saved.product, GroupedMap.each(context, saved.groups, by_token=True)
 
     def gather(x: Any, spec: OutputSpec) -> Outputs:
         return linear.ops.gather(as_matrix(x), groups, product.dtype, spec)
 
     grad = linear.gradient(product, partial(gather, grads[0]))
     rows, affine = linear.backward(product, grad, partial(gather, saved.x))
-    shape = *grads[0].shape[:-1], product.in_features
-    return Grads(None if rows is None else linear.ops.combine(rows, groups.places).view(shape), affine)
+    return Grads(None if rows is None else rows.view(*grads[0].shape[:-1], product.in_features), affine)
 
 
 _BLOCK = Block(forward, backward, replays=False)

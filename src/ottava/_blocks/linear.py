@@ -11,7 +11,7 @@ from torch import Tensor
 from ottava import _ops
 from ottava._blocks import gemm, norm_linear
 from ottava._blocks.comm import NO_COMM, Comm
-from ottava._blocks.function import Block, BlockCall, Context, is_small, new_dropout
+from ottava._blocks.function import Block, BlockCall, Context, new_dropout
 from ottava._blocks.gemm import Affine, AffineGrads, ProductGrad, Sums
 from ottava._blocks.norm import NormGrads, normalize, plain_norm
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
@@ -144,7 +144,7 @@ def call(plan: Plan, inputs: Inputs) -> BlockCall:
     height, width = inputs.affine.weight.shape
     plan = gemm.with_main_grads(plan, inputs.affine)
     context = Context.of(_ops.select(inputs.x, plan.emulate or not height * width), plan)
-    return BlockCall(_BLOCK, context, flatten(inputs), is_small(inputs.x.shape[:-1].numel(), height * width))
+    return BlockCall(_BLOCK, context, flatten(inputs), inputs.affine.is_small_for(inputs.x))
 
 
 def linear(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:

@@ -180,4 +180,7 @@ class _ShardedLosses(torch.autograd.Function):
 
 def _refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
-        raise NotImplementedError("The fused loss has no second derivative, so create_graph=True cannot be used")
+        raise NotImplementedError(
+            "The fused loss has no second derivative. For create_graph=True, use F.cross_entropy, or convert the model "
+            "without fused_loss"
+        )

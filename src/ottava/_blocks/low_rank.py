@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ottava._blocks.function import Context, new_dropout
 from ottava._blocks.tree import Saved
-from ottava._core import torch_internals
 from ottava._core.operands import Operand, OutputSpec, required
 from ottava._core.specs import Dropout
+from ottava._core.tensors import joined
 from ottava._ops import Ops, reference
 
 
@@ -66,8 +66,7 @@ def forward(context: Context, adapter: LowRank, x: Tensor, residual: Tensor | No
     ops, dropouts = context.ops, tuple(new_dropout(rate, x.device) for rate in adapter.dropouts)
     pairs = zip(adapter.downs, dropouts, strict=True)
     parts = [_product(ops, _dropped(ops, x, dropout), down) for down, dropout in pairs]
-    with torch_internals.no_autocast():
-        narrow = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    narrow = joined(parts, dim=1)
     is_learned = any(context.gradient_dtype(matrix) for matrix in (*adapter.downs, adapter.up))
     return _product(ops, narrow, adapter.up, None, residual), SavedLowRank(adapter, x, narrow, dropouts, is_learned)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ottava import _ops
 from ottava._blocks import gemm, low_rank, norm_linear
 from ottava._blocks.comm import NO_COMM, Comm
-from ottava._blocks.function import Block, BlockCall, Context, LastStep, is_small, may_be_checkpointed, new_dropout
+from ottava._blocks.function import Block, BlockCall, Context, LastStep, may_be_checkpointed, new_dropout
 from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, SavedOperand
 from ottava._blocks.low_rank import SavedLowRank
 from ottava._blocks.norm import NormGrads, normalize, plain_norm
@@ -168,8 +168,7 @@ def call(plan: Plan, inputs: Inputs) -> BlockCall:
     height, width = inputs.fc1.weight.shape
     plan = gemm.with_main_grads(plan, inputs.fc1, inputs.fc2)
     context = Context.of(_ops.select(inputs.x, plan.emulate or not height * width), plan)
-    small = is_small(inputs.x.shape[:-1].numel(), height * width)
-    return BlockCall(_BLOCK, context, flatten(inputs), small, [] if inputs.defers else None)
+    return BlockCall(_BLOCK, context, flatten(inputs), inputs.fc1.is_small_for(inputs.x), [] if inputs.defers else None)
 
 
 def mlp(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:

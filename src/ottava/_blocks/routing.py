@@ -1,64 +1,94 @@
-"""Moves rows between their tokens and a matrix that is sorted by expert. Each direction is the other's backward pass.
+"""Moves rows between their tokens and a matrix that is sorted by expert. Each direction is the other's gradient."""
 
-`places` is int32 `[tokens, choices]`. It names each row at most once, and an entry that is out of range names none.
-"""
+from typing import Any, NamedTuple
 
-from typing import Any
-
+import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ottava import _ops
 from ottava._blocks import saving
 from ottava._blocks.function import admitted
 from ottava._core import torch_internals
-from ottava._core.groups import inverted, taken
+from ottava._core.groups import Groups, Runs
+from ottava._ops import GroupedOps
 
 
-def dispatch(x: Tensor, places: Tensor, height: int) -> Tensor:
-    """Returns `height` rows, each of which is the row of `x` whose places name it, or else zeros."""
-    return _Dispatch.apply(x, places, height)
+class Route(NamedTuple):
+    """Which row of the sorted matrix each choice of a token is, and the reverse. An entry out of range names none."""
+
+    places: Tensor  # In int32, `[tokens, choices]`. It names each row at most once.
+    sources: Tensor  # For each row, the index of its choice in the flattened `places`.
+
+    @staticmethod
+    def to_places(places: Tensor, height: int) -> "Route":
+        """Returns the route into a matrix of `height` rows."""
+        ops, (places,) = _prepared(places)
+        return Route(places, ops.invert(places, height))
+
+    @staticmethod
+    def of_chunks(sizes: Tensor, order: Tensor, height: int) -> "Route":
+        """Returns the route whose rows are chunks of these sizes, and whose tokens are the same chunks in `order`."""
+        ops, (sizes, order) = _prepared(sizes, order)
+        return Route.to_places(ops.reorder(sizes, order, height)[:, None], height)
 
 
-def combine(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Returns each token's sum of the rows that its places name, times its FP32 `weights` if there are any."""
-    return _Combine.apply(rows, places, weights)
+def lay_out(runs: Runs, plain: bool = False) -> Groups:
+    """Returns where each choice lies in the grouped matrix. If it is `plain`, no kernel runs."""
+    ops, (counts,) = _prepared(runs.counts, plain=plain)
+    return ops.lay_out(runs._replace(counts=counts))
 
 
-def _combined(*tensors: Tensor) -> Tensor:
-    ops = _ops.select_grouped(tensors[0].device)
-    return ops.combine(*admitted(ops, [x.contiguous() for x in tensors]))
+def dispatch(x: Tensor, route: Route) -> Tensor:
+    """Returns the sorted matrix, in which each row is its token's row of `x`, or else zeros."""
+    return _Dispatch.apply(x, *route)
+
+
+def combine(rows: Tensor, route: Route, weights: Tensor | None = None) -> Tensor:
+    """Returns each token's sum of its rows, times its FP32 `weights` if there are any.
+
+    With one choice for each token and no weights, `rows` may be a vector.
+    """
+    return _Combine.apply(rows, weights, *route)
+
+
+def _prepared(*tensors: Tensor, plain: bool = False) -> tuple[GroupedOps, list[Tensor]]:
+    """Returns the operations for the device of these tensors, and the tensors in a form that those can read."""
+    ops = _ops.select_grouped(tensors[0].device, plain)
+    return ops, admitted(ops, [x.contiguous() for x in tensors])
 
 
 class _Dispatch(torch_internals.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, places: Tensor, height: int) -> Tensor:
-        saving.save(ctx, [places])
-        return _combined(x, (inverted(places, height) // places.shape[1])[:, None])
+    def forward(ctx: Any, x: Tensor, places: Tensor, sources: Tensor) -> Tensor:
+        saving.save(ctx, [places, sources])
+        ops, (x,) = _prepared(x)
+        return ops.take(x, sources, places.shape[1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _combined(grad, *saving.restore(ctx)), None, None
+        return combine(grad, Route(*saving.restore(ctx))), None, None
 
 
 class _Combine(torch_internals.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-        ctx.height, given = len(rows), [places] if weights is None else [places, weights]
-        saving.save(ctx, [*given, rows] if ctx.needs_input_grad[2] else given)
-        return _combined(rows, *given)
+    def forward(ctx: Any, rows: Tensor, weights: Tensor | None, places: Tensor, sources: Tensor) -> Tensor:
+        given = [] if weights is None else [weights]
+        saving.save(ctx, [places, sources, *given, *([rows] if ctx.needs_input_grad[1] else [])])
+        ops, (rows, places, *given) = _prepared(rows, places, *given)
+        is_copy = places.shape[1] == 1 and weights is None
+        return ops.take(rows, places.view(-1)) if is_copy else ops.combine(rows, places, *given)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        places, *others = saving.restore(ctx)
-        sources, weights_grad = inverted(places, ctx.height), None
-        tokens = sources // places.shape[1]
-        if ctx.needs_input_grad[2]:
-            ops = _ops.select_grouped(grad.device)
-            weights_grad = taken(
-                ops.row_dots(*admitted(ops, [others[1].contiguous(), grad.contiguous(), tokens])), places
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        places, sources, *others = saving.restore(ctx)
+        if not others:
+            return dispatch(grad, Route(places, sources)), None, None, None
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "A weighted sum of rows has no second derivative, so create_graph=True cannot be used"
             )
-        row_weights = [taken(weights.flatten(), sources)[:, None] for weights in others[:1]]
-        return _combined(grad, tokens[:, None], *row_weights), None, weights_grad
+        ops, (grad, weights, *rows) = _prepared(grad, *others)
+        choices, weights_grad = places.shape[1], None
+        if ctx.needs_input_grad[1]:
+            weights_grad = ops.take(ops.row_dots(rows[0], grad, sources, choices), places.view(-1)).view(places.shape)
+        return ops.take(grad, sources, choices, weights), weights_grad, None, None

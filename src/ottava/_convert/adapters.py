@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from ottava._blocks.low_rank import LowRank
-from ottava._core import torch_internals
+from ottava._core.tensors import joined
 from ottava._nn.fusion import Child
+
+_LORA = "peft.tuners.lora.layer"
 
 
 class _Adapter(NamedTuple):
@@ -22,7 +24,29 @@ class _Adapter(NamedTuple):
 
 def is_lora(layer: object) -> bool:
     """Returns whether this is PEFT's LoRA wrapper of a linear layer, and no subclass of it."""
-    return type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
+    return type(layer).__module__ == _LORA and type(layer).__name__ == "Linear"
+
+
+def is_param_wrapper(layer: object) -> bool:
+    """Returns whether this is PEFT's LoRA wrapper of a parameter, which adds the adapter to it during a call."""
+    return type(layer).__module__ == _LORA and type(layer).__name__ == "ParamWrapper"
+
+
+def is_parametrized_by_lora(module: nn.Module) -> bool:
+    """Returns whether PEFT has an adapter added to a weight of this module at the moment."""
+    steps = module._modules.get("parametrizations")
+    return steps is not None and any(type(step).__module__ == _LORA for step in steps.modules())
+
+
+def unwrapped(layer: Any) -> Any:
+    """Returns the module inside any `ParamWrapper`s. PEFT nests one for each weight that it adapts."""
+    return layer.get_base_layer() if is_param_wrapper(layer) else layer
+
+
+def adapter_settings(module: nn.Module) -> list[tuple[Any, ...]]:
+    """Returns, for each of PEFT's wrappers in a module, whether its adapters are disabled and which are active."""
+    wrappers: list[Any] = [each for each in module.modules() if hasattr(type(each), "active_adapters")]
+    return [(each.disable_adapters, *each.active_adapters) for each in wrappers]
 
 
 def base_of(layer: Any) -> Any:
@@ -65,12 +89,13 @@ def low_rank(layers: Sequence[Any], dtype: torch.dtype) -> LowRank | None:
         return None
     downs = [adapter.down.weight for adapter, _ in placed]
     rates = [float(getattr(a.dropout, "p", 0.0)) if a.dropout.training else 0.0 for a, _ in placed]
-    with torch_internals.no_autocast():
-        # Each adapter's columns of `up` are zero outside the rows of its own layer.
-        ups = [F.pad(a.up.weight * a.scale, (0, 0, end - len(a.up.weight), ends[-1] - end)) for a, end in placed]
-        if not any(rates):  # The input is then read once for all.
-            downs, rates = [torch.cat(downs)], [0.0]
-        return LowRank(tuple(down.to(dtype).contiguous() for down in downs), torch.cat(ups, 1).to(dtype), tuple(rates))
+    ups = [adapter.up.weight * adapter.scale for adapter, _ in placed]
+    if len(layers) > 1:  # Each adapter's columns are zero outside the rows of its own layer.
+        ups = [F.pad(up, (0, 0, end - len(up), ends[-1] - end)) for up, (_, end) in zip(ups, placed, strict=True)]
+    if not any(rates):  # The input is then read once for all.
+        downs, rates = [joined(downs)], [0.0]
+    up = joined(ups, dim=1).to(dtype).contiguous()
+    return LowRank(tuple(down.to(dtype).contiguous() for down in downs), up, tuple(rates))
 
 
 def _active(layer: Any) -> list[_Adapter]:

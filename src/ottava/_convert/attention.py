@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ottava._blocks.attention import Attention, attend
-from ottava._convert.masks import CAUSAL, Mask, packed
+from ottava._convert.masks import CAUSAL, Mask, may_read_values, packed
 from ottava._core import torch_internals
 from ottava._ops.attention import attend_densely, select, select_dense
 from ottava._ops.pattern import Pattern
@@ -21,6 +22,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     batch, _, tokens, _ = query.shape
     pattern = pattern_of(module, query, batch, tokens, mask, options) if tokens == key.shape[2] else None
     if pattern is None:
+        mask = document_mask(module, query, batch, tokens, mask, options)
         mask, options = mask.dense() if isinstance(mask, Mask) else mask, options | _dropout_and_scaling(module)
         return _sdpa()[0]["sdpa"](module, query, key, value, mask, **options)[0]
     key, value = key.to(query.dtype), value.to(query.dtype)  # A cache may hold another type.
@@ -34,22 +36,58 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
 
 def pattern_of(module: Any, x: Tensor, batch: int, tokens: int, mask: Any, options: dict[str, Any]) -> Pattern | None:
     """Returns the pattern of self-attention over tensors like `x`, or None if this call is left to SDPA."""
-    functions, stock = _sdpa()
-    if tokens < 2 or functions["sdpa"] is not stock or torch_internals.sdpa_is_replaced():
-        return None  # Sequence parallelism, for one, puts its own code in the place of SDPA.
+    if tokens < 2 or _sdpa_is_replaced():
+        return None
     if mask is None:
-        is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        pattern = CAUSAL if is_causal else None
+        pattern = CAUSAL if _is_causal(module, options) else None
     elif isinstance(mask, Mask) and mask.shape == (batch, 1, tokens, tokens) and mask.device == x.device:
         pattern = mask.pattern()
     else:
         return None
-    bounds = options.get("cu_seq_lens_q")
-    if pattern is None or bounds is None or batch > 1 or pattern.keys.padding is not None:
+    if pattern is None or (bounds := _document_bounds(batch, tokens, options)) is None:
         return pattern
-    if bounds.ndim != 1 or len(bounds) < 2 or bounds.is_floating_point():
-        raise ValueError(f"cu_seq_lens_q must be a vector of integers from 0 on, not {bounds!r}")
-    return packed(pattern, bounds.to(x.device))
+    return packed(pattern, bounds.to(x.device)) if pattern.keys.padding is None else None
+
+
+def document_mask(module: Any, x: Tensor, batch: int, tokens: int, mask: Any, options: dict[str, Any]) -> Any:
+    """Returns a mask for transformers' own attention that also separates the documents of `cu_seq_lens_q`.
+
+    Its SDPA and its eager attention ignore that argument, so documents would mix wherever a layer is not fused.
+    """
+    if tokens < 2 or _sdpa_is_replaced() or (mask is not None and mask.shape[-2:] != (tokens, tokens)):
+        return mask
+    if module.config._attn_implementation not in (("sdpa",) if mask is None else ("sdpa", "eager")):
+        return mask
+    if (bounds := _document_bounds(batch, tokens, options)) is None:
+        return mask
+    document = torch.bucketize(torch.arange(tokens, device=x.device), bounds.to(x.device), right=True)
+    together = (document[:, None] == document)[None, None]
+    if mask is None:
+        return together.tril() if _is_causal(module, options) else together
+    return mask.masked_fill(~together, torch.finfo(mask.dtype).min) if mask.is_floating_point() else mask & together
+
+
+def _document_bounds(batch: int, tokens: int, options: dict[str, Any]) -> Tensor | None:
+    """Returns a collator's `cu_seq_lens_q`, if the batch is one row. Only a CPU's values are checked."""
+    bounds = options.get("cu_seq_lens_q")
+    if bounds is None or batch > 1:
+        return None
+    is_vector = bounds.ndim == 1 and len(bounds) > 1 and not bounds.is_floating_point()
+    can_read = is_vector and bounds.is_cpu and not torch.compiler.is_compiling() and may_read_values(bounds.device)
+    if not is_vector or (can_read and (bounds[0] != 0 or bounds[-1] != tokens or (bounds.diff() < 0).any())):
+        raise ValueError(f"cu_seq_lens_q must be a vector of integers that rise from 0 to {tokens}, not {bounds!r}")
+    return bounds
+
+
+def _is_causal(module: Any, options: dict[str, Any]) -> bool:
+    return getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+
+
+@torch_internals.constant_under_dynamo
+def _sdpa_is_replaced() -> bool:
+    """Returns whether something, such as sequence parallelism, has put its own code in the place of SDPA."""
+    functions, stock = _sdpa()
+    return functions["sdpa"] is not stock or torch_internals.sdpa_is_replaced()
 
 
 def packs_rows(pattern: Pattern, batch: int) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from ottava._convert import recognize
 from ottava._core.sizes import ALIGNMENT
 
+ROUTER = "a router, where rounding would change the choice of experts"
 _HEAD_NAMES = "head", "classifier", "score"
 _ADAPTER = "lora_*"
 # What torch.compile and PEFT add to a name.
@@ -33,7 +34,7 @@ def matches(name: str, pattern: str) -> bool:
 
 def split_name(name: str) -> tuple[str, str]:
     """Returns the name of a layer's parent and its own. An adapter's wrapper stands for its `base_layer`."""
-    parent, _, own = name.removesuffix(".base_layer").rpartition(".")
+    parent, _, own = re.sub(r"(\.base_layer)+$", "", name).rpartition(".")
     return parent, own
 
 
@@ -48,7 +49,7 @@ class Choice:
         self._names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._names.setdefault(module, []).append(name)
-        self._heads, self._routers = _heads(model), _routers(model)
+        self._heads, self.routers = _heads(model), _routers(model)
 
     def unmatched(self) -> list[str]:
         """Returns the patterns that match no module."""
@@ -69,8 +70,8 @@ class Choice:
             return "not included"
         if module in self._heads and set(names).isdisjoint(self._include or ()):
             return "the output head, where FP8 costs the most accuracy"
-        if module in self._routers:
-            return "a router, where rounding would change the choice of experts"
+        if module in self.routers and recognize.is_linear(module):
+            return ROUTER
         if any(matches(name, _ADAPTER) for name in names):
             return "an adapter"
         if obstacle := recognize.obstacle(module):
@@ -89,10 +90,10 @@ class Choice:
 
 
 def _routers(model: nn.Module) -> set[nn.Module]:
-    """Returns the linear layers that choose among the experts which are their neighbours."""
+    """Returns the modules that choose among the experts which are their neighbours, and any modules inside those."""
     parents = [module for module in model.modules() if "experts" in module._modules]
     named = [parent._modules.get(name) for parent in parents for name in ("gate", "router")]
-    return {layer for router in named if router is not None for layer in router.modules() if recognize.is_linear(layer)}
+    return {layer for router in named if router is not None for layer in router.modules()}
 
 
 def _heads(model: nn.Module) -> set[nn.Module]:

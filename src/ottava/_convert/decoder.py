@@ -1,6 +1,7 @@
 """A Hugging Face decoder layer that runs as fused blocks on its children's parameters."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,6 +14,7 @@ from ottava._blocks.norm import normalize
 from ottava._compile.trace import fits_one_operator, one_operator
 from ottava._convert import adapters, attention, masks
 from ottava._convert.modules import IDLE_HOOKS, Projection, WithGemms, beyond_kernels, converted_class, linear_parts
+from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
 from ottava._core.specs import Heads, Norm, QKNorm, QKSteps, RotaryTables
 from ottava._core.tensors import autocast_dtype
@@ -82,7 +84,10 @@ class ConvertedDecoderLayer(WithGemms):
                 arguments["attention_mask"] = mask.dense()
             has_cache = any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
             is_apart = is_apart or has_cache or self._has_experts or not fits_one_operator(self)
-        return self._original.forward(self, x, **arguments) if is_apart else self._fused(x, **arguments)
+        return self._unfused(x, arguments) if is_apart else self._fused(x, **arguments)
+
+    def _unfused(self, x: Tensor, arguments: dict[str, Any]) -> Any:
+        return self._original.forward(self, x, **_with_document_mask(self, x, arguments))
 
     @property
     def _has_experts(self) -> bool:
@@ -106,7 +111,7 @@ class ConvertedDecoderLayer(WithGemms):
             warn_once(
                 f"A converted decoder layer calls its modules one by one, which is slower, because {decision.reason}."
             )
-            return self._original.forward(self, x, **given)
+            return self._unfused(x, given)
         with self._region():
             if decision.path == fusion.Path.ONE_NODE and how is not None:
                 return self._one_node(x, tables, how)
@@ -260,3 +265,26 @@ class ConvertedDecoderLayer(WithGemms):
         }
         parts = LayerParts(children, in_use(features)).plus(projections)
         return parts if self._has_experts else parts.plus(self.mlp._parts())
+
+
+def hook_unfused_layers(layers: Collection[Any]) -> None:
+    """Makes the decoder layers that are not fused honour `cu_seq_lens_q`, if others of their stack are fused."""
+    fused = {id(each.self_attn.config) for each in layers if isinstance(each, ConvertedDecoderLayer)}
+    for each in layers:
+        is_left = not isinstance(each, ConvertedDecoderLayer) and id(each.self_attn.config) in fused
+        if is_left and _before_unfused_layer not in torch_internals.hooks_of(each):
+            each.register_forward_pre_hook(_before_unfused_layer, with_kwargs=True)
+
+
+def _before_unfused_layer(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    if isinstance(module, ConvertedDecoderLayer) or not args:  # A later call of `convert` may have fused it.
+        return None
+    return args, _with_document_mask(module, args[0], kwargs)
+
+
+def _with_document_mask(module: Any, x: Tensor, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of a layer's own `forward`, with a mask that separates the documents of `cu_seq_lens_q`."""
+    if arguments.get("cu_seq_lens_q") is None or "attention_mask" not in arguments:
+        return arguments
+    (batch, tokens, _), mask = x.shape, arguments["attention_mask"]
+    return arguments | {"attention_mask": attention.document_mask(module.self_attn, x, batch, tokens, mask, arguments)}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava._compile.trace import one_operator
-from ottava._convert import recognize
+from ottava._convert import adapters, recognize
 from ottava._convert.modules import WithGemms, beyond_kernels, original_class
 from ottava._core import torch_internals
 from ottava._core.specs import Activation
@@ -52,17 +52,31 @@ class ConvertedExperts(WithGemms):
 
 
 def watch_parent(parent: nn.Module) -> None:
-    """Makes the parent of converted experts tell them when it is given a step of decoding."""
-    if _note_decoding not in torch_internals.hooks_of(parent):
-        parent.register_forward_pre_hook(_note_decoding)
+    """Hooks the parent of converted experts, which alone can see an adapter around them or a step of decoding."""
+    if _before_parent_call not in torch_internals.hooks_of(parent):
+        parent.register_forward_pre_hook(_before_parent_call)
+    _mark_adapted_experts(parent)
 
 
-def _note_decoding(parent: nn.Module, args: Any) -> None:
-    """Changes nothing in training, where a compiled checkpoint would refuse a side effect."""
+def _before_parent_call(parent: nn.Module, args: Any) -> None:
+    """Tells the parent's experts whether they have an adapter, and whether this call is a step of decoding."""
+    _mark_adapted_experts(parent)
     if not torch.is_grad_enabled() and args and isinstance(x := args[0], Tensor) and x.ndim == 3 and x.shape[1] == 1:
         for module in torch_internals.descendants(parent):  # An adapter may have wrapped them.
             if isinstance(module, ConvertedExperts):
                 module._parent_decodes = True
+
+
+def _mark_adapted_experts(parent: nn.Module) -> None:
+    """Marks the experts that PEFT has wrapped.
+
+    They leave FP8 even while their adapter is disabled, so that a new adapter changes no result. Only a change is
+    written, because a compiled checkpoint refuses side effects.
+    """
+    for child in parent._modules.values():
+        module, is_wrapped = adapters.unwrapped(child), adapters.is_param_wrapper(child)
+        if isinstance(module, ConvertedExperts) and module._has_adapter_in_weights != is_wrapped:
+            module._has_adapter_in_weights = is_wrapped
 
 
 def layout_of(module: Any) -> ExpertsLayout | str:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava._convert.logits import DeferredLogits, obstacle
+from ottava._convert.head import obstacle
+from ottava._convert.logits import DeferredLogits
 from ottava._convert.modules import beyond_kernels
 from ottava._core import torch_internals
 from ottava._core.fallback import warn_once

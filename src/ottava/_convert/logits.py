@@ -6,7 +6,6 @@ its call of `F.cross_entropy` into the fused loss. So no model's treatment of it
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,27 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ottava._convert.head import Head, is_linear, sharding_hooks
 from ottava._convert.lazy import METADATA, name_of
 from ottava._core import torch_internals
 from ottava._core.fallback import warn_once
-from ottava._core.tensors import autocast_dtype, is_dtensor
-from ottava._nn import fusion
+from ottava._core.tensors import autocast_dtype
 from ottava._nn.loss import checked_loss, chunked_loss, linear_loss
 
 _ADVICE = "Convert the model without fused_loss, or call it without labels"
-_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")  # Their hooks gather a weight for each call of its module.
 _SAME_VALUES = {"float", "to", "contiguous", "view", "reshape", "flatten"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _REFUSED = _WRITES | {"register_hook", "retain_grad"}
-
-
-@dataclass
-class Head:
-    """A model's output head during one call."""
-
-    module: Any
-    autocast: torch.dtype | None
-    is_stale: bool = False  # Whether backward has begun, after which an optimizer may have changed the weights.
 
 
 class _Steps(NamedTuple):
@@ -124,22 +113,30 @@ class DeferredLogits(Tensor):
         ):
             return None
         head, (scale, cap) = self._checked_head(), self._steps
+        head.require_unchanged()
+        if not head.has_same_parameters():
+            return None
         loss = checked_loss(ignore_index, label_smoothing, cap, scale * (cap or 1.0), z_loss=0.0)
+        module = head.module
 
         def of(hidden: Tensor, call: Callable[[Tensor], Tensor]) -> Tensor:
-            if _is_linear(head):
-                return linear_loss(hidden, head.weight, head.bias, target, loss, reduction)
-            return chunked_loss(call, head.out_features, hidden, target, loss, reduction)
+            if is_linear(module):
+                return linear_loss(hidden, module.weight, module.bias, target, loss, reduction)
+            return chunked_loss(call, module.out_features, hidden, target, loss, reduction)
+
+        def without_hooks(hidden: Tensor) -> Tensor:
+            head.require_unchanged()
+            return type(module).forward(module, hidden)
 
         with self._autocast():
-            if not _sharding_hooks(head):
+            if not sharding_hooks(module):
                 return self._watched(of(self._hidden, head))
             # Ranks have different numbers of chunks, and must each call the module once. So it returns the loss.
-            vars(head)["forward"] = partial(of, call=partial(type(head).forward, head))
+            vars(module)["forward"] = partial(of, call=without_hooks)
             try:
-                return self._watched(head(self._hidden))
+                return self._watched(module(self._hidden))
             finally:
-                del vars(head)["forward"]
+                del vars(module)["forward"]
 
     def _computed(self, reader: str) -> Tensor:
         """Returns the values, with their graph."""
@@ -147,11 +144,11 @@ class DeferredLogits(Tensor):
             raise RuntimeError(f"The logits of a fused loss cannot pass through a custom autograd function. {_ADVICE}")
         if self._logits is None:
             head, (scale, cap) = self._checked_head(), self._steps
-            warn_once(f"The logits of a model with a fused loss are computed after all, because {reader} reads them.")
             with torch.enable_grad(), self._autocast():
                 logits = self._watched(head(self._hidden))
                 logits = logits if scale == 1 else logits * scale
                 self._logits = (logits if cap is None else logits.tanh() * cap).to(self.dtype)
+            warn_once(f"The logits of a model with a fused loss are computed after all, because {reader} reads them.")
         return self._logits
 
     def _watched(self, result: Tensor) -> Tensor:
@@ -160,13 +157,13 @@ class DeferredLogits(Tensor):
             result.register_hook(lambda _, head=self._head: setattr(head, "is_stale", True))
         return result
 
-    def _checked_head(self) -> Any:
+    def _checked_head(self) -> Head:
         if self._head.is_stale:
             raise RuntimeError(
                 "The logits of a fused loss are computed when they are read, so read them before backward, while the "
-                f"weights are still the same. Or: {_ADVICE}"
+                "weights are still the same"
             )
-        return self._head.module
+        return self._head
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self._head.autocast, enabled=self._head.autocast is not None)
@@ -182,28 +179,3 @@ def _token_index(index: Any, ndim: int) -> tuple[Any, ...] | None:
         return None
     reaches_classes = len(parts) >= ndim or ... in parts
     return parts if not reaches_classes or parts[-1] == slice(None) else None
-
-
-def obstacle(head: nn.Module) -> str:
-    """Returns why the results of this head cannot be deferred, or an empty string if they can."""
-    if not hasattr(head, "out_features"):
-        return "its head is wrapped in a module that does not say how wide it is"
-    if is_dtensor(getattr(head, "weight", None)) and not _sharding_hooks(head):
-        return "its head is split among ranks"
-    sharding = _sharding_hooks(head)
-    has_others = sharding and (len(sharding) < len(torch_internals.hooks_of(head)) or "forward" in vars(head))
-    if has_others or any(map(_sharding_hooks, torch_internals.descendants(head))):
-        return "its head is sharded, and has other hooks or sharded parts"
-    return ""
-
-
-def _sharding_hooks(module: nn.Module) -> list[Any]:
-    hooks = torch_internals.hooks_of(module)
-    return [hook for hook in hooks if getattr(getattr(hook, "func", hook), "__module__", "").startswith(_SHARDERS)]
-
-
-def _is_linear(head: nn.Module) -> bool:
-    """Returns whether the head computes `F.linear` and nothing else, once any sharded weight has been gathered."""
-    if _sharding_hooks(head):
-        return type(head).forward is nn.Linear.forward
-    return fusion.can_fuse(fusion.LayerParts([fusion.Child("lm_head", head, nn.Linear)]))

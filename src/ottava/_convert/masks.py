@@ -83,7 +83,7 @@ def make_mask(make_dense: Callable[..., Any], *args: Any, **options: Any) -> Ten
     batch, tokens, device = options["batch_size"], options["kv_length"], torch.device(options.get("device", "cpu"))
     offsets = options.get("q_offset", 0), options.get("kv_offset", 0)
     is_whole = options.get("q_length") == tokens > 1 and all(type(offset) is int and not offset for offset in offsets)
-    if is_whole and not options.get("use_vmap") and _may_read_values(device):
+    if is_whole and not options.get("use_vmap") and may_read_values(device):
         pattern = _pattern(batch, tokens, device, options)
         if pattern is CAUSAL and options.get("allow_is_causal_skip", True):
             return None
@@ -92,7 +92,8 @@ def make_mask(make_dense: Callable[..., Any], *args: Any, **options: Any) -> Ten
     return make_dense(**options)
 
 
-def _may_read_values(device: torch.device) -> bool:
+def may_read_values(device: torch.device) -> bool:
+    """Returns whether the host may read a tensor on this device now, which a trace or a CUDA graph would forbid."""
     if device.type == "meta" or torch_internals.is_transformed_or_traced():
         return False
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())

@@ -131,11 +131,15 @@ def is_decoding(x: Any) -> bool:
     return x.shape[1] == 1 and not torch_internals.may_have_backward()
 
 
+def _is_fp8_on(by_default: bool) -> bool:
+    region = current_region()
+    return by_default if region is None else region.settings.recipe is not None
+
+
 @torch_internals.constant_under_dynamo
 def _report_fallback(fp8_by_default: bool, reason: str) -> None:
     """Warns that a call leaves FP8, if it was to run in FP8. An export, which outlives the warning, is refused."""
-    region = current_region()
-    if not (fp8_by_default if region is None else region.settings.recipe is not None):
+    if not _is_fp8_on(fp8_by_default):
         return
     if torch.compiler.is_exporting():
         raise NotImplementedError(
@@ -175,6 +179,7 @@ class WithGemms(Converted, Scaled):
     _own_region: autocast | None
     _fused_scaling: ModuleScaling | None = None  # That of the MLP or the decoder layer which runs this layer's GEMM.
     _stores_fp8 = False  # Export puts plain fake tensors in place of the weights, so they cannot tell.
+    _has_adapter_in_weights = False  # Whether PEFT's `ParamWrapper` is around it. This is tracked only for experts.
     _casts_input = True
 
     @property
@@ -182,6 +187,10 @@ class WithGemms(Converted, Scaled):
         """Whether the latest forward rounded its inputs to FP8, be that its own or that of the layer which runs it."""
         latest = self._scaling.latest or (self._fused_scaling or self._scaling).latest
         return latest is not None and latest.recipe is not None
+
+    @property
+    def _fp8_by_default(self) -> bool:
+        return self._own_region is not None or self._scaling.default.recipe is not None
 
     def _length(self, x: Tensor) -> int | None:
         return x.shape[1] if x.ndim == 3 else None
@@ -214,6 +223,14 @@ class WithGemms(Converted, Scaled):
         return Affine(self._weight(plan, projection.weights), projection.biases, projection.adapter)
 
     def _region(self) -> AbstractContextManager[None]:
+        if self._has_adapter_in_weights or adapters.is_parametrized_by_lora(self):
+            if _is_fp8_on(self._fp8_by_default):
+                warn_once(
+                    "A converted layer runs in high precision, because PEFT adds an adapter to its weights, and FP8 "
+                    "would round most of that away. To keep experts in FP8, leave the projections of MLPs out of "
+                    "target_modules."
+                )
+            return autocast(enabled=False)
         if self._own_region is None or current_region() is not None or self._scaling.recomputes_a_region():
             return super()._region()
         if operators.is_running() and torch_internals.running_node_number() is not None:
@@ -233,9 +250,10 @@ class WithGemms(Converted, Scaled):
         if self._stores_fp8 and torch_internals.graph_is_traced():
             raise NotImplementedError(
                 "A model with weights that are stored in FP8 cannot be traced or exported, because the graph would "
-                "need Ottava to run. Load its state dict into a model that was not converted, and use that one"
+                "need Ottava to run. Load ottava.export_state_dict(model) into a model that was not converted, and "
+                "use that one"
             )
-        _report_fallback(self._own_region is not None or self._scaling.default.recipe is not None, reason)
+        _report_fallback(self._fp8_by_default, reason)
 
     def _forget_scales(self) -> None:
         self._scaling.forget()

@@ -14,7 +14,13 @@ from torch import nn
 from ottava._convert import readers, recognize
 from ottava._convert.account import table
 from ottava._core.tensors import is_dtensor
-from ottava._io.pretrained_keys import is_pretrained_model, published_layout, published_scales, with_own_keys
+from ottava._io.pretrained_keys import (
+    is_pretrained_model,
+    loaded_keys,
+    published_layout,
+    published_scales,
+    with_own_keys,
+)
 from ottava._weights.fp8_weight import Fp8Weight, stored_scale_shape
 from ottava._weights.stored import SAVED_IN_BLOCKS, SCALES, frozen_shards, saved_weight, stored_weights
 
@@ -135,7 +141,9 @@ def _saved_scales(model: nn.Module, key: str, weight: Fp8Weight, published: bool
     """Returns the entries that have a scale for each 128x128 block of a weight, or None if they cannot be saved."""
     scales = weight.inverse_scales if weight.format.block else weight.inverse_scales[..., None]
     scales = scales.expand(stored_scale_shape(SAVED_IN_BLOCKS, weight.shape)).contiguous()
-    return published_scales(model, key, weight, scales) if published and weight.ndim == 3 else {key + SCALES: scales}
+    if weight.ndim == 2:
+        return {key + SCALES: scales}
+    return published_scales(model, key, weight, scales) if published else None
 
 
 def _saved_keys(model: nn.Module, state: State, published: bool) -> dict[str, Any]:
@@ -153,14 +161,19 @@ def _reasons_to_widen(model: nn.Module, state: State, weights: dict[str, Fp8Weig
         elif holders[id(model.get_parameter(key))] > 1:
             reasons[key] = "its weight is tied, and its scales would not be"
         elif weight.ndim == 3 and _saved_scales(model, key, weight, published) is None:
-            reasons[key] = "save_pretrained does not split its experts into whole blocks"
+            reasons[key] = "save_pretrained does not split its experts into matrices of whole blocks"
         elif weight.ndim == 2 and key not in renamed:
             reasons[key] = "save_pretrained splits, joins or permutes its weight"
     scales = {key + SCALES: state[key] for key in weights if key not in reasons and weights[key].ndim == 2}
     saved_scales = {source: key for key, (source, _) in _saved_keys(model, scales, published).items()}
+    loaded_scales = loaded_keys(model, saved_scales.values())
     for key in weights:
-        if key + SCALES in scales and saved_scales.get(key + SCALES) != renamed[key] + SCALES:
+        if key + SCALES not in scales:
+            continue
+        if saved_scales.get(key + SCALES) != renamed[key] + SCALES:
             reasons[key] = "save_pretrained renames its weight and not its scales"
+        elif loaded_scales[renamed[key] + SCALES] != key + SCALES:
+            reasons[key] = "from_pretrained renames its scales, and then does not find them"
     with_a_widened_stack = {key.rpartition(".")[0] for key in reasons if weights[key].ndim == 3}
     for key in weights:
         if key.rpartition(".")[0] in with_a_widened_stack:

@@ -14,6 +14,7 @@ from torch import nn
 from ottava._convert.modules import original_class
 from ottava._core.formats import BLOCK
 from ottava._core.sizes import ceil_div
+from ottava._io.pretrained_keys import loaded_keys
 from ottava._weights.fp8_weight import Fp8Weight
 
 # vLLM runs the neighbours of each set as one GEMM.
@@ -34,6 +35,9 @@ def objection(model: Any, name: str, layer: nn.Module, weight: Fp8Weight) -> str
         layout: Any = layer._layout
         if not name.endswith(".experts") or layout.biases or layout.transposed or layout.interleaved:
             return "transformers reads FP8 experts only in its usual layout, and without biases"
+        config = getattr(layer, "config", None) or model.config.get_text_config()
+        if not (hasattr(config, "hidden_act") or hasattr(config, "hidden_activation")):
+            return "transformers reads FP8 experts only if their configuration has hidden_act"
         if any(size % BLOCK for size in layer.get_parameter("down_proj").shape[1:]):
             return f"a side is not a multiple of {BLOCK}"
     elif original_class(layer) is not nn.Linear:
@@ -75,11 +79,13 @@ def quantization_config(model: Any, in_fp8: Collection[str], other_matrices: Ite
     # Another class may open the folder: one without the model's head and prefix, or one with a new head.
     others = {name.removeprefix(f"{model.base_model_prefix}.") for name in skipped} | set(_HEADS)
     skipped |= others - set(in_fp8)
+    loaded = loaded_keys(model, (f"{name}." for name, _ in model.named_modules() if name in skipped))
+    renamed = {name.removesuffix(".") for name, result in loaded.items() if result != name}
     return {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [BLOCK, BLOCK],
-        "modules_to_not_convert": [_pattern(name, in_fp8) for name in sorted(skipped)],
+        "modules_to_not_convert": [_pattern(name, in_fp8, name in renamed) for name in sorted(skipped)],
         "ignored_layers": sorted(names),
     }
 
@@ -91,8 +97,12 @@ def _owner(key: str) -> str | None:
     return key.removesuffix(".weight") if key.endswith(".weight") else None
 
 
-def _pattern(name: str, in_fp8: Iterable[str]) -> str:
-    """Returns an entry that skips `name` and none of `in_fp8`. transformers tries it as a regex and as a suffix."""
+def _pattern(name: str, in_fp8: Iterable[str], is_renamed: bool) -> str:
+    """Returns an entry that skips `name` and none of `in_fp8`.
+
+    transformers applies its renaming rules to an entry, and then tries it as a regex and as a suffix. If those rules
+    would change `name` (`is_renamed`), it is escaped so that they do not match.
+    """
     loose = re.compile(re.escape(name).replace(r"\.", "."))
     is_safe = loose.pattern == name and not any(loose.match(other) or other.endswith(name) for other in in_fp8)
-    return name if is_safe else f"{re.escape(name)}$"
+    return name if is_safe and not is_renamed else f"{re.escape(name)}$"

@@ -9,8 +9,8 @@ from torch import nn
 
 from ottava._convert import adapters, experts, fuse, published, recognize, recognize_decoder, storage
 from ottava._convert.account import Account
-from ottava._convert.choose import Choice, Patterns, split_name
-from ottava._convert.decoder import ConvertedDecoderLayer, Layout
+from ottava._convert.choose import ROUTER, Choice, Patterns, split_name
+from ottava._convert.decoder import ConvertedDecoderLayer, Layout, hook_unfused_layers
 from ottava._convert.fused_loss import FusedLoss, language_models, set_fused_loss
 from ottava._convert.modules import Converted, ConvertedLinear, ConvertedMLP, ConvertedNorm, become, scaling
 from ottava._convert.neighbours import can_share, share_input
@@ -92,7 +92,8 @@ def convert(
         account.converted[name] = f"FP8{notes[name]}"
     for name, (module, layout) in stacks.items():
         _convert_experts(model.get_submodule(split_name(name)[0]), module, layout, settings)
-        account.converted[name] = f"fused experts in FP8{notes[name]}"
+        runs_in = "high precision, under an adapter" if module._has_adapter_in_weights else "FP8"
+        account.converted[name] = f"fused experts in {runs_in}{notes[name]}"
     for name, module in mlps.items():
         fuse.fuse_mlp(name, module, settings, account)
     for name, module in norms.items():
@@ -103,6 +104,7 @@ def convert(
             account.left[name] = "converted before, and now none of its parts is included"
         else:
             fuse.fuse_decoder_layer(name, module, layouts[module], settings, account)
+    hook_unfused_layers(decoders.values())
     for name, layer in subclassed.items():  # They come after fusion, which would skip their own code.
         _convert_linear(layer, settings, ConvertedSubclass)
         account.converted[name] = "FP8, inside the forward of its own class"
@@ -162,7 +164,7 @@ def _sorted_out(
             account.left[name] = "one of Ottava's own, which runs in FP8 inside autocast"
         elif not any(is_kind(module) for is_kind in kinds):
             if reason := other_work(module):
-                account.left[name] = reason
+                account.left[name] = ROUTER if module in choice.routers else reason
         elif objection := choice.objection(module, joint_outputs.get(module)):
             account.left[name] = (
                 f"converted before, and now {objection}" if isinstance(module, Converted) else objection

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ottava._convert import recognize
-from ottava._convert.modules import ConvertedLinear
+from ottava._convert import adapters, recognize
+from ottava._convert.modules import ConvertedLinear, WithGemms
 from ottava._nn.scaled import Scaled
 
 # Parameters with such names are looked up or added, and are no operands of a GEMM.
@@ -38,6 +38,8 @@ def fp8_share(model: nn.Module) -> float:
 
 
 def _is_fp8(module: nn.Module) -> bool:
+    if isinstance(module, WithGemms) and module._has_adapter_in_weights:
+        return False
     return isinstance(module, ConvertedLinear if recognize.is_linear(module) else Scaled)
 
 
@@ -47,7 +49,7 @@ def _work(module: nn.Module, parents: tuple[nn.Module, ...], tokens: float) -> I
     for name, child in module.named_children():
         if not (name == "parametrizations" and parametrize.is_parametrized(module)):
             is_routed = "expert" in name and "shared" not in name
-            routed = _routed_share(child, (module, *parents)) if is_routed else 1.0
+            routed = _routed_share(adapters.unwrapped(child), (module, *parents)) if is_routed else 1.0
             yield from _work(child, (module, *parents), tokens * routed)
 
 

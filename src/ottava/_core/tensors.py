@@ -46,12 +46,12 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.contiguous().view(x.shape[:-1].numel(), x.shape[-1])
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    """Returns the parts one below another. A single part is not copied."""
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Returns the parts one below another, or along another `dim`. A single part is not copied."""
     if len(parts) == 1:
         return parts[0]
     with no_autocast():  # On a CPU it refuses to join tensors of the other 16-bit type.
-        return torch.cat(list(parts))
+        return torch.cat(list(parts), dim)
 
 
 def new_seed(device: torch.device) -> Tensor:

@@ -287,7 +287,8 @@ def multiply_in_place(targets: list[Tensor], factor: Any) -> None:
 
 def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     """Returns the norm of each tensor, in one FP32 vector."""
-    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=torch.float32))
+    dtype = torch.float64 if tensors[0].is_cpu else torch.float32  # A CPU sums in long runs, whose errors add up.
+    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=dtype)).float()
 
 
 def maximum_in_place(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -5,7 +5,7 @@ some weights, and splits or joins others: the experts of one 3-D parameter are s
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -34,18 +34,27 @@ def published_layout(model: nn.Module, state: Mapping[str, Any]) -> dict[str, tu
 def published_scales(model: nn.Module, key: str, stack: Tensor, scales: Tensor) -> dict[str, Tensor] | None:
     """Returns the block scales of a stack of experts, split and named as `save_pretrained` does its weight.
 
-    The result is None if the parts are not whole blocks, or if `save_pretrained` would change these keys again.
+    The result is None if a part is not a matrix of whole blocks, or if `save_pretrained` would change these keys again.
+    A stack that stays 3-D will not do, because transformers ignores its scales where there is no FP8 GPU.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
     layout, result = published_layout(model, {key: stack}), {}
     for name, part in revert_weight_conversion(model, {key: scales}).items():
-        *experts, height, width = layout[name][1]
-        if height % BLOCK or width % BLOCK:
+        shape = layout[name][1]
+        if len(shape) != 2 or any(size % BLOCK for size in shape):
             return None
-        result[name + SCALES] = part.reshape(*experts, height // BLOCK, width // BLOCK).clone()
+        result[name + SCALES] = part.reshape([size // BLOCK for size in shape]).clone()
     is_final = all(name == source for name, (source, _) in published_layout(model, result).items())
     return result if is_final else None
+
+
+def loaded_keys(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """Returns the name that `from_pretrained` gives to each of these keys of a file."""
+    from transformers.core_model_loading import rename_source_key
+
+    rules = _loading_rules(model)
+    return {key: rename_source_key(key, *rules)[0] for key in keys}
 
 
 def with_own_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,11 +64,8 @@ def with_own_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     if not strangers:
         return result
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    renamings, converters = _loading_rules(model)
     gathered: dict[tuple[str, str], Any] = {}
     for key in sorted(strangers, key=loading.dot_natural_key):
         source = key.removesuffix(SCALES)  # Scales go where their weight goes.
@@ -81,6 +87,15 @@ def with_own_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"The parts of {target + suffix} do not fit together: {error}") from error
         result |= {key + suffix: value[0] if isinstance(value, list) else value for key, value in made.items()}
     return result
+
+
+def _loading_rules(model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Returns the rules by which `from_pretrained` renames tensors, and those by which it splits or joins them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    rules = get_model_conversion_mapping(model)
+    return [x for x in rules if isinstance(x, WeightRenaming)], [x for x in rules if isinstance(x, WeightConverter)]
 
 
 def _only_stacks_experts(rule: Any, target: Tensor) -> bool:

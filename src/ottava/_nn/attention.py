@@ -33,6 +33,7 @@ class DotProductAttention(Module):
     softmax_offset: Tensor | None
     cp_comm_type = "p2p"
     _context_parallel = ContextParallel()
+    _dropout_uses_tracker = True
 
     def __init__(
         self,
@@ -64,6 +65,8 @@ class DotProductAttention(Module):
     ) -> None:
         super().__init__()
         parallel = self._shard(True, tp_group, tp_size, False, get_rng_state_tracker)
+        # Under sequence parallelism the caller gives each rank its own random stream, as Megatron does by forking.
+        self._dropout_uses_tracker = not sequence_parallel
         checks.unsupported(return_max_logit=return_max_logit)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         checks.one_of("attention_type", attention_type, ("self", "cross"))
@@ -180,7 +183,11 @@ class DotProductAttention(Module):
         )
         pattern = masks.checked_pattern(options, sizes, qkv_format == "thd", self.attention_type == "cross", device)
         query, key, value = (heads_first(aligned(x.to(dtype)), qkv_format) for x in inputs)
-        with self._rank_rng() if self.training and self.attention_dropout else nullcontext():
+        with (
+            self._rank_rng()
+            if self.training and self.attention_dropout and self._dropout_uses_tracker
+            else nullcontext()
+        ):
             if ranks.size == 1:
                 return self._attend(query, key, value, pattern, qkv_format, inference_params)
             query, key, value = ranks.to_heads(query, key, value, pattern)

@@ -81,6 +81,8 @@ class GemmModule(Scaled, Module):
             self._mark([name for each in names for name in each], skip_backward_post_hook=True)
 
     def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
+        if not getattr(weight, "allreduce", True):  # Megatron sets this to False where ranks hold different experts.
+            self._scaling.shares_amaxes = False
         plan = super()._plan(x, weight, is_first_microbatch)
         if self._deferred is None:
             return plan
@@ -107,6 +109,7 @@ class GemmModule(Scaled, Module):
     ) -> None:
         self._add_parameter(name, shape, initialize or normal, dtype, device)
         if (storage := current_storage()) is not None:
+            _refuse_fp8_param(getattr(self, "config", None))
             data = getattr(self, name).detach()
             weight: Any = nn.Parameter(Fp8Weight.of(data, storage.cast))
             if storage.keep_initial:
@@ -161,6 +164,16 @@ class GemmModule(Scaled, Module):
         if self.return_layernorm_output:
             shapes.append(self._parallel.gathered(x.shape) if self.return_layernorm_output_gathered else x.shape)
         return shapes
+
+
+def _refuse_fp8_param(config: Any) -> None:
+    """Raises if this is the configuration of a Megatron layer that asks for quantized weights."""
+    for option in ("fp8_param", "fp4_param"):
+        if getattr(config, option, False):
+            raise NotImplementedError(
+                "Megatron's optimizers and checkpoints would lose the scales of Ottava's FP8 weights, so turn "
+                f"{option} off"
+            )
 
 
 def results(output: Tensor, return_bias: bool, bias: Sequence[Tensor], normalized: Tensor | None = None) -> Any:

@@ -18,6 +18,7 @@ from ottava._scaling.model_init import current_storage
 from ottava._scaling.plan import Plan
 
 Split = Sequence[str] | Mapping[str, int] | None
+_REPLICAS_RNG = "data-parallel-rng"  # The stream from which Megatron draws a weight that every rank has whole.
 
 
 class LinearTensors(NamedTuple):
@@ -33,6 +34,7 @@ class LinearBase(GemmModule):
     """What `Linear` and `LayerNormLinear` share: one GEMM, whose weight may be split by rows among parameters."""
 
     parallel_mode: str | None = None
+    ub_name: str | None = None  # Megatron reads it back.
     save_original_input = False
 
     def _add_projection(
@@ -73,7 +75,8 @@ class LinearBase(GemmModule):
         elif self.parallel_mode == "row":
             self._mark_sharded(1, *self.weight_names)
             self._mark_replicated(*self.bias_names)
-        elif self.rng_tracker_name is not None:  # Megatron divides an expert's sizes itself, and counts on TE's mark.
+        elif self.rng_tracker_name not in (None, _REPLICAS_RNG):
+            # Megatron divides an expert's sizes itself, and counts on TE's mark.
             self._mark_sharded(0, *self.weight_names)
 
     @one_operator
@@ -106,7 +109,9 @@ class LinearBase(GemmModule):
     @property
     def _comm(self) -> Comm:
         parallel = self._parallel
-        return NO_COMM if parallel.size == 1 else Comm(row=parallel) if self._sums_over_ranks else Comm(column=parallel)
+        if parallel.size == 1 or self.parallel_mode is None:  # Megatron clears the mode to run the collectives itself.
+            return NO_COMM
+        return Comm(row=parallel) if self._sums_over_ranks else Comm(column=parallel)
 
     def _norm(self) -> Norm | None:
         return None
@@ -136,7 +141,7 @@ class LinearBase(GemmModule):
         return plan, linear.Inputs(x, norm, affine, self._comm, x_is_kept=self.save_original_input and x is given)
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:
-        resized = self._parallel.scattered if self._sums_over_ranks else self._parallel.gathered
+        resized = self._parallel.scattered if self._sums_over_ranks else self._comm.column.gathered
         bias = (self.out_features if self.use_bias else 0) if self.return_bias else None
         return self._shapes_of_results(x, resized((*x.shape[:-1], self.out_features)), bias)
 
@@ -188,7 +193,7 @@ class Linear(LinearBase):
         super().__init__(1, name, fuse_wgrad_accumulation)
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
         self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
-        self.parallel_mode = parallel_mode
+        self.parallel_mode, self.ub_name = parallel_mode, ub_name
         self.rng_tracker_name, self.save_original_input = rng_tracker_name, bool(save_original_input)
         self._add_projection(
             in_features, out_features, init_method, bias, return_bias, parameters_split, params_dtype, device
@@ -233,7 +238,7 @@ class LayerNormLinear(LinearBase):
         super().__init__(1, name, fuse_wgrad_accumulation)
         checks.one_of("parallel_mode", parallel_mode, (None, "column", "row"))
         self._shard(parallel_mode is not None, tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
-        self.parallel_mode = parallel_mode
+        self.parallel_mode, self.ub_name = parallel_mode, ub_name
         if self._sums_over_ranks:
             raise ValueError("A norm needs its whole input, so parallel_mode must be 'column' or None, not 'row'")
         self.return_layernorm_output = return_layernorm_output

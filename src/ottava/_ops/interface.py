@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.adam import AdamStep, AdamTensors
-from ottava._core.groups import Groups
+from ottava._core.groups import Groups, Runs
 from ottava._core.operands import Accumulate, MainGrad, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import (
     Activation,
@@ -31,7 +31,20 @@ SumJobs = Sequence[tuple[Tensor, torch.dtype]]  # Partial sums `[parts, width]`,
 SavePreact = Literal["nothing", "plain", "compressed"]
 
 
-class Ops(Protocol):
+class Replaying(Protocol):
+    def replay(
+        self,
+        run: Callable[[], PassResult],
+        key: Hashable,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor | None],
+        bundle: bool,
+        small: bool = True,
+    ) -> PassResult:
+        """Returns the result of `run()`, perhaps by repeating its recorded launches. See `_runtime/replay`."""
+
+
+class Ops(Replaying, Protocol):
     def cast(self, x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | None = None) -> Outputs:
         """Returns the outputs of `x`, after dropout if there is any."""
 
@@ -154,22 +167,11 @@ class Ops(Protocol):
         A slot whose row 0 is zero stays as it is.
         """
 
-    def replay(
-        self,
-        run: Callable[[], PassResult],
-        key: Hashable,
-        inputs: Sequence[Tensor],
-        state: Sequence[Tensor | None],
-        bundle: bool,
-        small: bool = True,
-    ) -> PassResult:
-        """Returns the result of `run()`, perhaps by repeating its recorded launches. See `_runtime/replay`."""
-
     def one_step(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Returns `function(x)`, which a replay calls again as a whole. This is how a pass runs a collective."""
 
 
-class GroupedOps(Protocol):
+class GroupedOps(Replaying, Protocol):
     """The operations on grouped matrices, whose layout `_core/groups.py` describes.
 
     Where a format has one scale for a tensor, each group has its own. An operand's `scales` are then `[groups, 2]`, and
@@ -208,10 +210,13 @@ class GroupedOps(Protocol):
         dtype: torch.dtype,
         accumulate: Accumulate,
         bias: Tensor | None = None,
+        by_token: bool = False,
     ) -> Tensor:
         """Returns the grouped matrix `a @ b.T + bias` of this width, where each group has its own `b` and `bias`.
 
         The groups' parts of `b` are equal, and may be padded. They lie one below another, or `along_depth`.
+        If the tokens were sorted by group already, the result can be `by_token`: it then has a row for each token, with
+        zeros for those in no group.
         """
 
     def wgrad(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
@@ -220,14 +225,29 @@ class GroupedOps(Protocol):
     def wgrad_into(self, a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
         """Adds the result of `wgrad` to the parts of `into`, of which each group has one, or writes it over them."""
 
+    def lay_out(self, runs: Runs) -> Groups:
+        """Returns where each choice lies in the grouped matrix."""
+
+    def reorder(self, sizes: Tensor, order: Tensor, height: int) -> Tensor:
+        """Returns in int32 where each of `height` rows comes from, when chunks of these sizes are put in this order."""
+
+    def invert(self, places: Tensor, height: int) -> Tensor:
+        """Returns, for each of `height` rows, the index in the flattened `places` that names it, or -1 if none does."""
+
+    def take(self, x: Tensor, sources: Tensor, choices: int = 1, weights: Tensor | None = None) -> Tensor:
+        """Returns `x[sources // choices]`, times the flattened FP32 `weights[sources]`.
+
+        `x` is a matrix or a vector. A source that is out of range gives zeros.
+        """
+
     def combine(self, rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
         """Returns each token's sum of the rows that its int32 `places` name, times its FP32 `weights`.
 
         A place that is out of range adds nothing.
         """
 
-    def row_dots(self, rows: Tensor, others: Tensor, partners: Tensor) -> Tensor:
-        """Returns in FP32 the dot product of each row with the row of `others` that its int32 partner names."""
+    def row_dots(self, rows: Tensor, x: Tensor, sources: Tensor, choices: int) -> Tensor:
+        """Returns in FP32 the dot product of each row with its own of `take(x, sources, choices)`."""
 
 
 class AttentionOps(Protocol):

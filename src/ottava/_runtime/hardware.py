@@ -25,10 +25,10 @@ _INSTEAD = {
 }
 _INSTEAD_ON_DEMAND = {
     "grouped": "Experts run one by one in plain PyTorch",
-    "grouped Gluon": "The GEMMs of experts run in plain Triton",
+    "grouped Gluon": "The GEMMs of experts, and those that add to main_grad, run in other kernels",
     "optimizer": "FusedAdam updates tensors one by one in plain PyTorch",
     "microscaling": "MXFP8 and NVFP4 run in plain PyTorch",
-    "main_grad": "FP8 weight gradients are added to main_grad after their GEMM",
+    "main_grad": "FP8 weight gradients reach main_grad without PyTorch's scaled_addmm_",
 }
 
 
@@ -166,20 +166,17 @@ def problem_on_demand(family: trials.Family, device: torch.device) -> str:
 
 
 def adds_fp8_products(device: torch.device) -> bool:
-    """Returns whether cuBLAS can add an FP8 product to a matrix in place, and warns if it cannot.
-
-    The first call for a GPU may wait for the trial.
-    """
-    if has_scaled_addmm():
-        return not problem_on_demand("main_grad", device)
-    warn_once(f"{_INSTEAD_ON_DEMAND['main_grad']}, which is slower, because this PyTorch has no scaled_addmm_.")
-    return False
+    """Returns whether cuBLAS can add an FP8 product to a matrix in place. The first call may wait for the trial."""
+    return has_scaled_addmm() and not problem_on_demand("main_grad", device)
 
 
 def run_main_grad_trial(device: torch.device) -> None:
-    """Runs the trial for `adds_fp8_products` if it is due. A forward pass does so while the GPU has memory for it."""
-    if device.type == "cuda" and not _simulated and has_scaled_addmm() and not path(device).no_fp8:
-        _outcome_on_demand("main_grad", device)
+    """Runs any due trial of the FP8 GEMMs that add to `main_grad`. A forward pass does so while the GPU has memory."""
+    if device.type != "cuda" or _simulated or path(device).no_fp8:
+        return
+    cublas_adds = has_scaled_addmm() and _outcome_on_demand("main_grad", device) == trials.PASSED
+    if not cublas_adds and chip(device.index).capability == 90 and not path(device).no_gluon:
+        _outcome_on_demand("grouped Gluon", device)
 
 
 def cublas_has_blocks() -> bool:

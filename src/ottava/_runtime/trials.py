@@ -32,9 +32,13 @@ Family = Literal[
 ]
 Verdict = Literal["passed", "failed", "untried"]
 
-# The Triton releases and compute capabilities under which the GPU tests have passed. These need no trial.
-TESTED = {("3.6.0", 90), ("3.8.0", 90), ("3.9.0", 90)}
-# The families that are always tried, each at its own first use, so that only those who need one wait for it.
+# The Triton releases and compute capabilities under which the GPU tests have run, each with the families that still
+# need a trial there, because those tests have not covered them.
+TESTED: dict[tuple[str, int], tuple[Family, ...]] = {
+    ("3.6.0", 90): ("main_grad", "Blackwell"),
+    ("3.9.0", 90): ("grouped Gluon", "optimizer", "main_grad", "microscaling", "Blackwell"),
+}
+# The families that are each tried at their own first use, so that only those who need one wait for it.
 ON_DEMAND: tuple[Family, ...] = ("grouped", "grouped Gluon", "optimizer", "main_grad", "microscaling", "Blackwell")
 SWITCH = "OTTAVA_TRIALS"
 REPORT_PREFIX = "ottava trial: "  # It marks the lines of a trial's output that are meant for this module.
@@ -65,7 +69,9 @@ def outcomes(
     if not again and _is_switched_off():
         return {}
     entry = _entry(capability, alone, gluon)
-    if not again and ((known := _read(entry)) or (not alone and (toolchain().triton, capability) in TESTED)):
+    uncovered = TESTED.get((toolchain().triton, capability))
+    is_tested = uncovered is not None and alone not in uncovered
+    if not again and ((known := _read(entry)) or is_tested):
         return known
     with files.locked(entry.with_suffix(".lock")):
         if not again and (known := _read(entry)):

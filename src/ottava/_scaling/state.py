@@ -17,7 +17,7 @@ from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role, Slot
 from ottava._scaling.quantizers import casts_of, runnable, runnable_settings
 from ottava._scaling.recompute import CallLog, LoggedCall
 from ottava._scaling.region import Region, Settings, current_region
-from ottava._scaling.scales import GroupedScales, PendingUpdate, Scales, Undo, run_updates
+from ottava._scaling.scales import NO_GROUP, GroupedScales, PendingUpdate, Scales, Undo, run_updates
 from ottava.recipe import DelayedScaling, Float8TokenScaling, Recipe
 
 _NO_REGION = Settings()
@@ -91,6 +91,7 @@ class ModuleScaling:
 
     latest: Latest | None = None
     observer: Observer | None = None
+    shares_amaxes = True  # False if other ranks hold other weights in this module's place.
     group_rows: Tensor | None = None  # The rows that each group had in the latest call.
 
     def __init__(self, gemms: int, default: Settings = _NO_REGION, groups: int = 0) -> None:
@@ -200,8 +201,8 @@ class ModuleScaling:
             current = scales.current_amax_slots(inference=True)
         if region is not None and training:
             _expect_amaxes(region, forward, slots, update)
-            forward.set_group(region.group)
-            backward.set_group(region.group)
+            forward.set_group(group := region.group if self.shares_amaxes else NO_GROUP)
+            backward.set_group(group)
 
         def forward_slot(slot: int) -> Slot:
             # A call that records nothing still runs the kernels that do, because others could round differently.

@@ -26,8 +26,9 @@ _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.unifo
 _SHARDING = (_aten.split, _aten.new_zeros, _aten._to_copy)
 _REFUSAL = (
     "A weight that is stored in FP8 cannot be changed in place, because small changes would be rounded away. Freeze it "
-    "with requires_grad_(False), or train it with optimizers.FusedAdam(master_weights=True), or keep a master copy in "
-    "high precision and write it back with weight.copy_(master). "
+    "with requires_grad_(False) and leave it out of any moving average, or train it with "
+    "optimizers.FusedAdam(master_weights=True), or keep a master copy in high precision and write it back with "
+    "weight.copy_(master). "
     f"{ADAPTER_ADVICE}"
 )
 

@@ -5,6 +5,7 @@ master copy. Sharding is a `chunk`. So these checks also look at which library i
 """
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ ADAPTER_ADVICE = "Keep an adapter apart, or merge it into the original model in 
 _SHARDERS = ("torch.distributed.fsdp.", "torch.distributed.tensor.", "deepspeed.runtime.zero.")
 _BETWEEN = ("ottava._weights.", "torch._", "torch.utils._")  # The frames between an operator's caller and these checks.
 _MOST_LOST = 0.1
+_SAVED_WITH_ADAPTERS = re.compile(r"\.(lm_head|modules_to_save)\.")
 
 
 @dataclass
@@ -35,7 +37,7 @@ def check_change(history: History, before: Tensor, wanted: Tensor, rounded: Tens
     change = wanted.float() - before
     kept = (((rounded.float() - before) * change).sum() / change.square().sum()).item()
     is_lost, loss = not abs(kept - 1) <= _MOST_LOST, f"Rounding to FP8 keeps {kept:.0%} of the change to this weight"
-    if any(name.startswith("peft.") for name in _callers()):
+    if _inside_peft():
         if is_lost:
             raise RuntimeError(f"{loss}, which is stored in FP8, so PEFT may not write it. {ADAPTER_ADVICE}")
         warnings.warn(
@@ -51,6 +53,16 @@ def check_change(history: History, before: Tensor, wanted: Tensor, rounded: Tens
     history.has_lost |= is_lost
 
 
+def check_saved_by_peft(key: str) -> None:
+    """Warns if PEFT may put this FP8 weight into an adapter's file, where another model would misread it."""
+    if _SAVED_WITH_ADAPTERS.search(key) and _inside_peft():
+        warnings.warn(
+            f"PEFT may save {key!r} with the adapter, and it is stored in FP8. A model that was not converted with "
+            "fp8_weights=True would load it wrongly. To avoid that, exclude this layer from convert.",
+            stacklevel=1,
+        )
+
+
 def called_by_fsdp2() -> bool:
     return _caller().startswith("torch.distributed.fsdp._fully_shard.")
 
@@ -62,6 +74,10 @@ def refuse_sharding() -> None:
             "A weight that is stored in FP8 cannot be sharded, other than by fully_shard once it is frozen. Call "
             "requires_grad_(False) on it, or build the model again without FP8 weights and call gather_in_fp8."
         )
+
+
+def _inside_peft() -> bool:
+    return any(name.startswith("peft.") for name in _callers())
 
 
 def _caller() -> str:

@@ -57,9 +57,9 @@ class WeightStack(NamedTuple):
             whole = self._joined()
             dense = _ops.select(whole.data, plain=ops is _ops.reference_grouped)
             return Outputs(whole, dense.transpose(whole)._replace(is_stored=True) if spec.columnwise else None)
-        parts = [self.values()] if self.stored else [part.detach().contiguous() for part in self.parts]
+        parts = [self.values()] if self.stored else [part.contiguous() for part in self.parts]
         if spec.cast is None and len(parts) == 1:
-            return Outputs.plain(parts[0].to(dtype), spec)
+            return Outputs.plain(parts[0].detach().to(dtype), spec)
         return ops.cast_groups(parts, self.num_groups, dtype, spec)
 
     def _joined(self) -> Operand:

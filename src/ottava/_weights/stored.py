@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ottava._core.formats import BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._core.tensors import local_part, with_local_part
 from ottava._weights.fp8_weight import Fp8Weight, are_powers_of_two, stored_scale_shape
+from ottava._weights.guards import check_saved_by_peft
 from ottava._weights.sharded import GatheredInFp8, plain
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
@@ -26,6 +27,7 @@ def stored_weights(module: nn.Module) -> dict[str, Fp8Weight]:
 def save(module: nn.Module, destination: dict[str, Any], prefix: str) -> None:
     """Replaces each FP8 weight in a state dict by two plain tensors: its codes and its inverse scales."""
     for name, weight in stored_weights(module).items():
+        check_saved_by_peft(prefix + name)
         destination[prefix + name] = weight.codes.contiguous()
         destination[prefix + name + SCALES] = weight.inverse_scales.contiguous()
         vars(module).setdefault(name + SCALES, None)  # A distributed checkpoint looks each key up on its module.

@@ -121,6 +121,37 @@ def test_a_wild_index_on_the_device_chooses_no_expert(kernel_device, monkeypatch
     assert same(ours(module, (x, wild, weights)), ours(module, (x, chosen, weights)))
 
 
+@pytest.mark.filterwarnings("error:A small layer takes more host time")
+@pytest.mark.parametrize(
+    ("recipe", "memory", "stored"),
+    [("plain", "default", False), ("delayed", "lean", False), ("token", "default", False), ("block", "default", True)],
+)
+def test_a_replayed_forward_pass_follows_the_routing(kernel_device, monkeypatch, recipe, memory, stored):
+    from ottava._runtime.replay import recording
+
+    def steps():
+        torch.manual_seed(0)
+        with ottava.quantized_model_init(stored, recipe=RECIPES[recipe]):
+            module = ottava.Experts(2, 128, 128, bias=True, params_dtype=BF16, device=kernel_device)
+        x, _, weights = routed(module, 5)
+        choices = torch.randint(-1, 2, (5, 5, 2)).to(kernel_device)
+        return [
+            ours(module, (x * (1 + i), each.clone(), weights), recipe, memory=memory) for i, each in enumerate(choices)
+        ]
+
+    played, play = [], recording.Recording.play
+    monkeypatch.setattr(recording.Recording, "play", lambda *arguments: played.append(1) or play(*arguments))
+    found = steps()
+    monkeypatch.setattr("ottava._ops.cuda.grouped.replay", lambda run, *_: run())
+    assert len(played) >= 2 and all(map(same, found, steps()))
+
+
+@pytest.mark.filterwarnings("error::ottava.FallbackWarning")
+def test_a_rank_that_stays_idle_gets_no_warning(kernel_device):
+    module = build(kernel_device, BF16)
+    assert not any(ours(module, routed(module, 0), "current")["fc1_weight"].any() for _ in range(3))
+
+
 @pytest.mark.parametrize("learned", ["fc1_weight", "fc1_bias", "fc2_weight", "weights"])
 def test_one_gradient_alone(device, learned):
     module = build(device, bias=True)
@@ -131,7 +162,10 @@ def test_one_gradient_alone(device, learned):
     with region("current"):
         y = module(x, chosen, weights)
     y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(y))
-    assert torch.equal(tensor.grad, whole[learned])
+    if learned.endswith("_weight") or device.type == "cpu":
+        assert torch.equal(tensor.grad, whole[learned])
+    else:  # A kernel that has other outputs takes the same FP32 sums in another order.
+        torch.testing.assert_close(tensor.grad, whole[learned])
 
 
 def test_leading_dimensions_strides_and_autocast(device):

@@ -90,6 +90,19 @@ def test_chunks(kernel_device):
     assert torch.equal(ottava.moe_sort_chunks_by_index(x, sizes, order), found[0])
 
 
+def test_a_second_derivative_is_right_or_refused(kernel_device):
+    (x, probs), mask = leaves(kernel_device, (5, 8), (5, 4)), torch.tensor(MASK, device=kernel_device)
+    rows, weights, row_id_map = ottava.moe_permute_with_probs(x, probs, mask, 7)
+
+    def gradients(sums, weights):
+        return torch.autograd.grad(sums.pow(3).sum() + weights.pow(3).sum(), (x, probs), create_graph=True)
+
+    found = gradients(ottava.moe_unpermute(rows, row_id_map), weights)
+    assert_same_with_gradients(found, gradients(x * mask.sum(1, keepdim=True), probs[TOKENS, EXPERTS]), (x, probs))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradients(ottava.moe_unpermute(x[TOKENS], row_id_map, probs), probs)
+
+
 def test_no_tokens(kernel_device):
     x, probs = leaves(kernel_device, (0, 8), (0, 4))
     rows, weights, row_id_map = ottava.moe_permute_with_probs(x, probs, probs > 0, 0)

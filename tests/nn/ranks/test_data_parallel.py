@@ -64,7 +64,7 @@ def flush():
 
 
 def like_one_process(rank, wrapper, kind):
-    count, device = dist.get_world_size(), torch.device(kind, rank if kind == "cuda" else None)
+    count, device = dist.get_world_size(), torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
     batches = torch.randn(3, count, 2, 8, 32, device=device)
     exact = None
     for recipe in (None, SHARED):
@@ -210,7 +210,7 @@ def test_amaxes_stay_within_their_group():
 
 
 def captured(rank):
-    device, group = torch.device("cuda", rank), dist.new_group()
+    device, group = torch.device("cuda", torch.cuda.current_device()), dist.new_group()
     layers = [build("Linear", device=device)]
     layers.append(copy.deepcopy(layers[0]))
     batches = torch.randn(4, 32, 64, device=device) * torch.tensor([1, 3, 2, 5], device=device).view(4, 1, 1)

@@ -22,6 +22,7 @@ def _restore_gluon(monkeypatch):
     monkeypatch.setattr(launch, "GLUON", True)
     monkeypatch.setattr("ottava._ops.cuda.blackwell.ENABLED", True)
     monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", True)
+    monkeypatch.setattr("ottava._ops.cuda.cublas.ADDS_FP8", True)
 
 
 def try_family(family, device, gluon=None):

@@ -99,12 +99,20 @@ def test_a_failure_falls_back_with_a_warning_in_this_process_and_the_next(start,
 def test_the_grouped_kernels_are_tried_at_their_own_first_use_and_run_only_if_they_pass(start, monkeypatch, outcome):
     monkeypatch.setattr(hardware, "_outcome_on_demand", hardware._outcome_on_demand.__wrapped__)
     for is_first in (True, False):
-        tried = start({"grouped": outcome}, triton="3.6.0")
-        assert (in_use(), tried) == (ALL, [])
+        tried = start({"grouped": outcome})
+        assert in_use() == ALL and "grouped" not in tried
+        tried.clear()
         with warnings.catch_warnings(record=True) as caught:
             assert (_ops.select_grouped(GPU) is _ops.reference_grouped) == (outcome != PASSED)
         assert [outcome.reason in str(warning.message) for warning in caught] == [True] * (outcome != PASSED)
         assert tried == ["grouped"] * (is_first or outcome.verdict == "untried")
+
+
+def test_a_tested_triton_tries_only_what_the_gpu_tests_have_not_reached(start):
+    tried = start(triton="3.6.0")
+    for family in trials.ON_DEMAND:
+        trials.outcomes(0, 90, alone=family)
+    assert tried == ["main_grad", "Blackwell"]
 
 
 @pytest.mark.parametrize("gluon", [PASSED, FAILED])

@@ -232,6 +232,12 @@ def store_tile(target: tl.tensor, coords: TileCoords, tile: tl.tensor) -> None:
 
 
 @triton.jit
+def add_tile(target: tl.tensor, coords: TileCoords, tile: tl.tensor) -> None:
+    """Adds a tile to an FP32 matrix. L2 takes the sums, so the threads do not wait for what the matrix holds."""
+    tl.atomic_add(_pointers(target, coords), tile, inside(coords), sem="relaxed")
+
+
+@triton.jit
 def load_vector(source: tl.tensor, coords: TileCoords) -> tl.tensor:
     """Returns the tile's part of a vector that has a value for each column, as `[1, COLUMNS]`."""
     return tl.load(source + coords.columns, coords.columns < coords.column_end, other=0.0)[None, :]
@@ -241,3 +247,12 @@ def load_vector(source: tl.tensor, coords: TileCoords) -> tl.tensor:
 def store_vector(target: tl.tensor, coords: TileCoords, values: tl.tensor) -> None:
     """Stores the tile's part of a vector that has a value for each column."""
     tl.store(target + coords.columns, values, coords.columns < coords.column_end)
+
+
+@triton.jit
+def matrix_offset(offsets: tl.tensor, index: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Returns how far one of several equal matrices is from the first. Without `offsets`, one is below another."""
+    if offsets is None:
+        return tl.cast(index, tl.int64) * height * width
+    else:
+        return tl.multiple_of(tl.load(offsets + index), 16)

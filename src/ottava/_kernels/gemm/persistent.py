@@ -12,14 +12,16 @@ _BAND = tl.constexpr(16)
 
 
 @triton.jit
-def tile_position(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def tile_position(
+    tile: tl.tensor, down: tl.tensor, across: tl.tensor, band: tl.tensor = _BAND
+) -> tuple[tl.tensor, tl.tensor]:
     """Returns the row and the column of a tile, counted in tiles.
 
     Tiles go down a band of rows before they go across, so that those in flight share their operands in L2.
     """
-    top = tile // (across * _BAND) * _BAND
-    height = tl.minimum(down - top, _BAND)
-    within = tile % (across * _BAND)
+    top = tile // (across * band) * band
+    height = tl.minimum(down - top, band)
+    within = tile % (across * band)
     return top + within % height, within // height
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava._core.formats import BLOCK
 from ottava._core.groups import GROUP_ROWS, Groups
 from ottava._core.operands import Operand
-from ottava._kernels.common.tile import load_tile, load_vector, store_tile, tile_at
+from ottava._kernels.common.tile import load_tile, load_vector, matrix_offset, store_tile, tile_at
 from ottava._kernels.gemm.persistent import slices_of, tile_position
 from ottava._runtime.launch import Count, Kernel
 
@@ -36,6 +36,16 @@ class Layout(NamedTuple):
             0 if scales is None else scales.stride(0),
         )
         return Layout(len(data), stored.shape[1], Count(scale_stride), scales, scaling, stored is data, has_descriptor)
+
+
+class Target(NamedTuple):
+    """A result that the threads of `sm90.py` write where TMA does not: at the end of a group's tokens, and in FP32."""
+
+    data: Any = None  # None if TMA writes everything.
+    height: int = 0
+    firsts: Any = None  # The first token of each group, if the result has a row for each token.
+    offsets: Any = None  # For wgrad, how far each group's matrix is from the first. None puts one below another.
+    adds: bool = False
 
 
 class Corner(NamedTuple):
@@ -201,5 +211,4 @@ def grouped_wgrad_kernel(
     end = tl.multiple_of(tl.load(groups.starts + group + 1), _GROUP_ROWS)
     a_at, b_at = Corner(i * _GROUP_ROWS, start), Corner(j * COLUMNS, start)
     total = _product(a, b, a_layout, b_layout, group, a_at, b_at, end - start, PROMOTES, COLUMNS, DEPTH)
-    offset = group.to(tl.int64) * height * width if offsets is None else tl.multiple_of(tl.load(offsets + group), 16)
-    _store(result + offset, None, total, a_at.row, b_at.row, height, width, ADDS)
+    _store(result + matrix_offset(offsets, group, height, width), None, total, a_at.row, b_at.row, height, width, ADDS)

@@ -19,10 +19,11 @@ from ottava._kernels.common.output import (
     write_output,
     zero_amax,
 )
-from ottava._kernels.common.tile import TileCoords, half, load_tile, program_tile, tile_at
+from ottava._kernels.common.tile import TileCoords, half, load_tile, matrix_offset, program_tile, tile_at
+from ottava._kernels.gemm.persistent import tile_position
 from ottava._runtime.launch import Kernel
 
-_GROUP_ROWS = tl.constexpr(GROUP_ROWS)
+_GROUP_ROWS, _BAND_COLUMNS = tl.constexpr(GROUP_ROWS), tl.constexpr(256)
 
 
 class GroupScales(NamedTuple):
@@ -74,8 +75,14 @@ def gather_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Makes the grouped matrix in which each row is its token's row of `x`."""
-    coords = program_tile(height, width, ROWS, COLUMNS, None)
+    """Makes the grouped matrix in which each row is its token's row of `x`.
+
+    If several groups read a token, the tiles go down one band of columns after another, so that it stays in L2.
+    """
+    across = tl.cdiv(width, COLUMNS)
+    band = tl.where(choices > 1, _BAND_COLUMNS // COLUMNS, across)
+    j, i = tile_position(tl.program_id(0), across, tl.cdiv(height, ROWS), band)
+    coords = tile_at(i * ROWS, j * COLUMNS, height, width, ROWS, COLUMNS)
     group = tl.load(groups.owners + coords.row // _GROUP_ROWS)
     if _is_idle(out, scales, group):
         return
@@ -102,8 +109,8 @@ def cast_groups_kernel(
     group = coords.row // padded
     if _is_idle(out, scales, group):
         return
-    start = group.to(tl.int64) * rows_each * width if offsets is None else tl.multiple_of(tl.load(offsets + group), 16)
-    tile = load_tile(first + start, tile_at(coords.row % padded, coords.column, rows_each, width, ROWS, COLUMNS))
+    matrix = first + matrix_offset(offsets, group, rows_each, width)
+    tile = load_tile(matrix, tile_at(coords.row % padded, coords.column, rows_each, width, ROWS, COLUMNS))
     _write(out, scales, group, coords, tile.to(tl.float32))
 
 

@@ -83,6 +83,8 @@ class Bias(FusibleOperation):
         super().__init__()
         size = _ranks(tensor_parallel_group).share("size", size) if tensor_parallel else size
         self._add_parameter("bias", (size,), nn.init.zeros_, dtype, device)
+        if tensor_parallel:
+            self._mark_sharded(0, "bias")
 
     def forward(self, input: Tensor) -> Tensor:
         x = checks.block_input(self, input, len(self.bias), self.bias)

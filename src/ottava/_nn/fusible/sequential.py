@@ -61,6 +61,11 @@ class Linear(FusibleOperation, Composite):
             accumulate_into_main_grad=accumulate_into_main_grad,
         )
         biases = [Bias(product.out_features, device=device, dtype=dtype)] if bias else []
+        for each in biases:
+            if tensor_parallel_mode == "column":
+                each._mark_sharded(0, "bias")
+            elif product.sequence_parallel:
+                each._mark(["bias"], sequence_parallel=True)
         self.basic_ops = nn.ModuleList([product, *biases])
 
     @property

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ottava._blocks import experts as block
+from ottava._blocks import routing
 from ottava._blocks.gemm import Affine
 from ottava._compile.trace import one_operator
-from ottava._core.groups import Groups
+from ottava._core.groups import Runs
 from ottava._core.specs import Activation, WeightedActivation
 from ottava._core.tensors import require_dense
 from ottava._nn import checks
@@ -56,7 +57,8 @@ def run_experts(
     x = checks.block_input(module, x, hidden, *matrices, *biases)
     chosen, weights = _checked_routing(x, chosen, weights, count)
 
-    groups, plan = Groups.of_choices(chosen, count), module._plan(x, matrices[0])
+    plan = module._plan(x, matrices[0])
+    groups = routing.lay_out(Runs.of_choices(chosen, count), plan.emulate)
     module._scaling.group_rows = groups.counts
     fc1, fc2 = (stack_of([matrix], plan.gemms[0].casts.weight, layout.transposed) for matrix in matrices)
     activation = WeightedActivation(layout.activation, layout.interleaved, weights)

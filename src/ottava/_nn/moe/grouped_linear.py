@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from ottava._blocks import grouped, routing
 from ottava._blocks.gemm import Affine
+from ottava._blocks.routing import Route
 from ottava._core import torch_internals
-from ottava._core.groups import Groups
+from ottava._core.groups import Runs
 from ottava._core.sizes import ALIGNMENT, ceil_div
 from ottava._core.tensors import require_dense
 from ottava._nn import checks
 from ottava._nn.gemm_module import GemmModule
 from ottava._nn.module import Device, Initializer
 from ottava._nn.moe.arguments import Counts, checked_counts, positive
-from ottava._nn.moe.permutation import require_rows, shifted_runs
+from ottava._nn.moe.permutation import require_rows
 from ottava._weights.stacked import stack_of
 from ottava.recipe import DelayedScaling
 
@@ -99,9 +100,11 @@ class GroupedLinear(GemmModule):
             checks.shaped(name, bias, self.out_features)
         x = checks.block_input(self, inp, self.in_features, *weights, *biases)
         tokens = x.shape[:-1].numel()
-        groups = Groups.of_counts(checked_counts("m_splits", m_splits, self.num_gemms, tokens, x.device), tokens)
+        runs = Runs.of_counts(checked_counts("m_splits", m_splits, self.num_gemms, tokens, x.device), tokens)
 
-        plan, self._scaling.group_rows = self._plan(x, weights[0], is_first_microbatch), groups.counts
+        plan = self._plan(x, weights[0], is_first_microbatch)
+        groups = routing.lay_out(runs, plan.emulate)
+        self._scaling.group_rows = groups.counts
         overwrite = self._overwrites_main_grad(is_first_microbatch)
         stack = stack_of(weights, plan.gemms[0].casts.weight, overwrite_main_grad=overwrite)
         affine = Affine(stack, () if self.return_bias else tuple(biases))
@@ -156,10 +159,11 @@ class _Padding(nn.Module):
         require_rows(rows := inp.flatten(0, -2) if inp.ndim > 2 else inp, count)
         return rows
 
-    def _places(self, inp: Tensor, splits: list[int], padded: list[int]) -> Tensor:
-        """Returns the row that each real row has among the padded ones."""
-        counts, with_padding = (checked_counts("m_splits", x, None, None, inp.device) for x in (splits, padded))
-        return shifted_runs(counts, with_padding.cumsum(0) - with_padding, sum(splits))
+    def _route(self, inp: Tensor, splits: list[int], padded: list[int]) -> Route:
+        """Returns the route from the real rows to the padded ones."""
+        counts = checked_counts("m_splits", splits, None, None, inp.device)
+        groups = routing.lay_out(Runs(counts, None, (sum(splits), 1), sum(padded), self.align_size))
+        return Route(groups.places, groups.sources)
 
 
 class Fp8Padding(_Padding):
@@ -172,7 +176,7 @@ class Fp8Padding(_Padding):
         rows = self._rows(inp, sum(splits))
         if padded == splits:
             return inp, padded
-        return routing.dispatch(rows, self._places(inp, splits, padded), sum(padded)), padded
+        return routing.dispatch(rows, self._route(inp, splits, padded)), padded
 
 
 class Fp8Unpadding(_Padding):
@@ -183,4 +187,4 @@ class Fp8Unpadding(_Padding):
         """Returns the real rows. `m_splits` has the number of them in each group, without its padding."""
         splits, padded = self._splits(m_splits)
         rows = self._rows(inp, sum(padded))
-        return inp if padded == splits else routing.combine(rows, self._places(inp, splits, padded))
+        return inp if padded == splits else routing.combine(rows, self._route(inp, splits, padded))

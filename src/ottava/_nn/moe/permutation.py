@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ottava._blocks import routing
-from ottava._core.groups import inverted, run_of_each, taken
+from ottava._blocks.routing import Route
 from ottava._core.tensors import COMPUTE_DTYPES, require_dense
 from ottava._core.torch_internals import not_compiled
 from ottava._nn import checks
@@ -32,9 +32,9 @@ def moe_permute(
     _check_map(inp, routing_map, num_out_tokens)
     require_within("routing_map", routing_map, -1, _LAST - 1)
     flat, height = routing_map.flatten().long(), int(num_out_tokens) or routing_map.numel()
-    ranks = inverted(flat.where(flat >= 0, _LAST).argsort(stable=True), len(flat))
+    ranks = Route.to_places(flat.where(flat >= 0, _LAST).argsort(stable=True), len(flat)).sources
     places = ranks.where((flat >= 0) & (ranks < height), -1).view(routing_map.shape)
-    return routing.dispatch(inp, places, height), places.t().flatten()
+    return routing.dispatch(inp, Route.to_places(places, height)), places.t().flatten()
 
 
 @not_compiled
@@ -101,15 +101,16 @@ def moe_unpermute(
             raise ValueError(f"restore_shape must be {[len(places), inp.shape[1]]}, not {list(restore_shape)}")
     require_within("row_id_map", places, -1, len(inp) - 1)
     if merging_probs is not None:
-        _check_probs("merging_probs", merging_probs, places)
-        merging_probs = (merging_probs if experts is None else merging_probs.gather(1, experts)).float()
-    return routing.combine(inp, places.int(), merging_probs)
+        require_dense("merging_probs", merging_probs)
+        _check_probs("merging_probs", merging_probs := merging_probs.float(), places)
+        merging_probs = merging_probs if experts is None else merging_probs.gather(1, experts)
+    return routing.combine(inp, Route.to_places(places.int(), len(inp)), merging_probs)
 
 
 @not_compiled
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
     """Returns the chunks of `inp`, which have these numbers of rows, in the order that `sorted_index` lists them."""
-    return routing.combine(inp, _chunk_places(inp, split_sizes, sorted_index))
+    return routing.combine(inp, _chunk_route(inp, split_sizes, sorted_index))
 
 
 @not_compiled
@@ -117,9 +118,9 @@ def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns what `moe_sort_chunks_by_index` does, and the vector `probs` in the same order."""
-    places = _chunk_places(inp, split_sizes, sorted_index)
-    _check_probs("probs", probs, places[:, 0])
-    return routing.combine(inp, places), taken(probs, places[:, 0])
+    route = _chunk_route(inp, split_sizes, sorted_index)
+    _check_probs("probs", probs, route.sources)
+    return routing.combine(inp, route), routing.combine(probs, route)
 
 
 def require_rows(inp: Tensor, height: int | None = None) -> None:
@@ -129,12 +130,6 @@ def require_rows(inp: Tensor, height: int | None = None) -> None:
         raise TypeError(f"inp must be bfloat16, float16 or float32, not {inp.dtype}")
     if inp.ndim != 2 or height not in (None, len(inp)):
         raise ValueError(f"inp must be [{'rows' if height is None else height}, width], not {list(inp.shape)}")
-
-
-def shifted_runs(lengths: Tensor, starts: Tensor, rows: int) -> Tensor:
-    """Returns the places `[rows, 1]` of rows that come in runs of these lengths, when each run begins at its start."""
-    runs, index = run_of_each(lengths, rows), torch.arange(rows, device=lengths.device)
-    return (index + taken(starts + lengths - lengths.cumsum(0), runs)).where(runs < len(lengths), -1).int()[:, None]
 
 
 def _check_map(inp: Tensor, routing_map: Tensor, height: int | None) -> None:
@@ -149,6 +144,8 @@ def _check_map(inp: Tensor, routing_map: Tensor, height: int | None) -> None:
 
 def _check_probs(name: str, probs: Tensor, places: Tensor) -> None:
     require_dense(name, probs)
+    if probs.dtype not in (*COMPUTE_DTYPES, torch.float64):
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, not {probs.dtype}")
     checks.shaped(name, probs, *places.shape)
     require_on(places.device, **{name: probs})
 
@@ -165,12 +162,12 @@ def _mask_places(inp: Tensor, mask: Tensor, height: int | None) -> Tensor:
 def _permuted(inp: Tensor, places: Tensor, height: int) -> tuple[Tensor, Tensor]:
     """Returns the rows and their `row_id_map`. That lists each token's rows first, so backward reads no others."""
     row_id_map = _row_id_map(places)
-    return routing.dispatch(inp, row_id_map[:, : places.shape[1]].contiguous(), height), row_id_map
+    return routing.dispatch(inp, Route.to_places(row_id_map[:, : places.shape[1]], height)), row_id_map
 
 
 def _permuted_probs(probs: Tensor, places: Tensor, height: int) -> Tensor:
     _check_probs("probs", probs, places)
-    return taken(probs.flatten(), inverted(places, height))
+    return routing.dispatch(probs.flatten(), Route.to_places(places.reshape(-1, 1), height))
 
 
 def _row_id_map(places: Tensor) -> Tensor:
@@ -191,12 +188,12 @@ def _read_row_id_map(row_id_map: Tensor, pad_offsets: Tensor | None) -> tuple[Te
     return rows.where(torch.arange(count, device=rows.device) < used, -1), experts
 
 
-def _chunk_places(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
-    """Returns the row of `inp` that each row of the result is."""
+def _chunk_route(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Route:
+    """Returns the route that reorders the chunks of `inp`, once they are known to fit it."""
     require_rows(inp)
     sizes = checked_counts("split_sizes", split_sizes, None, len(inp), inp.device)
     order = checked_counts("sorted_index", sorted_index, len(sizes), None, inp.device)
     given = torch.as_tensor(sorted_index)
     if given.is_cpu and sorted(given.tolist()) != list(range(len(sizes))):
         raise ValueError(f"sorted_index must list each of the {len(sizes)} chunks once, not {given.tolist()}")
-    return shifted_runs(taken(sizes, order), taken(sizes.cumsum(0) - sizes, order), len(inp))
+    return Route.of_chunks(sizes, order, len(inp))

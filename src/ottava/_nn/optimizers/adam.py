@@ -122,30 +122,55 @@ class FusedAdam(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state in FP32, without scales. Remainders stay int16."""
-        saved, parameters = super().state_dict(), list(self._parameters())
-        for index, state in saved["state"].items():
-            saved["state"][index] = {name: self.get_unscaled_state(parameters[index], name) for name in state}
-        return saved
+
+        def unscale(_: Any, saved: dict[str, Any]) -> None:
+            parameters = list(self._parameters())
+            for index, state in saved["state"].items():
+                saved["state"][index] = {name: self.get_unscaled_state(parameters[index], name) for name in state}
+
+        with self.register_state_dict_post_hook(unscale, prepend=True):  # The caller's own hooks then see the result.
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state of this class or of PyTorch's Adam. PyTorch's loader would round it to the weights' type."""
-        groups = [self.defaults | group for group in state_dict["param_groups"]]
+        states: list[tuple[Tensor, str, Tensor]] = []
+
+        def take_states(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = self._checked_groups(saved["param_groups"])
+            for group, own in zip(groups, self.param_groups, strict=True):
+                for index, p in zip(group["params"], own["params"], strict=True):
+                    state = dict(saved["state"].get(index, {}))
+                    if "step" in state:
+                        group["step"] = max(int(state.pop("step")), int(group.get("step", 0)))
+                    states.extend((p, name, values) for name, values in state.items())
+            for arguments in states:
+                self._check_saved(*arguments)
+            return saved | {"state": {}, "param_groups": groups}
+
+        def put_states(_: Any) -> None:
+            for group in self.param_groups:
+                self._place_numbers(group)
+            for arguments in states:
+                self.set_scaled_state(*arguments)
+
+        with (  # The caller's own hooks run outside these two, and so see whole states.
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(put_states, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _checked_groups(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the saved groups with missing options filled in. Raises if they ask for an update that differs."""
+        groups = [self.defaults | group for group in saved]
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("The saved state has other groups of parameters than the optimizer")
-        states = []
-        for saved, group in zip(groups, self.param_groups, strict=True):
-            for index, p in zip(saved["params"], group["params"], strict=True):
-                state = dict(state_dict["state"].get(index, {}))
-                if "step" in state:
-                    saved["step"] = max(int(state.pop("step")), int(saved.get("step", 0)))
-                states += [(p, name, values) for name, values in state.items()]
-        for arguments in states:
-            self._check_saved(*arguments)
-        super().load_state_dict(state_dict | {"state": {}, "param_groups": groups})
-        for group in self.param_groups:
-            self._place_numbers(group)
-        for arguments in states:
-            self.set_scaled_state(*arguments)
+        for group in groups:
+            if group.get("maximize") or group.get("amsgrad"):
+                raise ValueError("The saved state has maximize or amsgrad, which FusedAdam lacks")
+            is_decoupled = group.get("decoupled_weight_decay", self.adam_w_mode)
+            if group["weight_decay"] and bool(is_decoupled) != bool(self.adam_w_mode):
+                raise ValueError(f"The saved state's kind of weight decay needs adam_w_mode={is_decoupled}")
+        return groups
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: vars(self)[name] for name in _ATTRIBUTES}

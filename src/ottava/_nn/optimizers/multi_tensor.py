@@ -39,16 +39,25 @@ def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: Lists, scale
     factor: Any = scale.reshape(()) if isinstance(scale, Tensor) else scale
     if not isinstance(scale, Tensor) and scale == 1:
         torch_internals.update_in_place(targets, sources, overwrite=True)
-    elif all(target.dtype in (source.dtype, torch.float32) for source, target in pairs):
+    elif all(_can_scale_a_copy(source, target, scale) for source, target in pairs):
         if any(source is not target for source, target in pairs):
             torch_internals.update_in_place(targets, sources, overwrite=True)
         torch_internals.multiply_in_place(targets, factor)
-    else:  # A copy ahead of the product would round twice, or overflow.
+    else:
         for source, target in pairs:
             torch.mul(source.float(), factor, out=target)
 
 
 multi_tensor_scale_tensor = multi_tensor_scale
+
+
+def _can_scale_a_copy(source: Tensor, target: Tensor, scale: float | Tensor) -> bool:
+    """Returns whether a copy and a product in place round only once.
+
+    PyTorch rounds the scale to a 16-bit target's type, unless it is a Python number and the target is on a GPU.
+    """
+    keeps_scale = not target.is_cpu and not isinstance(scale, Tensor)
+    return target.dtype == torch.float32 or (target.dtype == source.dtype and keeps_scale)
 
 
 @torch.no_grad()

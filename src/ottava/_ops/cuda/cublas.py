@@ -15,6 +15,8 @@ from ottava._ops import admission
 from ottava._runtime import hardware
 from ottava._runtime.replay.recording import one_step
 
+ADDS_FP8 = True  # The trials of the other families than "main_grad" clear this, so that they reach our own GEMM.
+
 
 def takes_bias(a: Operand, dtype: torch.dtype) -> bool:
     """Returns whether cuBLAS can add a bias to a product of `a` in this `dtype`."""
@@ -65,7 +67,7 @@ def can_add_product(a: Operand, b: Operand, total: Tensor) -> bool:
     by_block = all(x.block == BLOCK_1D and x.data.dtype == E4M3 for x in (a, b))  # PyTorch refuses blocks of E5M2.
     has_scales = by_block or (a.format.per_tensor and b.format.per_tensor)
     is_writable = total.itemsize in (2, 4) and admission.is_aligned(total)
-    return has_scales and is_writable and not a.is_microscaled and hardware.adds_fp8_products(total.device)
+    return ADDS_FP8 and has_scales and is_writable and not a.is_microscaled and hardware.adds_fp8_products(total.device)
 
 
 def add_product(a: Operand, b: Operand, total: Tensor, overwrite: bool, promote: bool) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ottava._core.fallback import warn_once
 from ottava._core.formats import BLOCK
 from ottava._core.operands import Accumulate, MainGrad, Operand, Outputs, OutputSpec, SavedPreact
 from ottava._core.specs import Activation, Dropout
@@ -20,8 +21,10 @@ from ottava._ops.cuda.elementwise import (
     launch_epilogue,
     one_pass,
 )
+from ottava._ops.cuda.grouped import sm90 as grouped_sm90
 from ottava._ops.cuda.outputs import Result, amax_pass, needs_amax_first, new_compressed_preact, produce, tile_for
 from ottava._ops.interface import SavePreact
+from ottava._runtime import hardware
 from ottava._runtime.replay.recording import one_step
 
 
@@ -58,9 +61,17 @@ def gemm(
 
 
 def gemm_into(a: Operand, b: Operand, accumulate: Accumulate, into: MainGrad) -> None:
-    if len(into.parts) == 1 and cublas.can_add_product(a, b, into.parts[0]):
+    is_whole = len(into.parts) == 1
+    if is_whole and cublas.can_add_product(a, b, into.parts[0]):
         cublas.add_product(a, b, into.parts[0], into.overwrite, gemm_sm90.promotes(a, accumulate))
+    elif is_whole and into.dtype == torch.float32 and gemm_sm90.fills_the_chip(a, b) and grouped_sm90.serves(a, b):
+        grouped_sm90.wgrad_into(a, b, into)
     else:
+        if is_whole and a.format is not None and not a.is_microscaled and not hardware.has_scaled_addmm():
+            warn_once(
+                "Some FP8 weight gradients are added to main_grad after their GEMM, which is slower, because this "
+                "PyTorch has no scaled_addmm_."
+            )
         one_step(partial(_add, into.overwrite), gemm(a, b, into.dtype, accumulate), *into.parts)
 
 
@@ -108,7 +119,8 @@ def gemm_activate(
     compressed = new_compressed_preact(tokens, width, halves, device) if save == "compressed" else None
     is_small_m = gemm_small_m.serves(a, b, dtype, has_epilogue=True)
     b = b if is_small_m else _matching(a, b)
-    is_fused = addend is None if is_small_m else gemm_sm90.serves_activation(a, b, dtype, accumulate)
+    fits_one_box = not f.gated or b.data.stride(1) == 1  # TMA loads a gate's two halves together, by rows.
+    is_fused = addend is None if is_small_m else fits_one_box and gemm_sm90.serves_activation(a, b, dtype, accumulate)
     if not is_fused:
         plain = SavedPreact(gemm(a, b, dtype, accumulate, bias, residual=addend))
     elif needs_amax_first(spec.cast):

@@ -37,8 +37,8 @@ def tile_for(cast: Cast | None, halved: bool = False) -> Tile:
     A `halved` one is for a kernel with several values for each element.
     """
     if cast is not None and cast.format.block:
-        if max(cast.format.block) < BLOCK:  # A larger tile would take most of an SM's registers.
-            return Tile(Options(), Const(64), Const(64))
+        if max(cast.format.block) < BLOCK:  # With a larger tile, NVFP4 takes all of a thread's registers.
+            return Tile(Options(), Const(32), Const(64))
         options = Options(num_warps=8, gluon=launch.GLUON and not cast.format.is_microscaled)
         return Tile(options, Const(BLOCK), Const(BLOCK))
     return Tile(Options(gluon=launch.GLUON), Const(64 if halved else 128), Const(PREACT_GROUP))

@@ -13,11 +13,18 @@ from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import joined
 from ottava._ops import reference
 from ottava._ops.reference import activations, microscaling
+from ottava._ops.reference import replay as replay
 from ottava._ops.reference.quantize import compress, dequantize, expand, grouped_outputs_of
+from ottava._ops.reference.routing import combine as combine
+from ottava._ops.reference.routing import invert as invert
+from ottava._ops.reference.routing import lay_out as lay_out
+from ottava._ops.reference.routing import reorder as reorder
+from ottava._ops.reference.routing import row_dots as row_dots
+from ottava._ops.reference.routing import take as take
 
 
 def gather(x: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
-    return _outputs(taken(x, groups.sources // groups.places.shape[1]).float(), groups, dtype, spec)
+    return _outputs(take(x, groups.sources, groups.places.shape[1]).float(), groups, dtype, spec)
 
 
 def cast_groups(parts: Sequence[Tensor], count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
@@ -60,6 +67,7 @@ def gemm(
     dtype: torch.dtype,
     accumulate: Accumulate,
     bias: Tensor | None = None,
+    by_token: bool = False,
 ) -> Tensor:
     a, b = (microscaling.unpack(x) if x.is_microscaled else x for x in (a, b))
     depth, count = a.data.shape[1], groups.num_groups
@@ -68,7 +76,7 @@ def gemm(
     biases = [None] * count if bias is None else bias.view(count, width)
     operands = zip(_parts(a, spans(groups), False), rights, biases, strict=True)
     result = joined([reference.gemm(left, right, dtype, accumulate, own) for left, right, own in operands])
-    return F.pad(result, (0, 0, 0, groups.height - len(result)))
+    return take(result, groups.places.flatten()) if by_token else F.pad(result, (0, 0, 0, groups.height - len(result)))
 
 
 def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
@@ -78,20 +86,6 @@ def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
 
 def wgrad_into(a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
     into.add(wgrad(a, b, groups, into.dtype))
-
-
-def combine(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-    total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
-    for choice, place in enumerate(places.unbind(1)):
-        row = taken(rows, place)
-        if weights is not None:
-            row = row * weights[:, choice].where((place >= 0) & (place < len(rows)), 0.0)[:, None]
-        total = total + row
-    return total.to(rows.dtype)
-
-
-def row_dots(rows: Tensor, others: Tensor, partners: Tensor) -> Tensor:
-    return (rows.float() * taken(others, partners)).sum(1)
 
 
 def spans(groups: Groups) -> list[slice]:

@@ -3,6 +3,8 @@
 Each case takes the operations to use, which are the kernels or their references, and returns what is to be compared.
 """
 
+import importlib
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 
 from ottava._core.adam import AdamStep, AdamTensors
 from ottava._core.formats import BLOCK_1D, BLOCK_2D, E4M3, E5M2, Cast, QuantFormat
-from ottava._core.groups import Groups
+from ottava._core.groups import Runs
 from ottava._core.operands import MainGrad, Operand, OutputSpec, SavedPreact
 from ottava._core.specs import (
     Activation,
@@ -156,7 +158,7 @@ def _experts(
 ) -> Any:
     """Each step starts from inputs of its own. One group has two tiles, one is empty, and some choices name none."""
     chosen = torch.stack((torch.arange(TOKENS) * 0, torch.arange(TOKENS) % 3 + 2), 1)
-    groups, spec = Groups.of_choices(chosen.to(new.device), 4), OutputSpec(cast, columnwise=True, sums=True)
+    groups, spec = ops.lay_out(Runs.of_choices(chosen.to(new.device), 4)), OutputSpec(cast, columnwise=True, sums=True)
     of_weights = cast and Cast.to(cast.format._replace(per_row=False, block=cast.format.block and BLOCK_2D))
     parts = [new.noise(INNER, width) / 16 for _ in range(4)]
     weight = ops.cast_groups(parts, 4, BF16, OutputSpec(of_weights, columnwise=True))
@@ -172,7 +174,7 @@ def _experts(
     totals = new.noise(4, INNER, width, dtype=FP32) * 4
     ops.wgrad_into(grad.columnwise, x.columnwise, groups, MainGrad(totals.unbind()[::-1], overwrite=False))
     combined = ops.combine(y, groups.places, weights), ops.combine(dx, groups.places)
-    dots = ops.row_dots(new.noise(groups.height, width), new.noise(TOKENS, width), groups.sources // 2)
+    dots = ops.row_dots(new.noise(groups.height, width), new.noise(TOKENS, width), groups.sources, 2)
     results = *combined, *products, totals.flatten(0, 1), for_weights, groups.totals(back.sums), dots
     # Their operands have just been rounded, so the results are held to FP8's limits.
     return results if cast is None else [Operand(result, torch.ones(1, device=new.device)) for result in results]
@@ -181,14 +183,29 @@ def _experts(
 def _delayed_experts(ops: Any, new: Inputs) -> Any:
     """The last group has no history."""
     scales, amaxes = torch.tensor([13.7, 2.0, 40.0, 1.0], device=new.device), torch.zeros(4, 3, device=new.device)
-    groups = Groups.of_counts(new.totals(40, 0, 60, 31), TOKENS)
+    groups = ops.lay_out(Runs.of_counts(new.totals(40, 0, 60, 31), TOKENS))
     spec = OutputSpec(CURRENT.with_state(scales, amaxes[:, 1]), columnwise=True)
     x = ops.gather(new.noise(TOKENS, WIDTH), groups, BF16, spec)
     return ops.wgrad(x.columnwise, x.columnwise, groups, FP32), x.rowwise.scales[[0, 2, 3]], amaxes
 
 
+def _sorted_tokens(ops: Any, new: Inputs) -> Any:
+    """The product has a row for each token. The first group fills whole stores, and the last tokens are in none."""
+    groups = ops.lay_out(Runs.of_counts(new.totals(70, 0, 50), TOKENS))
+    x = ops.gather(new.noise(TOKENS, WIDTH), groups, BF16, OutputSpec(CURRENT)).rowwise
+    weight = ops.cast_groups([new.noise(3 * 144, WIDTH)], 3, BF16, OutputSpec(CURRENT)).rowwise
+    return ops.gemm(x, weight, groups, 144, False, BF16, "fast", by_token=True)
+
+
+def _moves(ops: Any, new: Inputs) -> Any:
+    sources = ops.reorder(new.totals(40, 0, 60, 31).long(), new.totals(3, 1, 0, 2).long(), TOKENS)
+    rows = ops.take(new.noise(TOKENS, WIDTH), sources, 2, new.noise(TOKENS, 2, dtype=FP32))
+    return rows, ops.take(new.noise(TOKENS, dtype=FP32), ops.invert(sources, TOKENS + 9))
+
+
 def _grouped_in_bf16() -> dict[str, Case]:
     return {
+        "moving rows": _moves,
         "experts in BF16": partial(_experts, cast=None, f=_SWIGLU),
         "experts in BF16, in wide tiles": partial(_experts, cast=None, f=_SWIGLU, width=INNER),
     }
@@ -200,9 +217,12 @@ def _grouped_in_fp8(capability: int) -> dict[str, Case]:
         "experts in FP8": partial(_experts, cast=CURRENT, f=_SWIGLU, width=INNER - 16),
         "interleaved experts with token scaling": partial(_experts, cast=by_token, f=clamped, interleaved=True),
         "experts with delayed scaling": _delayed_experts,
+        "experts whose tokens are sorted": _sorted_tokens,
     }
     if capability == 90:
-        found["experts with block scaling"] = partial(_experts, cast=Cast.to(QuantFormat(E4M3, BLOCK_1D)), f=_SWIGLU)
+        by_block = partial(_experts, cast=Cast.to(QuantFormat(E4M3, BLOCK_1D)), f=_SWIGLU)
+        found["experts with block scaling"] = by_block
+        found["experts with block scaling, in wide tiles"] = partial(by_block, width=INNER)
     return found
 
 
@@ -230,17 +250,25 @@ def _optimizer(fp8: bool) -> dict[str, Case]:
     }
 
 
-def _main_grad(ops: Any, new: Inputs, of_grad: QuantFormat) -> Any:
-    """A weight's gradient overwrites NaN, and is then added to that twice, in each type that a trainer may give."""
+def _main_grad(ops: Any, new: Inputs, of_grad: QuantFormat, dtypes: Sequence[torch.dtype]) -> Any:
+    """A weight's gradient overwrites NaN, and is then added to that twice, in each of these types."""
+    ops = importlib.import_module(ops.__name__.removesuffix(".grouped"))
     grad, x = (
         ops.cast(new.noise(TOKENS, width), BF16, OutputSpec(Cast.to(its), rowwise=False, columnwise=True)).columnwise
-        for width, its in ((WIDTH, of_grad), (48, of_grad._replace(dtype=E4M3)))
+        for width, its in ((WIDTH, of_grad), (144, of_grad._replace(dtype=E4M3)))
     )
-    totals = [torch.full((WIDTH, 48), torch.nan, dtype=dtype, device=new.device) for dtype in (FP32, BF16)]
+    totals = [torch.full((WIDTH, 144), torch.nan, dtype=dtype, device=new.device) for dtype in dtypes]
     for total in totals:
         for overwrite in (True, False, False):
             ops.gemm_into(grad, x, "promoted", MainGrad((total,), overwrite))
     return totals
+
+
+def _sums_of_products(capability: int, *dtypes: torch.dtype) -> dict[str, Case]:
+    formats = {"a sum of products": QuantFormat(E5M2)}
+    if capability == 90 and hardware.cublas_has_blocks():
+        formats["a sum of block-scaled products"] = QuantFormat(E4M3, BLOCK_1D)
+    return {name: partial(_main_grad, of_grad=format, dtypes=dtypes) for name, format in formats.items()}
 
 
 def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
@@ -248,16 +276,13 @@ def of(family: Family, capability: int, fp8: bool) -> dict[str, Case]:
     if family == "grouped":
         return _grouped_in_bf16() | (_grouped_in_fp8(capability) if fp8 else {})
     if family == "grouped Gluon":
-        return _grouped_in_fp8(capability) if fp8 else {}
+        return _grouped_in_fp8(capability) | _sums_of_products(capability, FP32) if fp8 else {}
     if family == "microscaling":
         return microscaling.casts() | microscaling.gemms() | {"experts in NVFP4": microscaling.experts}
     if family == "Blackwell":
         return microscaling.gemms()
     if family == "main_grad":
-        sums: dict[str, Case] = {"a sum of products": partial(_main_grad, of_grad=QuantFormat(E5M2))}
-        if capability == 90 and hardware.cublas_has_blocks():
-            sums["a sum of block-scaled products"] = partial(_main_grad, of_grad=QuantFormat(E4M3, BLOCK_1D))
-        return sums
+        return _sums_of_products(capability, FP32, BF16)
     if family == "optimizer":
         return _optimizer(fp8)
     if family == "attention":

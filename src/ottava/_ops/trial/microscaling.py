@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ottava._core.formats import BLOCK_2D, E5M2, Cast, QuantFormat
-from ottava._core.groups import Groups
+from ottava._core.groups import Runs
 from ottava._core.microscaling import MXFP8, NVFP4
 from ottava._core.operands import OutputSpec, SavedPreact
 from ottava._core.specs import Activation, Heads, Norm
@@ -41,7 +41,7 @@ def _fused(ops: Any, new: Inputs) -> Any:
 def experts(ops: Any, new: Inputs) -> Any:
     """Each expert has a tensor's scale of its own. The second is empty."""
     grouped = importlib.import_module(f"{ops.__name__}.grouped")
-    groups = Groups.of_counts(new.totals(130, 0, 1), TOKENS)
+    groups = grouped.lay_out(Runs.of_counts(new.totals(130, 0, 1), TOKENS))
     x = grouped.gather(new.noise(TOKENS, WIDTH) * new.noise(TOKENS, 1), groups, BF16, _cast(new, _TRANSFORMED))
     weight = grouped.cast_groups([new.noise(3 * 48, WIDTH)], 3, BF16, OutputSpec(Cast.to(NVFP4))).rowwise
     y = grouped.gemm(x.rowwise, weight, groups, 48, False, BF16, "fast")

@@ -33,6 +33,7 @@ def try_family(
         importlib.import_module("ottava._runtime.launch").GLUON = gluon  # type: ignore[attr-defined]
         importlib.import_module("ottava._ops.cuda.blackwell").ENABLED = family == "Blackwell"  # type: ignore[attr-defined]
         importlib.import_module("ottava._ops.cuda.grouped.sm90").ENABLED = family == "grouped Gluon"  # type: ignore[attr-defined]
+        importlib.import_module("ottava._ops.cuda.cublas").ADDS_FP8 = family == "main_grad"  # type: ignore[attr-defined]
         part = _MODULES.get(family, "")
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
         for name, case in cases.of(family, hardware.chip(device.index).capability, fp8).items():

@@ -135,9 +135,9 @@ def replay(
 ) -> PassResult:
     """Returns the result of `run()`, from a recording if this is at least the third call of its kind.
 
-    `run` may use no tensors but the `inputs` and the FP32 scalars in `state`, and its course must follow from `key` and
-    their shapes, strides and dtypes. With `bundle`, the tensors that it saves may share an allocation.
-    Only a `small` run is worth the time that launch graphs take to build.
+    `run` may use no tensors but the `inputs` and the FP32 scales and amaxes in `state`. Its course, and the layout of
+    `state`, must follow from `key` and from the inputs' shapes, strides and dtypes. With `bundle`, the tensors that it
+    saves may share an allocation. Only a `small` run is worth the time that launch graphs take to build.
     """
     tensors = [*inputs, *state]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

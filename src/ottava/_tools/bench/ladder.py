@@ -8,7 +8,7 @@ import torch
 
 from ottava._core.host.memory import is_out_of_memory
 from ottava._tools.bench import meters
-from ottava._tools.bench.reference import BF16_LIMIT, FP8_LIMIT, Reference
+from ottava._tools.bench.reference import BF16_LIMIT, FP4_LIMIT, FP8_LIMIT, Reference
 from ottava._tools.bench.results import BASELINE, Ladder, Result
 from ottava._tools.bench.rungs import Rung, rungs
 from ottava._tools.bench.settings import BenchError, Settings, Work
@@ -66,7 +66,7 @@ class _TooFarOff(Exception):
 
 
 def _checked(rung: Rung, work: Work, reference: Reference, result: Result) -> Stack:
-    """Builds a rung, and record its error and its memory."""
+    """Builds a rung, and records its error and its memory."""
     device = reference.inputs.x.device
     floor = meters.allocated(device) if meters.is_gpu(device) else None
     stack = rung.build(work)
@@ -76,7 +76,7 @@ def _checked(rung: Rung, work: Work, reference: Reference, result: Result) -> St
     error, where = reference.compare(stack)
     if not math.isfinite(error):
         raise _TooFarOff(f"the error in {where} is not finite")
-    result.error, limit = error, FP8_LIMIT if rung.fp8 else BF16_LIMIT
+    result.error, limit = error, FP4_LIMIT if rung.fp4 else FP8_LIMIT if rung.fp8 else BF16_LIMIT
     # The baseline is the standard. Its own rounding can pass the limit: on a CPU, LayerNorm sums gradients in BF16.
     if error > limit and rung.name != BASELINE:
         raise _TooFarOff(f"{where} is off by {error:.3f}, and the limit is {limit}")

@@ -9,8 +9,8 @@ from ottava._tools.bench.layers import baseline_layer
 from ottava._tools.bench.settings import DTYPE, Work
 from ottava._tools.bench.stack import Inputs, Stack
 
-# Relative distances. Rounding alone gives about 0.01 and 0.12, and a missing term or a wrong layout about 1.
-BF16_LIMIT, FP8_LIMIT = 0.08, 0.3
+# Relative distances. Rounding alone gives about 0.01, 0.12 and 0.35, and a missing term or a wrong layout about 1.
+BF16_LIMIT, FP8_LIMIT, FP4_LIMIT = 0.08, 0.3, 0.6
 
 
 class Reference:
@@ -37,10 +37,7 @@ class Reference:
         self._grads = {name: _gradient(parameter) for name, parameter in stack.parameters.items()}
 
     def compare(self, stack: Stack) -> tuple[float, str]:
-        """Runs a step.
-
-        Return the largest relative distance of its output or a gradient from ours, and which that is.
-        """
+        """Runs a step, and returns the largest relative distance of its output or a gradient, and which that is."""
         x, grad = self.inputs
         y = stack.forward(x)
         y.backward(grad)

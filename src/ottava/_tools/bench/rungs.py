@@ -25,18 +25,19 @@ class Rung(NamedTuple):
     fp8: bool
     build: Callable[[Work], Stack]
     obstacle: tuple[Status, str] | None = None  # Why it cannot run here.
+    fp4: bool = False  # Whether it runs NVFP4. `fp8` is then true too.
 
 
 def rungs(settings: Settings, device: torch.device, experts: bool = False) -> list[Rung]:
     """The ladder from the bottom up, then the peers that were asked for."""
     fp8 = fp8_region(settings.recipe, settings.memory, device)
     stack, no_fp8 = partial(Stack, device=device), _no_fp8(settings, device)
-    whole_layer = partial(transformer_layer, ottava)
+    whole_layer, fp4 = partial(transformer_layer, ottava), settings.recipe is Recipe.NVFP4
     ladder = [
         Rung(BASELINE, False, partial(stack, new_layer=baseline_layer)),
         Rung("modules-bf16", False, partial(stack, new_layer=modules_layer)),
-        Rung("modules-fp8", True, partial(stack, new_layer=modules_layer, region=fp8), no_fp8),
-        Rung(TOP, True, partial(stack, new_layer=whole_layer, region=fp8, interleaved=True), no_fp8),
+        Rung("modules-fp8", True, partial(stack, new_layer=modules_layer, region=fp8), no_fp8, fp4),
+        Rung(TOP, True, partial(stack, new_layer=whole_layer, region=fp8, interleaved=True), no_fp8, fp4),
     ]
     no_experts = (Status.UNAVAILABLE, "torchao.float8 converts only linear layers") if experts else None
     peers = [
@@ -51,6 +52,7 @@ def rungs(settings: Settings, device: torch.device, experts: bool = False) -> li
             True,
             partial(_te_stack, device=device, recipe=settings.recipe),
             _no_te() or _no_tensor_cores(device),
+            fp4,
         ),
         Rung(
             "torchao",

@@ -12,7 +12,7 @@ from ottava._core.sizes import ceil_div
 from ottava._kernels.grouped.gemm import Corner, Layout, grouped_gemm_kernel, grouped_wgrad_kernel
 from ottava._ops import admission
 from ottava._ops.cuda import gemm_sm90, microscaling, tables
-from ottava._ops.cuda.grouped import sm90
+from ottava._ops.cuda.grouped import routing, sm90
 from ottava._runtime import hardware
 from ottava._runtime.launch import Const, Count, Options, Tiles
 
@@ -46,6 +46,7 @@ def gemm(
     dtype: torch.dtype,
     accumulate: Accumulate,
     bias: Tensor | None = None,
+    by_token: bool = False,
 ) -> Tensor:
     a, b = _readable(a), _readable(b)
     (height, depth), device, count = a.data.shape, a.data.get_device(), groups.num_groups
@@ -57,20 +58,22 @@ def gemm(
     b_step = Corner(0, step) if along_depth else Corner(step, 0)
     # TMA fills with zeros only past the end of the matrix. A NaN in the next group's weight must not get into the sum.
     may_use_tma = not b_step.k % tiling.depth
-    result = torch.empty(height, width, dtype=dtype, device=a.data.device)
-    if may_use_tma and sm90.serves(a, b, dtype):
-        sm90.gemm(a, b, groups, b_step, bias, result, promotes)
-    else:
-        programs = min(chip.num_sms, height // GROUP_ROWS * ceil_div(width, tiling.columns))
-        arguments = *_operands(a, b, tiling, may_use_tma), groups, Count(count), b_step, bias, result, width, depth
-        grouped_gemm_kernel(device, programs, tiling.options, *arguments, promotes, *tiling[1:])
-    return result
+    is_sm90, tokens = may_use_tma and dtype.itemsize == 2 and sm90.serves(a, b), groups.places.shape[0]
+    result = torch.empty(tokens if by_token and is_sm90 else height, width, dtype=dtype, device=a.data.device)
+    if is_sm90:
+        if result.numel():
+            sm90.gemm(a, b, groups, b_step, bias, result, promotes, by_token)
+        return result
+    programs = min(chip.num_sms, height // GROUP_ROWS * ceil_div(width, tiling.columns))
+    arguments = *_operands(a, b, tiling, may_use_tma), groups, Count(count), b_step, bias, result, width, depth
+    grouped_gemm_kernel(device, programs, tiling.options, *arguments, promotes, *tiling[1:])
+    return routing.take(result, groups.places.view(-1)) if by_token else result
 
 
 def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
     a, b = _readable(a), _readable(b)
     result = torch.empty(groups.num_groups * len(a.data), len(b.data), dtype=dtype, device=a.data.device)
-    if sm90.serves(a, b, dtype):
+    if sm90.serves(a, b):
         sm90.wgrad(a, b, groups, result)
     else:
         _launch_wgrad(a, b, groups, result, None, adds=False)
@@ -80,6 +83,8 @@ def wgrad(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
 def wgrad_into(a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
     if (offsets := tables.offsets(into.parts)) is None:
         into.add(wgrad(a, b, groups, into.dtype))
+    elif into.dtype == torch.float32 and sm90.serves(a, b):
+        sm90.wgrad_into(a, b, into, groups, offsets)
     else:
         _launch_wgrad(_readable(a), _readable(b), groups, into.parts[0], offsets, adds=not into.overwrite)
 

@@ -1,4 +1,4 @@
-"""The passes that make a grouped matrix, and those that bring its rows back to their tokens."""
+"""The passes that make a grouped matrix."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ottava._core.formats import BLOCK
-from ottava._core.groups import Groups, padded_height, taken
+from ottava._core.groups import Groups, padded_height
 from ottava._core.operands import Outputs, OutputSpec, SavedPreact, required
 from ottava._core.sizes import ceil_div
 from ottava._core.specs import WeightedActivation
 from ottava._core.tensors import joined
 from ottava._kernels.common.output import QuantOutput
-from ottava._kernels.grouped import combine as combining
 from ottava._kernels.grouped import rows as kernels
 from ottava._kernels.grouped.rows import GroupScales
 from ottava._ops.cuda import tables
+from ottava._ops.cuda.grouped.routing import take
 from ottava._ops.cuda.outputs import (
     Result,
     Tile,
@@ -29,8 +29,6 @@ from ottava._ops.cuda.outputs import (
 )
 from ottava._runtime.launch import Const, Count, Kernel, Options
 
-_ROW_COLUMNS = Const(1024)  # Four warps then load 16 bytes a thread.
-
 
 def gather(x: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     result, arguments = Result(groups.height, x.shape[1], dtype, x.device), (x, groups, Count(groups.places.shape[1]))
@@ -39,7 +37,7 @@ def gather(x: Tensor, groups: Groups, dtype: torch.dtype, spec: OutputSpec) -> O
 
 def cast_groups(parts: Sequence[Tensor], count: int, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     offsets = tables.offsets(parts) if len(parts) > 1 else None
-    first, rows = joined(parts) if offsets is None else parts[0], sum(map(len, parts)) // count
+    first, rows = joined(parts) if offsets is None else parts[0], len(parts) * len(parts[0]) // count
     result = Result(count * padded_height(rows), first.shape[1], dtype, first.device)
     return _produce(kernels.cast_groups_kernel, lambda _: (first, offsets, rows), _tile(spec), result, count, spec)
 
@@ -77,24 +75,7 @@ def activate_backward(
     kernel = kernels.weighted_activation_backward_kernel
     result = Result(height, preact.data.shape[1], dtype, grad.device)
     outputs = _produce(kernel, arguments, tile, result, groups.num_groups, spec, width)
-    return outputs, taken(sums.sum(0), groups.places)
-
-
-def combine(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-    (tokens, choices), (height, width) = places.shape, rows.shape
-    result = torch.empty(tokens, width, dtype=rows.dtype, device=rows.device)
-    if programs := tokens * ceil_div(width, _ROW_COLUMNS):
-        arguments = rows, places, weights, result, Count(choices), Count(height), width, _ROW_COLUMNS
-        combining.sum_rows_kernel(rows.get_device(), programs, Options(), *arguments)
-    return result
-
-
-def row_dots(rows: Tensor, others: Tensor, partners: Tensor) -> Tensor:
-    result = torch.empty(len(rows), dtype=torch.float32, device=rows.device)
-    if len(rows):
-        arguments = rows, others, partners, result, Count(len(others)), rows.shape[1], _ROW_COLUMNS
-        combining.row_dots_kernel(rows.get_device(), len(rows), Options(), *arguments)
-    return result
+    return outputs, take(sums.sum(0), groups.places.flatten()).view(groups.places.shape)
 
 
 def _described(f: WeightedActivation, dtype: torch.dtype) -> tuple[Any, ...]:

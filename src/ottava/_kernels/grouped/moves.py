@@ -1,8 +1,9 @@
-"""The kernels that bring rows back to their tokens. Each sums in a fixed order, with no atomics."""
+"""The kernels that move rows between their tokens and a sorted matrix. Each sums in a fixed order, with no atomics."""
 
 import triton
 import triton.language as tl
 
+from ottava._kernels.common.tile import inside, program_tile, store_tile
 from ottava._runtime.launch import Kernel
 
 _SCAN = tl.constexpr(128)
@@ -11,8 +12,8 @@ _SCAN = tl.constexpr(128)
 @triton.jit
 def _load_row(matrix: tl.tensor, row: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Returns these columns of a row in FP32. Outside the matrix they are zeros."""
-    inside = (row >= 0) & (row < height) & (columns < width)
-    return tl.load(matrix + row.to(tl.int64) * width + columns, inside, other=0.0).to(tl.float32)
+    is_inside = (row >= 0) & (row < height) & (columns < width)
+    return tl.load(matrix + row.to(tl.int64) * width + columns, is_inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -24,6 +25,30 @@ def _used(places: tl.tensor, choices: tl.tensor) -> tl.tensor:
         is_named = tl.load(places + index, index < choices, other=-1) >= 0
         used = tl.maximum(used, tl.max(tl.where(is_named, index + 1, 0), 0))
     return used
+
+
+@Kernel
+def take_rows_kernel(
+    x: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    result: tl.tensor,
+    choices: tl.tensor,
+    tokens: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Copies to each row that of the token whose choice is its source, times that choice's weight if there are any."""
+    coords = program_tile(height, width, ROWS, COLUMNS, None)
+    own = tl.load(sources + coords.rows, coords.rows < height, other=-1)
+    is_named = (own >= 0) & (own // choices < tokens)
+    pointers = x + (own // choices).to(tl.int64)[:, None] * width + coords.columns[None, :]
+    tile = tl.load(pointers, is_named[:, None] & inside(coords), other=0)
+    if weights is not None:
+        tile = tile * tl.load(weights + own, is_named, other=0.0)[:, None]
+    store_tile(result, coords, tile)
 
 
 @Kernel
@@ -54,18 +79,19 @@ def sum_rows_kernel(
 @Kernel
 def row_dots_kernel(
     rows: tl.tensor,
-    others: tl.tensor,
-    partners: tl.tensor,
+    x: tl.tensor,
+    sources: tl.tensor,
     result: tl.tensor,
-    other_height: tl.tensor,
+    choices: tl.tensor,
+    tokens: tl.tensor,
     width: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Takes the dot product of a row with the row of `others` that is its partner."""
-    row = tl.program_id(0)
-    partner, total = tl.load(partners + row), tl.zeros((COLUMNS,), tl.float32)
+    """Takes the dot product of a row with that of the token whose choice is its source."""
+    row, total = tl.program_id(0), tl.zeros((COLUMNS,), tl.float32)
+    source = tl.load(sources + row)
+    token = tl.where(source >= 0, source // choices, -1)
     for start in range(0, width, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
-        other = _load_row(others, partner, other_height, columns, width)
-        total += _load_row(rows, row, row + 1, columns, width) * other
+        total += _load_row(rows, row, row + 1, columns, width) * _load_row(x, token, tokens, columns, width)
     tl.store(result + row, tl.sum(total, 0))
