@@ -133,6 +133,20 @@ def test_dropout_under_recompute_latent_attention_and_experts_outside_groups(tmp
     on_ranks(2, less_common_options, tmp_path)
 
 
+def with_its_own_fsdp(rank):
+    megatron.start()
+    # With five layers, a double buffer gathers some of them at another address for backward.
+    options = {"num_layers": 5, "distributed_optimizer": True, "fuse_wgrad": True}
+    expected, found = (train(build(**options, fsdp=fsdp), range(2)) for fsdp in (None, "optim_grads_params"))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+    with pytest.raises(NotImplementedError, match="only the last microbatch"):
+        train(build(**options, fsdp="optim"), range(1))
+
+
+def test_its_own_fsdp_trains_as_its_ddp_does():
+    on_ranks(2, with_its_own_fsdp)
+
+
 def goes_on_from_te(rank, folder, on_gpu):
     megatron.start(on_gpu)
     for name, options in te_megatron.MODELS.items():

@@ -25,6 +25,13 @@ class _Idle:
         return _Idle
 
 
+class _Cpu(str):
+    """The current device, which Megatron also writes into names such as `cuda:0`."""
+
+    def __format__(self, spec):
+        return "0"
+
+
 def _on_cpu(value):
     return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
@@ -55,7 +62,7 @@ def start(on_gpu=False, with_ottava=True):
 
 def _take_the_cpu_for_a_gpu():
     cuda, type_of = torch.cuda, torch.Tensor.type
-    cuda.current_device, cuda.is_current_stream_capturing = lambda: "cpu", lambda: False
+    cuda.current_device, cuda.is_current_stream_capturing = lambda: _Cpu("cpu"), lambda: False
     cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = cuda.synchronize = _Idle
     cuda.stream, cuda.manual_seed = contextlib.nullcontext, torch.default_generator.manual_seed
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
@@ -64,7 +71,8 @@ def _take_the_cpu_for_a_gpu():
     torch.Tensor.cuda, torch.Tensor.to = lambda x, *_, **__: x, _with_arguments(torch.Tensor.to, _on_cpu)
     # Its optimizers compare the names of types, and its counts become lists only when they come from a GPU.
     torch.Tensor.type = lambda x, *args: type_of(x, *args) if args else type_of(x).replace("torch.", "torch.cuda.")
-    exchange = dist.all_to_all_single
+    mesh_of, exchange = dist.DeviceMesh.from_group, dist.all_to_all_single
+    dist.DeviceMesh.from_group = lambda group, device_type, **kwargs: mesh_of(group, "cpu", **kwargs)
     dist.all_to_all_single = lambda *args, **kwargs: exchange(
         *args, **{k: x.tolist() if hasattr(x, "tolist") else x for k, x in kwargs.items()}
     )
@@ -73,10 +81,15 @@ def _take_the_cpu_for_a_gpu():
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
-def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimizer=None, **options):
-    """A model in DDP, with its optimizer. `parallel` has the sizes of each kind of parallelism."""
+def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimizer=None, fsdp=None, **options):
+    """A model in DDP, with its optimizer.
+
+    `parallel` has the sizes of each kind of parallelism. `fsdp` names a strategy of Megatron's own FSDP, which then
+    takes DDP's place.
+    """
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -119,7 +132,13 @@ def build(parallel=None, distributed_optimizer=False, fuse_wgrad=False, optimize
         if isinstance(module, ottava.ops.SwiGLU):  # Megatron asks for this, which TE's activations lack too.
             module.sharded_state_dict = lambda *_: {}
     wrapping = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=distributed_optimizer)
-    ddp = DistributedDataParallel(config, wrapping, model)
+    if fsdp is None:
+        ddp = DistributedDataParallel(config, wrapping, model)
+    else:
+        wrapping.use_megatron_fsdp, wrapping.data_parallel_sharding_strategy = True, fsdp
+        wrapping.fsdp_double_buffer = fsdp == "optim_grads_params"
+        wrapping.average_in_collective = True  # Gloo lacks the scaled sum that it would use otherwise.
+        ddp = FullyShardedDataParallel(config, wrapping, model, device=next(model.parameters()).device)
     same = {"bf16": config.bf16, "params_dtype": dtype, "use_distributed_optimizer": distributed_optimizer}
     settings = OptimizerConfig(lr=1e-3, adam_eps=1e-4, **same, **optimizer or {})
     return SimpleNamespace(model=model, ddp=ddp, optimizer=get_megatron_optimizer(settings, [ddp]))

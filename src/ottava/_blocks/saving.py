@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ottava._core import torch_internals
+from ottava._core.tensors import is_under_megatron_fsdp
 
 
 class _Layout(NamedTuple):
@@ -25,12 +26,13 @@ def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
     """Saves aliases of the tensors, which keep their memory if the original's `.data` is swapped, as in `F.linear`.
 
     The tensors themselves are saved if something looks at them: a hook, or the context of a compiled call. So is a
-    parameter that ZeRO-3 has partitioned, which it releases until backward. These are checked when they come back.
+    parameter that ZeRO-3 or Megatron-FSDP releases until backward, and may then gather into other memory. These are
+    checked when they come back.
     """
     if (
         not issubclass(type(ctx), FunctionCtx)
         or torch_internals.saved_tensors_are_hooked()
-        or any(hasattr(x, "ds_shape") for x in tensors)
+        or any(hasattr(x, "ds_shape") or is_under_megatron_fsdp(x) for x in tensors)
     ):
         ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous()) for x in tensors]
         ctx.save_for_backward(*tensors)

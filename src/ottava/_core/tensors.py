@@ -23,6 +23,11 @@ def is_dtensor(x: object) -> bool:
     return hasattr(type(x), "device_mesh")  # Importing DTensor itself would slow the import of Ottava.
 
 
+def is_under_megatron_fsdp(parameter: Tensor) -> bool:
+    """Returns whether Megatron's own FSDP manages this parameter."""
+    return hasattr(parameter, "__fsdp_param__")
+
+
 def local_part(x: Any) -> Tensor:
     """Returns this rank's shard of a DTensor, or any other tensor as it is."""
     return x.to_local() if is_dtensor(x) else x

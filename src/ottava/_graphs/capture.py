@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava._core import torch_internals
+from ottava._core.tensors import is_under_megatron_fsdp
 from ottava._nn.gemm_module import GemmModule
 from ottava._nn.scaled import Scaled
 from ottava._runtime import hardware
@@ -35,7 +36,9 @@ def scales_in(function: Callable[..., Any]) -> list[Scales]:
 def accumulating_weights(modules: list[nn.Module]) -> list[Any]:
     """Returns the weights whose gradient goes into their `main_grad`."""
     owners = (m for m in modules if isinstance(m, GemmModule) and m.fuse_wgrad_accumulation)
-    weights = (p for owner in owners for p in owner.parameters(recurse=False) if p.ndim == 2 and p.requires_grad)
+    weights = [p for owner in owners for p in owner.parameters(recurse=False) if p.ndim == 2 and p.requires_grad]
+    if any(map(is_under_megatron_fsdp, weights)):
+        raise NotImplementedError("A CUDA graph cannot add to main_grad under Megatron-FSDP, which moves that buffer")
     return [weight for weight in weights if isinstance(getattr(weight, "main_grad", None), Tensor)]
 
 

@@ -17,7 +17,7 @@ from ottava._blocks.function import BlockCall
 from ottava._blocks.gemm import Affine
 from ottava._blocks.tree import Flat, Structure, flatten
 from ottava._core import torch_internals
-from ottava._core.tensors import autocast_dtype
+from ottava._core.tensors import autocast_dtype, is_under_megatron_fsdp
 from ottava._nn import fusion
 from ottava._nn.fusion import Decision, Feature, LayerParts, Path
 from ottava._nn.masks import CAUSAL, UNMASKED, Sizes, checked_pattern
@@ -123,7 +123,7 @@ def _examined(
     if torch_internals.has_hooks(*modules):
         return _examine(layer, modules, tensors, x, features)
     versions = [vars(module).get("_config_version") for module in (layer, *modules)]
-    sharded = tuple(map(torch_internals.is_fully_sharded, modules))
+    sharded = *map(torch_internals.is_fully_sharded, modules), *map(is_under_megatron_fsdp, tensors)
     first_places: dict[int, int] = {}
     ties = tuple(map(first_places.setdefault, map(id, tensors), itertools.count()))
     key = *versions, _kind(x), *map(_kind, tensors), autocast_dtype(x), features, sharded, ties

@@ -11,7 +11,6 @@ from ottava._blocks.comm import NO_COMM, Comm, gather_outside
 from ottava._blocks.gemm import Affine
 from ottava._blocks.norm import normalize
 from ottava._blocks.padding import suits_fp8
-from ottava._core import torch_internals
 from ottava._core.sizes import ALIGNMENT
 from ottava._core.specs import Norm
 from ottava._core.tensors import joined
@@ -86,7 +85,7 @@ class GemmModule(Scaled, Module):
         plan = super()._plan(x, weight, is_first_microbatch)
         if self._deferred is None:
             return plan
-        if torch_internals.is_fully_sharded(self):
+        if self._is_under_fsdp(weight):
             raise NotImplementedError("delay_wgrad_compute cannot be used under FSDP, which would miss the gradients")
         weights = [[getattr(self, name) for name in names] for names in self._deferred_names]
         if plan.is_quantized and not all(suits_fp8(sum(map(len, parts)), parts[0].shape[1]) for parts in weights):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava._core import torch_internals
+from ottava._core.tensors import is_under_megatron_fsdp
 from ottava._scaling import extra_state
 from ottava._scaling.extra_state import SavedScales
 from ottava._scaling.plan import GemmPlan, Plan
@@ -34,7 +35,7 @@ class Scaled(nn.Module):
     @torch_internals.hidden_from_checkpoint
     def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
         """Returns the plan of a call on `x`. `weight` is any one of the module's weights."""
-        if torch_internals.is_fully_sharded(self):  # FSDP frees the weights, so no FP8 copy of them may be cached.
+        if self._is_under_fsdp(weight):  # FSDP frees the weights, so no FP8 copy of them may be cached.
             is_first_microbatch = None
         return self._scaling.plan(
             x.device, x.shape[:-1].numel(), is_first_microbatch, is_stored(weight), self._length(x)
@@ -46,7 +47,11 @@ class Scaled(nn.Module):
 
     def _weight(self, plan: GemmPlan, parameters: Sequence[Tensor], overwrite_main_grad: bool | None = None) -> Weight:
         """Returns the weight that has these parameters as its rows, as a block takes it in this call."""
-        return weight_of(parameters, plan.casts.weight, torch_internals.is_fully_sharded(self), overwrite_main_grad)
+        return weight_of(parameters, plan.casts.weight, self._is_under_fsdp(parameters[0]), overwrite_main_grad)
+
+    def _is_under_fsdp(self, weight: Tensor) -> bool:
+        """Returns whether PyTorch's or Megatron's FSDP manages the module's weights, of which this is any one."""
+        return torch_internals.is_fully_sharded(self) or is_under_megatron_fsdp(weight)
 
     def _parameter_device(self) -> torch.device:
         return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))

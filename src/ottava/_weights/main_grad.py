@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ottava._core import torch_internals
 from ottava._core.operands import MainGrad
+from ottava._core.tensors import is_under_megatron_fsdp
 from ottava._ops import admission
 
 
@@ -93,13 +94,23 @@ def _overwrites(parameters: Sequence[Tensor], overwrite: bool) -> bool:
 
 
 def _main_grad(parameter: Tensor) -> Tensor:
-    target = getattr(parameter, "main_grad", None)
+    target = _fsdp_buffer(parameter) if is_under_megatron_fsdp(parameter) else getattr(parameter, "main_grad", None)
     if not isinstance(target, Tensor) or target.shape != parameter.shape:
         raise RuntimeError(
             f"fuse_wgrad_accumulation needs weight.main_grad, a tensor of shape {list(parameter.shape)}. "
             "Set it to torch.zeros_like(weight, dtype=torch.float32)"
         )
     return target
+
+
+def _fsdp_buffer(parameter: Any) -> Tensor:
+    """Returns the `main_grad` that Megatron-FSDP allocates on request, and frees once it has been reduced."""
+    if not parameter._gbuf.is_data_distributed:
+        raise NotImplementedError(
+            "Unless it shards gradients, Megatron-FSDP would keep only the last microbatch's fused gradient. Choose "
+            "the strategy optim_grads or optim_grads_params, or turn gradient_accumulation_fusion off"
+        )
+    return parameter.get_main_grad()
 
 
 def mark_added(parameter: Any) -> None:
