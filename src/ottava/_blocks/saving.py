@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ottava._core import torch_internals
-from ottava._core.tensors import is_under_megatron_fsdp
+from ottava._core.tensors import is_partitioned, is_under_megatron_fsdp
 
 
 class _Layout(NamedTuple):
@@ -32,7 +32,7 @@ def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
     if (
         not issubclass(type(ctx), FunctionCtx)
         or torch_internals.saved_tensors_are_hooked()
-        or any(hasattr(x, "ds_shape") or is_under_megatron_fsdp(x) for x in tensors)
+        or any(is_partitioned(x) or is_under_megatron_fsdp(x) for x in tensors)
     ):
         ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous()) for x in tensors]
         ctx.save_for_backward(*tensors)

@@ -11,6 +11,7 @@ from ottava._convert.account import Account
 from ottava._convert.decoder import ConvertedDecoderLayer, Layout
 from ottava._convert.modules import ConvertedMLP, become, original_class, scaling
 from ottava._convert.recognize_decoder import norm_names, projection_names
+from ottava._core.tensors import is_partitioned
 from ottava._nn.fusion import Feature
 from ottava._scaling.region import Settings
 from ottava._weights.weight import can_join, is_stored
@@ -36,7 +37,7 @@ def fuse_mlp(name: str, module: Any, settings: Settings, account: Account) -> No
     children, (first, act_name) = mlp_layer_names(name, module), recognize.mlp_names(module) or ((), "")
     if not all(child in account.converted for child in children):
         account.left[name] = "not fused: one of its layers is left, or has a forward or an adapter that cannot be fused"
-    elif any(map(recognize.is_partitioned, module.parameters())):
+    elif any(map(is_partitioned, module.parameters())):
         account.left[name] = "not fused: ZeRO-3 gathers each weight only for the call of its own layer"
     elif not recognize.has_mlp_layout(module, first):
         account.left[name] = "not fused: its output is not as wide as its input, or a layer is not an nn.Linear"

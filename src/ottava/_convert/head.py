@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava._convert import adapters, recognize
+from ottava._convert import adapters
 from ottava._core import torch_internals
-from ottava._core.tensors import is_dtensor
+from ottava._core.tensors import is_dtensor, is_partitioned
 from ottava._nn import fusion
 
 _SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")  # Their hooks gather a weight for each call of its module.
@@ -54,16 +54,16 @@ class Head:
 def _unsharded_parameters(head: nn.Module) -> dict[str, Tensor]:
     """Returns a head's parameters, or none if it is sharded or offloaded, because they then move in every step."""
     is_moved = torch_internals.is_fully_sharded(head) or sharding_hooks(head) or "forward" in vars(head)
-    return {name: x for name, x in head.named_parameters() if not (is_moved or recognize.is_partitioned(x))}
+    return {name: x for name, x in head.named_parameters() if not (is_moved or is_partitioned(x))}
 
 
 def obstacle(head: nn.Module) -> str:
     """Returns why the results of this head cannot be deferred, or an empty string if they can."""
     if not hasattr(head, "out_features"):
         return "its head is wrapped in a module that does not say how wide it is"
-    if is_dtensor(getattr(head, "weight", None)) and not sharding_hooks(head):
-        return "its head is split among ranks"
     sharding = sharding_hooks(head)
+    if is_dtensor(getattr(head, "weight", None)) and not sharding:
+        return "its head is split among ranks"
     has_others = sharding and (len(sharding) < len(torch_internals.hooks_of(head)) or "forward" in vars(head))
     if has_others or any(map(sharding_hooks, torch_internals.descendants(head))):
         return "its head is sharded, and has other hooks or sharded parts"

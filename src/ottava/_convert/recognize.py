@@ -23,7 +23,7 @@ from ottava._convert.subclasses import ReplacedLinear
 from ottava._core import torch_internals
 from ottava._core.operands import OutputSpec
 from ottava._core.specs import Activation, Norm
-from ottava._core.tensors import COMPUTE_DTYPES, is_dtensor
+from ottava._core.tensors import COMPUTE_DTYPES, is_dtensor, is_partitioned
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import reference
 from ottava._ops.reference import activations
@@ -41,11 +41,6 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
-
-
-def is_partitioned(parameter: Any) -> bool:
-    """Returns whether DeepSpeed's ZeRO-3 holds this parameter, which is then empty outside its own module's call."""
-    return hasattr(parameter, "ds_shape")
 
 
 def is_split(module: nn.Module, parameter: Any) -> bool:

@@ -8,7 +8,7 @@ from ottava._convert import recognize
 from ottava._convert.modules import WithGemms
 from ottava._core import torch_internals
 from ottava._core.formats import BLOCK, Cast
-from ottava._core.tensors import is_dtensor
+from ottava._core.tensors import is_dtensor, is_partitioned
 from ottava._nn.scaled import Scaled
 from ottava._scaling.model_init import stored_cast
 from ottava._scaling.region import checked_recipe
@@ -87,7 +87,7 @@ def _cast_for(recipe: Recipe) -> Cast:
 def _check_replaceable(modules: dict[str, Any], weights: Weights, how: str) -> None:
     for name, module in modules.items():
         for weight in weights[name]:
-            if is_dtensor(weight) or recognize.is_partitioned(weight) or torch_internals.is_fully_sharded(module):
+            if is_dtensor(weight) or is_partitioned(weight) or torch_internals.is_fully_sharded(module):
                 raise ValueError(
                     f"The weight of {name!r} is sharded already, by ZeRO-3, FSDP or tensor parallelism, so it cannot "
                     f"be {how} in FP8"

@@ -11,6 +11,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def next_power_of_2(count: int) -> int:
+    """Returns a positive `count` rounded up to a power of two."""
+    return 1 << (count - 1).bit_length()
+
+
 def aligned(count: int) -> int:
     """Returns `count` rounded up to a multiple of `ALIGNMENT`."""
     return ceil_div(count, ALIGNMENT) * ALIGNMENT

@@ -23,6 +23,11 @@ def is_dtensor(x: object) -> bool:
     return hasattr(type(x), "device_mesh")  # Importing DTensor itself would slow the import of Ottava.
 
 
+def is_partitioned(parameter: Any) -> bool:
+    """Returns whether DeepSpeed's ZeRO-3 holds this parameter, which is then empty outside its own module's call."""
+    return hasattr(parameter, "ds_shape")
+
+
 def is_under_megatron_fsdp(parameter: Tensor) -> bool:
     """Returns whether Megatron's own FSDP manages this parameter."""
     return hasattr(parameter, "__fsdp_param__")

@@ -126,7 +126,7 @@ def test_a_wild_index_on_the_device_chooses_no_expert(kernel_device, monkeypatch
     ("recipe", "memory", "stored"),
     [("plain", "default", False), ("delayed", "lean", False), ("token", "default", False), ("block", "default", True)],
 )
-def test_a_replayed_forward_pass_follows_the_routing(kernel_device, monkeypatch, recipe, memory, stored):
+def test_a_replayed_forward_pass_follows_the_routing(kernel_device, ragged, monkeypatch, recipe, memory, stored):
     from ottava._runtime.replay import recording
 
     def steps():
@@ -142,7 +142,7 @@ def test_a_replayed_forward_pass_follows_the_routing(kernel_device, monkeypatch,
     played, play = [], recording.Recording.play
     monkeypatch.setattr(recording.Recording, "play", lambda *arguments: played.append(1) or play(*arguments))
     found = steps()
-    monkeypatch.setattr("ottava._ops.cuda.grouped.replay", lambda run, *_: run())
+    ragged.never_replay(monkeypatch)
     assert len(played) >= 2 and all(map(same, found, steps()))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava._core.sizes import ceil_div
+from ottava._core.sizes import ceil_div, next_power_of_2
 from ottava._core.specs import Dropout, Rotary
 from ottava._kernels.attention.backward import (
     Counts,
@@ -221,7 +221,7 @@ def _rows(x: Tensor) -> Rows:
     if x.stride(3) != 1 and channels > 1:
         x = x.contiguous()
     batch, head, token, _ = x.stride()
-    width = max(16, 1 << (channels - 1).bit_length())
+    width = max(16, next_power_of_2(channels))
     return Rows(x, Stride(batch), Stride(head), Stride(token), Const(channels), Const(width))
 
 

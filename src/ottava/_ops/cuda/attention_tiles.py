@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from ottava._core.sizes import next_power_of_2
 from ottava._runtime.launch import Const, Options
 
 
@@ -54,7 +55,7 @@ def decode_tile(group_size: int, width: int, itemsize: int, is_fp8: bool, progra
     Blocks of 16 KiB of keys keep an SM's loads going, and the programs on an SM share that. Widening an FP8 cache takes
     so many instructions that each warp needs a block of its own.
     """
-    rows = max(16, 1 << (group_size - 1).bit_length())
+    rows = max(16, next_power_of_2(group_size))
     if is_fp8 and itemsize == 2:
         warps = max(4 if programs_per_sm <= 2 else 1, rows * width // 2048)  # Or else the sums would spill.
         return tile(rows, warps * min(32, 4096 // width), warps, 3)

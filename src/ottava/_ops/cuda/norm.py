@@ -8,7 +8,7 @@ from torch import Tensor
 from ottava._core.fallback import warn_once
 from ottava._core.formats import BLOCK
 from ottava._core.operands import Outputs, OutputSpec
-from ottava._core.sizes import aligned, ceil_div
+from ottava._core.sizes import aligned, ceil_div, next_power_of_2
 from ottava._core.specs import Norm
 from ottava._kernels.common.output import QuantOutput
 from ottava._kernels.norm import normalize_backward_kernel, normalize_kernel, renormalize_kernel
@@ -25,7 +25,7 @@ _TILE_ELEMENTS = 4096
 
 @functools.cache
 def _row_tile(width: int, per_thread: int) -> tuple[Options, Const, Const]:
-    columns = max(BLOCK, 1 << (width - 1).bit_length())
+    columns = max(BLOCK, next_power_of_2(width))
     rows = max(1, _TILE_ELEMENTS // columns)
     return Options(num_warps=min(32, rows * columns // (32 * per_thread))), Const(rows), Const(columns)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.operands import Outputs, OutputSpec
-from ottava._core.sizes import ceil_div
+from ottava._core.sizes import ceil_div, next_power_of_2
 from ottava._core.specs import Heads, QKSteps
 from ottava._kernels.common.output import QuantOutput
 from ottava._kernels.qk import HeadSizes, prepare_qk_backward_kernel, prepare_qk_kernel
@@ -57,7 +57,7 @@ def prepare_qk_backward(
 
 def _grid(batch: int, sequence: int, heads: Heads, steps: QKSteps) -> tuple[int, tuple[HeadSizes, Const, Const]]:
     """Returns the number of jobs, and the kernels' last arguments."""
-    columns = 1 << (heads.dim - 1).bit_length()
+    columns = next_power_of_2(heads.dim)
     rows = max(1, _TILE_ELEMENTS // columns)
     table_batch, _, rotated = (1, 1, 0) if steps.rotary is None else steps.rotary.cos.shape
     counts = batch * sequence, sequence, table_batch * sequence, heads.groups, heads.heads // heads.groups

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._core.groups import Groups, Runs
-from ottava._core.sizes import ceil_div
+from ottava._core.sizes import ceil_div, next_power_of_2
 from ottava._kernels.grouped.moves import row_dots_kernel, sum_rows_kernel, take_rows_kernel
 from ottava._kernels.grouped.places import invert_kernel, lay_out_kernel, reorder_kernel
 from ottava._runtime.launch import Const, Count, Options
@@ -75,4 +75,4 @@ def _none_yet(height: int, device: torch.device) -> Tensor:
 
 def _vector_for(count: int) -> Const:
     """Returns the size of a vector that holds this many entries. Its floor lets most models share one instance."""
-    return Const(max(256, 1 << (count - 1).bit_length()))
+    return Const(max(256, next_power_of_2(count)))
