@@ -251,7 +251,7 @@ def _moved(tensor):
 
 
 def never_replay(monkeypatch):
-    """A replay hides its launches from `note_launches`, and from the sanitizer where its tensors end."""
+    """Turns replay off. It would hide launches from `note_launches`, and the ends of tensors from the sanitizer."""
     for ops in (cuda, grouped):
         monkeypatch.setattr(ops, "replay", lambda run, *_: run())
 

@@ -90,7 +90,7 @@ class Choice:
 
 
 def _routers(model: nn.Module) -> set[nn.Module]:
-    """Returns the modules that choose among the experts which are their neighbours, and any modules inside those."""
+    """Returns each router that stands beside a module of experts, and every module inside it."""
     parents = [module for module in model.modules() if "experts" in module._modules]
     named = [parent._modules.get(name) for parent in parents for name in ("gate", "router")]
     return {layer for router in named if router is not None for layer in router.modules()}

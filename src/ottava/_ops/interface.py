@@ -247,7 +247,7 @@ class GroupedOps(Replaying, Protocol):
         """
 
     def row_dots(self, rows: Tensor, x: Tensor, sources: Tensor, choices: int) -> Tensor:
-        """Returns in FP32 the dot product of each row with its own of `take(x, sources, choices)`."""
+        """Returns in FP32 the dot product of each row with the same row of `take(x, sources, choices)`."""
 
 
 class AttentionOps(Protocol):

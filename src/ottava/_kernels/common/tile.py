@@ -233,7 +233,7 @@ def store_tile(target: tl.tensor, coords: TileCoords, tile: tl.tensor) -> None:
 
 @triton.jit
 def add_tile(target: tl.tensor, coords: TileCoords, tile: tl.tensor) -> None:
-    """Adds a tile to an FP32 matrix. L2 takes the sums, so the threads do not wait for what the matrix holds."""
+    """Adds a tile to an FP32 matrix. The atomic adds run in L2, so no thread waits to load the old values."""
     tl.atomic_add(_pointers(target, coords), tile, inside(coords), sem="relaxed")
 
 

@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 class Target(NamedTuple):
-    """A result that the threads of `sm90.py` write where TMA does not: at the end of a group's tokens, and in FP32."""
+    """A result that `sm90.py` writes without TMA: any in FP32, and a group's last rows if they do not fill a store."""
 
     data: Any = None  # None if TMA writes everything.
     height: int = 0

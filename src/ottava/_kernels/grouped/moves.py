@@ -18,7 +18,7 @@ def _load_row(matrix: tl.tensor, row: tl.tensor, height: tl.tensor, columns: tl.
 
 @triton.jit
 def _used(places: tl.tensor, choices: tl.tensor) -> tl.tensor:
-    """Returns how many of a token's places there are, up to the last that names a row. A mask leaves most unused."""
+    """Returns the index after a token's last place that names a row. With a routing mask, most places name none."""
     used = 0
     for start in range(0, choices, _SCAN):
         index = start + tl.arange(0, _SCAN)
@@ -40,7 +40,7 @@ def take_rows_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Copies to each row that of the token whose choice is its source, times that choice's weight if there are any."""
+    """Writes `x[sources // choices]`, with each row multiplied by its `weights[sources]` if there are weights."""
     coords = program_tile(height, width, ROWS, COLUMNS, None)
     own = tl.load(sources + coords.rows, coords.rows < height, other=-1)
     is_named = (own >= 0) & (own // choices < tokens)
@@ -87,7 +87,7 @@ def row_dots_kernel(
     width: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Takes the dot product of a row with that of the token whose choice is its source."""
+    """Writes the dot product of `rows[i]` and `x[sources[i] // choices]`, for one row `i`."""
     row, total = tl.program_id(0), tl.zeros((COLUMNS,), tl.float32)
     source = tl.load(sources + row)
     token = tl.where(source >= 0, source // choices, -1)

@@ -290,7 +290,7 @@ def grouped_sm90_kernel(
     COLUMNS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """Computes from FP8 what `grouped_gemm_kernel` does, or without `b_step` `grouped_wgrad_kernel`.
+    """Does the work of `grouped_gemm_kernel` on FP8 operands, or that of `grouped_wgrad_kernel` if `b_step` is None.
 
     `a_blocks` and `b_blocks` are the operands' 1x128 scales, if they have such. For wgrad, `owners` lists the groups
     from the largest to the smallest. Programs take tiles in turn, so that order gives each an equal share of the long

@@ -15,7 +15,7 @@ from ottava._ops import admission
 from ottava._runtime import hardware
 from ottava._runtime.replay.recording import one_step
 
-ADDS_FP8 = True  # The trials of the other families than "main_grad" clear this, so that they reach our own GEMM.
+ADDS_FP8 = True  # Every trial but that of "main_grad" clears this, so that it reaches our own GEMM.
 
 
 def takes_bias(a: Operand, dtype: torch.dtype) -> bool:

@@ -1,4 +1,4 @@
-"""Those of the `GroupedOps` that work out which row goes where, and that move rows, in plain PyTorch."""
+"""The `GroupedOps` that lay out and move rows, in plain PyTorch."""
 
 import math
 

@@ -11,7 +11,7 @@ from ottava._kernels.grouped.moves import row_dots_kernel, sum_rows_kernel, take
 from ottava._kernels.grouped.places import invert_kernel, lay_out_kernel, reorder_kernel
 from ottava._runtime.launch import Const, Count, Options
 
-_INDICES = Const(1024)  # Those that a program writes at a time.
+_INDICES = Const(1024)  # How many indices a program writes at a time.
 _ROW_COLUMNS = Const(1024)  # Four warps then load 16 bytes a thread.
 _VECTOR_TILE, _MATRIX_TILE = (Const(1024), Const(1)), (Const(16), Const(256))
 
@@ -21,21 +21,21 @@ def lay_out(runs: Runs) -> Groups:
     shapes = count, count, count + 1, count + 1, ceil_div(runs.height, runs.alignment), runs.height, runs.shape
     groups = Groups(*[torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes])
     sizes = map(Count, (count, math.prod(runs.shape), runs.height, runs.alignment))
-    arguments = runs.counts, runs.order, groups, *sizes, _vector_for(count), _INDICES
+    arguments = runs.counts, runs.order, groups, *sizes, _vector_size(count), _INDICES
     lay_out_kernel(runs.counts.get_device(), count + 1, Options(), *arguments)
     return groups
 
 
 def reorder(sizes: Tensor, order: Tensor, height: int) -> Tensor:
-    sources = _none_yet(height, sizes.device)
+    sources = _empty_sources(height, sizes.device)
     if count := len(sizes):
-        arguments = sizes, order, sources, Count(count), Count(height), _vector_for(count), _INDICES
+        arguments = sizes, order, sources, Count(count), Count(height), _vector_size(count), _INDICES
         reorder_kernel(sizes.get_device(), count, Options(), *arguments)
     return sources
 
 
 def invert(places: Tensor, height: int) -> Tensor:
-    sources = _none_yet(height, places.device)
+    sources = _empty_sources(height, places.device)
     if count := places.numel():
         arguments = places, sources, Count(count), Count(height), _INDICES
         invert_kernel(places.get_device(), ceil_div(count, _INDICES), Options(), *arguments)
@@ -69,10 +69,11 @@ def row_dots(rows: Tensor, x: Tensor, sources: Tensor, choices: int) -> Tensor:
     return result
 
 
-def _none_yet(height: int, device: torch.device) -> Tensor:
+def _empty_sources(height: int, device: torch.device) -> Tensor:
+    """Returns -1 for each row, which marks a row that has no source."""
     return torch.full((height,), -1, dtype=torch.int32, device=device)
 
 
-def _vector_for(count: int) -> Const:
-    """Returns the size of a vector that holds this many entries. Its floor lets most models share one instance."""
+def _vector_size(count: int) -> Const:
+    """Returns the size of a vector that holds this many entries. The minimum lets most models share one kernel."""
     return Const(max(256, next_power_of_2(count)))
