@@ -137,8 +137,9 @@ def with_its_own_fsdp(rank):
     megatron.start()
     # With five layers, a double buffer gathers some of them at another address for backward.
     options = {"num_layers": 5, "distributed_optimizer": True, "fuse_wgrad": True}
-    expected, found = (train(build(**options, fsdp=fsdp), range(2)) for fsdp in (None, "optim_grads_params"))
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+    expected = train(build(**options), range(2))
+    for strategy in ("optim_grads", "optim_grads_params"):
+        torch.testing.assert_close(train(build(**options, fsdp=strategy), range(2)), expected, rtol=1e-5, atol=0)
     with pytest.raises(NotImplementedError, match="only the last microbatch"):
         train(build(**options, fsdp="optim"), range(1))
 

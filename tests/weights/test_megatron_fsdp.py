@@ -29,25 +29,51 @@ def move(module):
     """Gathers the parameters into another buffer, and gives the old one to other values."""
     for parameter in module.parameters():
         old = parameter.data
-        parameter.data = old.clone()
+        parameter.data = torch.stack((old, old))[1]
         old.fill_(torch.nan)
+
+
+def assert_moving_changes_nothing(still, x, mode, *arguments):
+    def run(module, between):
+        module.zero_grad()
+        with region(mode, x.device):
+            y = module(leaf := x.clone().requires_grad_(), *arguments)
+        between(module)
+        y.backward(noise_like(y))
+        return gathered(y, leaf, dict(module.named_parameters()))
+
+    manage(moved := copy.deepcopy(still))
+    expected = run(still, between=lambda _: None)
+    for _ in range(3):  # The last is replayed.
+        assert_equal(run(moved, between=move), expected)
 
 
 @pytest.mark.parametrize("mode", ["plain", "current"])
 @pytest.mark.parametrize("kind", ["LayerNormLinear", "LayerNormMLP", "TransformerLayer"])
-@pytest.mark.parametrize("is_first", [None, True])
-def test_weights_may_move_between_forward_and_backward(kernel_device, kind, mode, is_first):
-    still = build(kind, 32, 32, kernel_device, BF16, **{"fuse_qkv_params": True} if kind == "TransformerLayer" else {})
-    moved, x = copy.deepcopy(still), torch.randn(16, 2, 32).to(kernel_device, BF16)
-    expected = step(still, x, mode, is_first_microbatch=is_first)
-    manage(moved)
-    for _ in range(3):  # The last is replayed.
-        moved.zero_grad()
-        with region(mode, kernel_device):
-            y = moved(leaf := x.clone().requires_grad_(), is_first_microbatch=is_first)
-        move(moved)
-        y.backward(noise_like(y))
-        assert_equal(gathered(y, leaf, dict(moved.named_parameters())), expected)
+def test_weights_may_move_between_forward_and_backward(kernel_device, kind, mode):
+    module = build(kind, 32, 32, kernel_device, BF16, **{"fuse_qkv_params": True} if kind == "TransformerLayer" else {})
+    assert_moving_changes_nothing(module, torch.randn(16, 2, 32).to(kernel_device, BF16), mode)
+
+
+@pytest.mark.parametrize("mode", ["plain", "current"])
+def test_stacked_weights_may_move_although_a_view_of_them_is_saved(kernel_device, mode):
+    experts = ottava.Experts(2, 32, 32, params_dtype=BF16, device=kernel_device)
+    routing = torch.randint(2, (16, 1), device=kernel_device), torch.rand(16, 1, device=kernel_device)
+    assert_moving_changes_nothing(experts, torch.randn(16, 32).to(kernel_device, BF16), mode, *routing)
+
+
+def test_transposed_weights_may_move_although_a_view_of_them_is_saved(kernel_device):
+    model = torch.nn.Sequential(pytest.importorskip("transformers.pytorch_utils").Conv1D(128, 32))
+    ottava.convert(model.to(kernel_device, BF16), min_features=16, include=["0"])
+    assert_moving_changes_nothing(model, torch.randn(64, 32).to(kernel_device, BF16), "current")
+
+
+def test_no_fp8_weight_is_kept_for_the_next_microbatch(device):
+    manage(layer := build("Linear", 32, 32, device, BF16, bias=False))
+    x = torch.randn(16, 32).to(device, BF16)
+    first = step(layer, x, "current", is_first_microbatch=True)["output"]
+    layer.weight.data.neg_()
+    assert_equal(step(layer, x, "current", is_first_microbatch=False)["output"], -first)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

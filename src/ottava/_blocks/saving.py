@@ -15,11 +15,28 @@ from ottava._core import torch_internals
 from ottava._core.tensors import is_partitioned, is_under_megatron_fsdp
 
 
+class _View(NamedTuple):
+    """A view of a parameter that Megatron-FSDP may move. The view itself would go on showing the old memory."""
+
+    parameter: Tensor
+    strides: tuple[int, ...]
+    offset: int  # In elements, from the start of the parameter.
+
+    @staticmethod
+    def of(x: Tensor) -> "_View | None":
+        """Returns the description of `x` if it is such a view."""
+        base = torch_internals.base_of(x)
+        if base is None or not is_under_megatron_fsdp(base):
+            return None
+        return _View(base, x.stride(), int(x.storage_offset() - base.storage_offset()))
+
+
 class _Layout(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
     is_contiguous: bool
+    view: _View | None
 
 
 def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
@@ -32,9 +49,9 @@ def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
     if (
         not issubclass(type(ctx), FunctionCtx)
         or torch_internals.saved_tensors_are_hooked()
-        or any(is_partitioned(x) or is_under_megatron_fsdp(x) for x in tensors)
+        or any(is_partitioned(x) or is_under_megatron_fsdp(x) or _View.of(x) for x in tensors)
     ):
-        ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous()) for x in tensors]
+        ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous(), _View.of(x)) for x in tensors]
         ctx.save_for_backward(*tensors)
     else:
         ctx.layouts = None
@@ -50,6 +67,9 @@ def restore(ctx: Any) -> Sequence[Tensor]:
 
 
 def _as_saved(x: Tensor, layout: _Layout) -> Tensor:
+    if layout.view is not None:
+        parameter, strides, offset = layout.view
+        x = parameter.as_strided(layout.shape, strides, parameter.storage_offset() + offset)
     if x.shape != layout.shape:
         raise RuntimeError(
             f"A tensor that was saved for backward with shape {list(layout.shape)} has come back with shape "

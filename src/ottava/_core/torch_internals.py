@@ -460,6 +460,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Returns the tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
 def version(tensor: Tensor) -> int | None:
     """Returns the count of changes in place, or None for a tensor that was made in inference mode."""
     return None if tensor.is_inference() else tensor._version

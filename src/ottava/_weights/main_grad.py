@@ -107,8 +107,9 @@ def _fsdp_buffer(parameter: Any) -> Tensor:
     """Returns the `main_grad` that Megatron-FSDP allocates on request, and frees once it has been reduced."""
     if not parameter._gbuf.is_data_distributed:
         raise NotImplementedError(
-            "Unless it shards gradients, Megatron-FSDP would keep only the last microbatch's fused gradient. Choose "
-            "the strategy optim_grads or optim_grads_params, or turn gradient_accumulation_fusion off"
+            "Megatron-FSDP would keep only the last microbatch's fused gradient, because it does not shard this "
+            "weight's gradient. Sharding takes the strategy optim_grads or optim_grads_params, and a data-parallel "
+            "group of several ranks. Without those, use Megatron's DDP"
         )
     return parameter.get_main_grad()
 
