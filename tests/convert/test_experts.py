@@ -14,7 +14,7 @@ import ottava
 from harness.compare import distance
 from harness.language_models import batch, convert, paths, step, worst
 from harness.modules import assert_equal
-from harness.published import load_on_an_fp8_gpu, publish, values
+from harness.published import load_on_an_fp8_gpu, load_without_a_gpu, publish, values
 from harness.ranks import on_ranks
 from ottava.recipe import DelayedScaling, Float8BlockScaling
 
@@ -253,7 +253,7 @@ def test_stored_experts_that_transformers_would_misread_are_widened(
         model.save_pretrained(tmp_path, save_original_format=as_published)
     expected = dict(ottava.export_state_dict(model))
     assert_equal(values(load_on_an_fp8_gpu(type(model), tmp_path)), (expected, 4))
-    widened = type(model).from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    widened = load_without_a_gpu(type(model), tmp_path).state_dict()
     assert max(distance(widened[key], value) for key, value in expected.items()) < 0.01
 
 

@@ -13,7 +13,7 @@ import ottava
 from harness import DATA
 from harness.language_models import batch, is_fused, step, worst
 from harness.modules import assert_equal
-from harness.published import load_on_an_fp8_gpu, publish, values
+from harness.published import load_on_an_fp8_gpu, load_without_a_gpu, publish, values
 from ottava.recipe import Float8BlockScaling
 
 transformers = pytest.importorskip("transformers")
@@ -80,7 +80,7 @@ def test_models_that_load_by_rules_of_their_own(causal_lm, tmp_path, kind):
     ottava.convert(model, min_features=16, fp8_weights=True)
     model.save_pretrained(tmp_path, save_original_format=as_published)
     found, count = values(load_on_an_fp8_gpu(type(model), tmp_path))
-    widened = type(model).from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    widened = load_without_a_gpu(type(model), tmp_path).state_dict()
     assert count > 0
     for each in (found, widened):
         torch.testing.assert_close(dict(each), dict(ottava.export_state_dict(model)), rtol=0.01, atol=0)

@@ -386,6 +386,7 @@ def test_views_versions_and_writes():
         False,
         True,
     )
+    assert internals.base_of(x[1:].t()) is x and internals.base_of(x) is None
     assert internals.storage_of(x[1:]) == internals.storage_of(x) != internals.storage_of(y)
     assert [tensor is x for tensor in internals.written_by(torch.ops.aten.add_.Tensor, (x, y), {})] == [True]
     assert internals.map_tensors(len, {"a": [x, 7]}) == {"a": [2, 7]}

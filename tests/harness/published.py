@@ -1,4 +1,4 @@
-"""FP8 folders, as the makers of a model write them and as transformers reads them on a GPU."""
+"""FP8 folders, as the makers of a model write them and as transformers reads them with a GPU or without."""
 
 import copy
 from unittest import mock
@@ -9,15 +9,24 @@ import torch
 
 
 def load_on_an_fp8_gpu(kind, folder):
-    """On a CPU, transformers would widen every weight, and so hide a layer that it had skipped."""
+    """Loads a model as on Hopper, where transformers keeps FP8 weights, so that a layer which it has skipped shows."""
+    return _load(kind, folder, is_available=lambda: True, get_device_capability=lambda *_: (9, 0))
+
+
+def load_without_a_gpu(kind, folder):
+    """Loads a model as on a CPU, where transformers widens every weight."""
+    return _load(kind, folder, is_available=lambda: False)
+
+
+def _load(kind, folder, **cuda):
     quantizer = pytest.importorskip("transformers").quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
     validate = quantizer.validate_environment
 
-    def on_hopper(self, *args, **kwargs):
-        with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda *_: (9, 0)):
+    def posing(self, *args, **kwargs):
+        with mock.patch.multiple(torch.cuda, **cuda):
             return validate(self, *args, **kwargs)
 
-    with mock.patch.object(quantizer, "validate_environment", on_hopper):
+    with mock.patch.object(quantizer, "validate_environment", posing):
         return kind.from_pretrained(folder, dtype=torch.float32)
 
 

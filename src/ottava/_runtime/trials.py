@@ -36,7 +36,7 @@ Verdict = Literal["passed", "failed", "untried"]
 # need a trial there, because those tests have not covered them.
 TESTED: dict[tuple[str, int], tuple[Family, ...]] = {
     ("3.6.0", 90): ("main_grad", "Blackwell"),
-    ("3.9.0", 90): ("grouped Gluon", "optimizer", "main_grad", "microscaling", "Blackwell"),
+    ("3.9.0", 90): ("main_grad", "Blackwell"),
 }
 # The families that are each tried at their own first use, so that only those who need one wait for it.
 ON_DEMAND: tuple[Family, ...] = ("grouped", "grouped Gluon", "optimizer", "main_grad", "microscaling", "Blackwell")
