@@ -6,6 +6,7 @@ import runpy
 import pytest
 
 from harness import EXAMPLES
+from harness.published import load_without_a_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")]
 
@@ -55,7 +56,7 @@ def test_trl_trains_adapters_in_fused_layers_and_the_export_has_them(short, tmp_
     transformers = pytest.importorskip("transformers")
     before, after = run("sft.py", str(tmp_path), "--model", short, "--steps", "3", "--length", "256")
     assert after < before
-    original, served = (transformers.AutoModelForCausalLM.from_pretrained(x) for x in (short, tmp_path / "serving"))
+    original, served = (load_without_a_gpu(transformers.AutoModelForCausalLM, x) for x in (short, tmp_path / "serving"))
     weights = [x.model.layers[0].mlp.up_proj.weight.float() for x in (original, served)]
     assert 0 < (weights[0] - weights[1]).norm() < 0.05 * weights[0].norm()
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

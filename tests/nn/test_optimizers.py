@@ -204,7 +204,7 @@ def test_bad_input_changes_nothing():
 
 def sharded(rank):
     plain = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 1))
-    models = plain, fully_shard(copy.deepcopy(plain))
+    models = plain, fully_shard(copy.deepcopy(plain), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
     options = {"lr": 0.1, "master_weights": True, "exp_avg_dtype": FP16}
     both = [FusedAdam(model.parameters(), **options) for model in models]
     for _ in range(2):
