@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ.pop("OTTAVA_KERNELS", None)  # A developer's own packs would stand in for the kernels under test.
 os.environ["OTTAVA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "ottava")
 os.environ["OTTAVA_TRIALS"] = "0"  # A kernel that fails must fail its test, and not be passed over.
+os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # Child processes test this checkout, not an installed copy.
 torch = importlib.import_module("torch")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

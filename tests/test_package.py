@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import os
 import re
 import subprocess
 import sys
@@ -33,9 +32,13 @@ assert not slow_to_import & set(sys.modules), slow_to_import & set(sys.modules)
 """
 
 
+def test_a_child_process_imports_the_package_that_is_under_test(tmp_path):
+    command = [sys.executable, "-c", "import ottava; print(ottava.__file__)"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).strip() == ottava.__file__
+
+
 def test_it_imports_and_trains_without_triton_with_one_warning():
-    environment = os.environ | {"PYTHONPATH": str(Path(ottava.__file__).parents[1])}
-    result = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], env=environment, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("FallbackWarning:") == 1
 

@@ -53,7 +53,7 @@ def python(tmp_path):
     (site / "transformer_engine" / "__init__.py").write_text("raise SystemExit('the other one was imported')")
     (site / "transformer_engine-1.0.dist-info").mkdir()
     (site / "transformer_engine-1.0.dist-info" / "METADATA").write_text("Name: transformer_engine\nVersion: 1.0\n")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), str(Path(ottava.__file__).parents[1])])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), os.environ["PYTHONPATH"]])}
 
     def run(*arguments):
         command = [sys.executable, *map(str, arguments)]

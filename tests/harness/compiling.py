@@ -7,7 +7,6 @@ import sys
 
 from harness import ROOT
 
-TESTS = ROOT / "tests"
 # The most shared memory that one block may have, in KiB, from NVIDIA's table of compute capabilities.
 # sm_86 has the instructions and the tiles of sm_80, which is therefore held to sm_86's limit and stands for both.
 SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -22,7 +21,6 @@ def kernels_in(*folders):
 def compiled_to_fit(module, capability, *arguments):
     """The instances that `python -m module` describes, once each is known to fit the chip and the launcher."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent / "src"), *sys.path])
     command = [sys.executable, "-m", module, str(capability), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

@@ -14,7 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
@@ -25,7 +24,6 @@ from ottava._tools.train.data import Data
 from ottava._tools.train.trainer import Trainer
 
 PACKAGE = Path(ottava.__file__).parent
-PATH = {"PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), str(Path(__file__).parents[1])])}
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
 PATIENCE = 240  # Seconds after which a process counts as hung.
 
@@ -58,7 +56,7 @@ def as_ranks(count, options, faults=None):
 def _run(line, environments, faults):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.fsdp"])
-    with tempfile.TemporaryDirectory() as logs, mock.patch.dict(os.environ, PATH):
+    with tempfile.TemporaryDirectory() as logs:
         paths = [Path(logs, str(rank)) for rank in range(len(environments))]
         processes = [
             context.Process(target=_main, args=(line, environment, faults.get(rank), paths[rank]))

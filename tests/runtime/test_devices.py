@@ -6,12 +6,10 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
-import ottava
 from harness.modules import BF16, assert_equal, scaling_state
 from harness.subjects import every_kind, every_recipe, on_device, region_for, step
 
@@ -105,6 +103,6 @@ assert (layer.weight.grad == 16).all()
 @pytest.mark.gpu
 def test_kernels_compile_and_run_with_no_cuda_toolkit_or_c_compiler(tmp_path):
     folders = dict.fromkeys(("PATH", "CUDA_HOME", "OTTAVA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path))
-    source = {"PYTHONPATH": str(Path(ottava.__file__).parents[1]), "CC": str(tmp_path / "absent")}
-    subprocess.run([sys.executable, "-c", TRAINING], env=os.environ | folders | source, check=True, timeout=120)
+    compiler = {"CC": str(tmp_path / "absent")}
+    subprocess.run([sys.executable, "-c", TRAINING], env=os.environ | folders | compiler, check=True, timeout=120)
     assert any((tmp_path / "compiled").iterdir())

@@ -427,10 +427,8 @@ def test_a_reference_that_does_not_fit_gets_one_line(monkeypatch):
 def test_on_a_gpu():
     """In a process of its own, because the profiler slows whatever follows it."""
     options = "--hidden 256 --heads 4 --batch 4 --sequence 256 --peers none --rounds 2 --seconds 0.02"
-    paths = [str(Path(ottava.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
         [sys.executable, "-m", "ottava", "bench", *options.split()],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
         text=True,
     )

@@ -6,7 +6,6 @@ import platform
 import re
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -283,8 +282,7 @@ def test_the_trial_sees_a_wrong_result(monkeypatch, factor):
 
 def test_a_process_with_no_triton_and_no_gpu():
     script = "import sys; sys.modules['triton'] = None; from ottava._tools.cli import main; main()"
-    paths = [str(Path(ottava.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", script, "doctor"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Triton +not installed", done.stdout)

@@ -172,8 +172,7 @@ def test_a_second_ctrl_c_quits_at_once_and_keeps_the_last_checkpoint(monkeypatch
 def test_a_killed_process_resumes_from_a_whole_checkpoint(monkeypatch):
     options = f"{BASELINE} --precision fp32 --steps 100000"
     command = [sys.executable, "-m", "ottava", "train", *options.split(), "--out", "run", "--save-every", "0"]
-    environment = {**os.environ, "PYTHONPATH": str(Path(ottava.__file__).parents[1])}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             deadline = time.monotonic() + 120
             while not (Path("run", folder.METRICS).exists() and metrics()["step"] >= 3):

@@ -69,7 +69,7 @@ def assert_same_losses(one, other, rel):
 def torchrun(count, options):
     where = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     command = f"-m torch.distributed.run {where} --nproc-per-node {count} -m ottava train {options}"
-    environment = os.environ | training.PATH | training.LOOPBACK
+    environment = os.environ | training.LOOPBACK
     with subprocess.Popen(
         [sys.executable, *command.split()], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:

@@ -1,11 +1,6 @@
-import os
-import sys
-from pathlib import Path
-
 import pytest
 from typer.testing import CliRunner
 
-import ottava
 from ottava._runtime.packs import archive, installed
 from ottava._runtime.packs.instances import Compiled, Instance, toolchain
 from ottava._tools.build import architectures, jobs
@@ -19,7 +14,6 @@ def home(monkeypatch, tmp_path):
     for name in (*ours, "FORCE_COLOR", "TTY_COMPATIBLE", "TRITON_ALWAYS_COMPILE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("OTTAVA_CACHE_DIR", str(tmp_path / "home"))
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(ottava.__file__).parents[1]), *sys.path]))
     monkeypatch.chdir(tmp_path)
     installed._usable.cache_clear()
     yield tmp_path / "home"

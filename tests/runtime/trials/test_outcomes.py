@@ -1,13 +1,11 @@
 """When trials run, what is remembered of them, and what runs afterwards."""
 
 import json
-import os
 import subprocess
 import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -248,8 +246,7 @@ def test_every_trial_passes_on_this_gpu_at_a_first_use_inside_a_capture(device):
     path = hardware.possible_path(device)
     if path.no_kernels:
         pytest.skip("this GPU runs no kernels")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(ottava.__file__).parents[1]), *sys.path])}
-    done = subprocess.run([sys.executable, "-c", FIRST_USE], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", FIRST_USE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (entry,) = files.cache_folder().glob("*.trials")
     assert json.loads(entry.read_text()) == {name: ["passed", ""] for name in ALL if name != "FP8" or not path.no_fp8}
