@@ -68,7 +68,7 @@ def document_mask(module: Any, x: Tensor, batch: int, tokens: int, mask: Any, op
 
 
 def _document_bounds(batch: int, tokens: int, options: dict[str, Any]) -> Tensor | None:
-    """Returns a collator's `cu_seq_lens_q`, if the batch is one row. Only a CPU's values are checked."""
+    """Returns a collator's `cu_seq_lens_q`, if the batch is one row. Its values are checked only on a CPU."""
     bounds = options.get("cu_seq_lens_q")
     if bounds is None or batch > 1:
         return None

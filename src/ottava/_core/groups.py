@@ -21,8 +21,8 @@ class Runs(NamedTuple):
     """The choices that tokens have made, sorted into a run for each group. Any after the last run name no group."""
 
     counts: Tensor  # The length of each run. Those that are negative, or that overrun the choices, are clamped.
-    order: Tensor | None  # The index of each sorted choice among all, flattened. It is None if they were sorted.
-    shape: tuple[int, int]  # The tokens, and the choices of each.
+    order: Tensor | None  # The permutation that sorts the flattened choices, or None if they came sorted.
+    shape: tuple[int, int]  # The number of tokens, and of choices for each token.
     height: int  # The rows of the grouped matrix.
     alignment: int = GROUP_ROWS  # Each group is padded to a multiple of this. The GEMMs take only the default.
 
@@ -46,8 +46,8 @@ class Groups(NamedTuple):
     counts: Tensor  # `[groups]`: the rows of each group, without its padding.
     largest_first: Tensor  # `[groups]`: the groups, from the one with the most rows to the one with the fewest.
     starts: Tensor  # `[groups + 1]`: the first row of each group, and the end of the last.
-    firsts: Tensor  # `[groups + 1]`: each group's first among the sorted choices, and the end of the last.
-    owners: Tensor  # The group of each `alignment` rows. After the last group, it is the number of groups.
+    firsts: Tensor  # `[groups + 1]`: where each group's run starts in the sorted choices, and where the last ends.
+    owners: Tensor  # The group of each `Runs.alignment` rows. After the last group, it is the number of groups.
     sources: Tensor  # For each row, the index of its choice in the flattened `places`, or -1 if it has none.
     places: Tensor  # `[tokens, choices]`: the row of each choice, or -1 if it names no group.
 

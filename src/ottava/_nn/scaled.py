@@ -50,7 +50,7 @@ class Scaled(nn.Module):
         return weight_of(parameters, plan.casts.weight, self._is_under_fsdp(parameters[0]), overwrite_main_grad)
 
     def _is_under_fsdp(self, weight: Tensor) -> bool:
-        """Returns whether PyTorch's or Megatron's FSDP manages the module's weights, of which this is any one."""
+        """Returns whether PyTorch's or Megatron's FSDP manages the module. `weight` is any one of its weights."""
         return torch_internals.is_fully_sharded(self) or is_under_megatron_fsdp(weight)
 
     def _parameter_device(self) -> torch.device:
