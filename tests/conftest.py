@@ -71,8 +71,10 @@ def ragged(kernel_device):
 @pytest.fixture
 def launches(ragged, monkeypatch):
     """The names of the kernels that the CPU has launched, as it poses as a GPU on which they do nothing."""
+    from harness.modules import never_replay  # It imports PyTorch, which must come after the settings above.
+
     ragged.pose_idly(monkeypatch)
-    ragged.never_replay(monkeypatch)
+    never_replay(monkeypatch)
     return ragged.note_launches(monkeypatch)
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import ottava
-from harness.modules import assert_equal
+from harness.modules import assert_equal, never_replay
 from harness.ranks import on_ranks_with_kernels
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def replayed_steps(rank, device, sequence_parallel):
     inputs = [torch.randn(4, 2, 32).to(device, torch.float16).requires_grad_() for _ in range(6)]
     found = list(map(step, inputs))
     assert len(plays) == 4 + 2
-    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+    never_replay(monkeypatch)
     assert_equal(found, list(map(step, inputs)))
 
 

@@ -376,16 +376,19 @@ def test_products_and_their_bindings():
     assert torch.equal(internals.binding_of(aten.mm.default)(x, 2 * x), 2 * x)
 
 
+def test_the_address_of_a_storage_that_is_freed():
+    x = torch.zeros(4)
+    view = x[1:]
+    assert internals.storage_address(view) == x.data_ptr()
+    x.untyped_storage().resize_(0)
+    assert internals.storage_address(view) == 0
+
+
 def test_views_versions_and_writes():
     x, y = torch.zeros(2), torch.ones(2)
     with internals.counting_versions():
         internals.maximum_in_place([x], [y])
-    assert (x.tolist(), internals.version(x), internals.is_view(x), internals.is_view(x[1:])) == (
-        [1, 1],
-        1,
-        False,
-        True,
-    )
+    assert (x.tolist(), internals.version(x)) == ([1, 1], 1)
     assert internals.base_of(x[1:].t()) is x and internals.base_of(x) is None
     assert internals.storage_of(x[1:]) == internals.storage_of(x) != internals.storage_of(y)
     assert [tensor is x for tensor in internals.written_by(torch.ops.aten.add_.Tensor, (x, y), {})] == [True]

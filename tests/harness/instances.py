@@ -22,10 +22,10 @@ from ottava._core.operands import Operand, OutputSpec, SavedPreact
 from ottava._core.specs import CrossEntropy, Heads, QKNorm, QKSteps, Rotary, RotaryTables
 from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import cuda
-from ottava._ops.cuda import blackwell, grouped, optimizer
+from ottava._ops.cuda import grouped, optimizer
 from ottava._ops.reference.quantize import compress
 from ottava._ops.trial import cases
-from ottava._runtime import driver, launch
+from ottava._runtime import driver, launch, trials
 from ottava._runtime.launch import Signature
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8TokenScaling
 
@@ -114,7 +114,7 @@ def adam(capability):
 
 def microscaling(capability):
     """Blackwell gets each format in the kernel that casts, and one in a norm's. Hopper gets its GEMM with scales."""
-    found, blackwell.ENABLED = cases.of("microscaling", capability, capability >= 89), False
+    found, trials.on_trial = cases.of("microscaling", capability, capability >= 89), "microscaling"
     names = ["a GEMM in NVFP4"] + ["a GEMM in MXFP8", "fused casts"] * (capability >= 100)
     for name in names:
         found[name](cuda, cases.Inputs(torch.device("cpu")))

@@ -149,3 +149,9 @@ def scaling_state(module):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def never_replay(monkeypatch):
+    """Makes every pass run directly, and not from a recording."""
+    for ops in ("cuda", "cuda.grouped"):
+        monkeypatch.setattr(f"ottava._ops.{ops}.replay", lambda run, *_: run())

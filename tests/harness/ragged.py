@@ -22,6 +22,7 @@ import torch
 import harness.experts
 import ottava
 from harness.compiling import GLUON_ONLY
+from harness.modules import never_replay
 from harness.posing import pose_as
 from ottava import _kernels
 from ottava._core.formats import BLOCK_2D, Cast, QuantFormat
@@ -250,12 +251,6 @@ def _moved(tensor):
     return None if tensor is None else tensor.cpu()
 
 
-def never_replay(monkeypatch):
-    """Turns replay off. It would hide launches from `note_launches`, and the ends of tensors from the sanitizer."""
-    for ops in (cuda, grouped):
-        monkeypatch.setattr(ops, "replay", lambda run, *_: run())
-
-
 def run(names, on_gpu):
     """The kernels that these cases launch."""
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
@@ -266,7 +261,7 @@ def run(names, on_gpu):
             monkeypatch.setattr(cublas, "product", product_on_the_cpu)  # cuBLAS's kernels crash under racecheck.
         else:
             pose_idly(monkeypatch)
-        never_replay(monkeypatch)
+        never_replay(monkeypatch)  # It would hide launches from `note_launches`, and tensors' ends from the sanitizer.
         launched = note_launches(monkeypatch)
         for name in names:
             before = len(launched)

@@ -8,6 +8,7 @@ import torch
 
 import ottava
 from harness.graphs import graph_of
+from harness.modules import never_replay
 from harness.posing import IdleDriver, pose_with_driver
 from ottava._core.sizes import aligned
 
@@ -108,7 +109,7 @@ def test_decoding_gives_the_bits_of_kernels_that_do_not_overlap(device, monkeypa
 
     call = launch.Kernel.__call__
     monkeypatch.setattr(launch.Kernel, "__call__", lambda *arguments: call(*arguments) or torch.cuda.synchronize())
-    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+    never_replay(monkeypatch)
     for _ in range(50):
         x.normal_()
         graph.replay()

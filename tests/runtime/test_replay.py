@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ottava
+from harness.modules import never_replay
 from ottava._nn import fused_layer
 from ottava._runtime.replay import PassResult
 from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
@@ -60,7 +61,7 @@ def test_training_from_recordings(kernel_device, monkeypatch, plays, style, reci
     run = recipe, memory, kernel_device, style is LLAMA, 5 + isinstance(recipe, DelayedScaling)
     replayed_run = train(copy.deepcopy(layer), *run)
     assert len(plays) == blocks * (3 + 1)
-    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+    never_replay(monkeypatch)
     torch.testing.assert_close(replayed_run, train(layer, *run), rtol=0, atol=0)
     assert len(plays) == blocks * (3 + 1)
 
@@ -78,7 +79,7 @@ def test_later_microbatches_are_played_with_the_weights_that_were_kept(kernel_de
     module, batches = ottava.LayerNormMLP(32, 32, device=kernel_device), torch.randn(6, 8, 32).to(kernel_device)
     played = run(copy.deepcopy(module))
     assert len(plays) >= 2
-    monkeypatch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+    never_replay(monkeypatch)
     torch.testing.assert_close(played, run(module), rtol=0, atol=0)
 
 
@@ -101,6 +102,20 @@ def test_a_weight_whose_data_is_replaced_before_backward(kernel_device, plays):
         module.weight.data = weight
     assert plays
     assert torch.equal(found[2], found[0])
+
+
+def test_a_weight_that_is_gathered_with_other_strides_before_a_replayed_backward(kernel_device, plays):
+    module = ottava.Linear(32, 32, params_dtype=torch.bfloat16, device=kernel_device)
+    module.weight.ds_shape = module.weight.shape  # As under ZeRO-3, so that the parameter itself is saved.
+    x, weight, found = torch.randn(32, 32).to(module.weight).requires_grad_(), module.weight.data, []
+    shifted = weight.new_empty(1 + weight.numel())[1:].view_as(weight).copy_(weight)
+    for gathered in [weight] * 5 + [weight.t().contiguous().t(), shifted]:
+        y = module(x)
+        module.weight.data = gathered
+        found += torch.autograd.grad(y, x, x.detach())
+        module.weight.data = weight
+    assert len(plays) == 5 + 2
+    torch.testing.assert_close(found[1:], found[:-1])
 
 
 def test_a_recording_in_use_outlives_shapes_that_come_once(kernel_device, monkeypatch, plays):

@@ -1,5 +1,6 @@
 """The autocast region."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import ottava
 from harness.modules import RECIPES, assert_equal, build, region, scaling_state, step
-from ottava.recipe import DelayedScaling, Float8BlockScaling
+from ottava.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 
 def test_regions_nest_and_restore():
@@ -73,6 +74,33 @@ def test_backward_sees_the_recipe_as_it_was():
 
 
 @pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
+@pytest.mark.parametrize("mode", ["plain", "current", "block", "delayed"])
+def test_later_training_steps_make_no_new_plan(mode, monkeypatch):
+    module, x = build("Linear"), torch.randn(5, 64)
+    expected = [step(module, x, mode) for _ in range(3)][-1]
+    monkeypatch.delattr("ottava._scaling.state.ModuleScaling._new_plan")
+    assert_equal(step(module, x, mode), expected)
+
+
+def test_a_kept_plan_follows_a_change_of_the_recipe():
+    module, recipe, x = build("Linear"), Float8CurrentScaling(), torch.randn(5, 64)
+    fresh, found = copy.deepcopy(module), []
+    for layer, power_of_two in ((module, False), (module, True), (fresh, True)):
+        recipe.use_power_2_scales = power_of_two
+        with ottava.autocast(recipe=recipe, emulate=True):
+            found.append(layer(x))
+    assert torch.equal(found[1], found[2]) and not torch.equal(found[0], found[1])
+
+
+def test_scales_that_come_between_two_steps_in_high_precision_go_out_of_date():
+    module, x = build("Linear"), torch.randn(5, 64)
+    step(module, x, "plain")
+    scales = module._scaling.declare(4, x.device).forward
+    scales.assume_warm(True)
+    step(module, x, "plain")
+    assert not scales.are_warm([0])
+
+
 def test_the_default_recipe_and_the_older_name():
     module, x = build("Linear"), torch.randn(5, 64)
     with ottava.autocast():

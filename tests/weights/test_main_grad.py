@@ -81,9 +81,8 @@ def microbatches(module, weights, mode, device, firsts=(True, False, False, Fals
 @pytest.mark.parametrize(("kind", "options"), [("Linear", {"parameters_split": ("a", "b")}), ("LayerNormMLP", {})])
 @pytest.mark.parametrize("ours", [True, False], ids=["our GEMM", "cuBLAS"])
 def test_the_gemm_adds_what_a_second_pass_would(kernel_device, kind, options, mode, ours, monkeypatch):
-    monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", ours)
-    monkeypatch.setattr("ottava._ops.cuda.cublas.ADDS_FP8", not ours)
-    monkeypatch.setattr("ottava._runtime.replay.recording._recordings", {})  # Their keys do not have those switches.
+    monkeypatch.setattr("ottava._runtime.trials.on_trial", "grouped Gluon" if ours else "main_grad")
+    monkeypatch.setattr("ottava._runtime.replay.recording._recordings", {})  # Their keys do not have that switch.
     monkeypatch.setattr("ottava._ops.cuda.gemm_sm90.fills_the_chip", lambda a, b: True)
 
     def run():
@@ -103,7 +102,7 @@ def test_the_gemm_adds_what_a_second_pass_would(kernel_device, kind, options, mo
 
 def test_an_older_pytorch_adds_after_the_gemm_and_says_so(kernel_device, monkeypatch):
     monkeypatch.delattr(torch.nn.functional, "scaled_addmm_", raising=False)
-    monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", False)
+    monkeypatch.setattr("ottava._runtime.trials.on_trial", "main_grad")
     layer = with_main_grads("Linear", 32, kernel_device)[0]
     with region("current", kernel_device):
         y = layer(torch.ones(16, 32, device=kernel_device, dtype=BF16))

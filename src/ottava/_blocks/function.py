@@ -156,7 +156,7 @@ class BlockFunction(torch_internals.Function):
             unfinished.append(partial(step.run, context.ops, *step.arguments))
             return tensors[0].new_empty_strided(step.shape, [0] * len(step.shape), dtype=step.dtype)
         # Autograd forbids changing in place a view that a custom function returns.
-        outputs = [y.detach() if torch_internals.is_view(y) else y for y in result.outputs]
+        outputs = [y if torch_internals.base_of(y) is None else y.detach() for y in result.outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     @staticmethod
@@ -188,12 +188,14 @@ class BlockFunction(torch_internals.Function):
 
         if views is None and not (ctx.small and all(gemm.replays_backward for gemm in context.gemms)):
             return None, *run().outputs
-        key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
-        used = inputs
+        # The views belong to one forward recording. So they identify it, and with it the layout of what it has saved.
+        key = views or ("backward", ctx.key, note)
+        varying = count if views is not None and saving.keeps_layouts(ctx) else len(inputs)
+        used, fixed = inputs[:varying], inputs[varying:] + [x for slot in slots for x in slot]
         if any(main_grads):
             written = flatten(main_grads)
-            key, used = (key, written.structure), inputs + written.tensors
-        return None, *context.ops.replay(run, key, used, [x for slot in slots for x in slot], False).outputs
+            key, used = (key, written.structure), used + written.tensors
+        return None, *context.ops.replay(run, key, used, fixed, False).outputs
 
 
 def admitted(ops: Any, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -46,16 +46,25 @@ def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
     parameter that ZeRO-3 or Megatron-FSDP releases until backward, and may then gather into other memory. These are
     checked when they come back.
     """
-    if (
-        not issubclass(type(ctx), FunctionCtx)
-        or torch_internals.saved_tensors_are_hooked()
-        or any(is_partitioned(x) or is_under_megatron_fsdp(x) or _View.of(x) for x in tensors)
-    ):
+    is_looked_at = not issubclass(type(ctx), FunctionCtx) or torch_internals.saved_tensors_are_hooked()
+    if is_looked_at or any(map(_may_be_released, tensors)):
         ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous(), _View.of(x)) for x in tensors]
         ctx.save_for_backward(*tensors)
     else:
         ctx.layouts = None
         ctx.save_for_backward(*[x.detach() for x in tensors])
+
+
+def _may_be_released(x: Tensor) -> bool:
+    """Returns whether `x` is a parameter that ZeRO-3 or Megatron-FSDP manages, or a view of one."""
+    if (base := torch_internals.base_of(x)) is not None:
+        x = base
+    return is_partitioned(x) or is_under_megatron_fsdp(x)
+
+
+def keeps_layouts(ctx: Any) -> bool:
+    """Returns whether the saved tensors are sure to come back with the strides and the alignment that they had."""
+    return ctx.layouts is None
 
 
 def restore(ctx: Any) -> Sequence[Tensor]:

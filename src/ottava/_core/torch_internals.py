@@ -305,6 +305,8 @@ def graph_is_retained() -> bool:
 
 
 storage_of: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+# Where a tensor's storage starts, which is 0 if that has been freed or is empty.
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 def tensors_sharing(x: Tensor) -> int:
@@ -454,10 +456,6 @@ def attach_hooks_again(tensor: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -35,8 +35,8 @@ class Scaled(nn.Module):
     @torch_internals.hidden_from_checkpoint
     def _plan(self, x: Tensor, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan:
         """Returns the plan of a call on `x`. `weight` is any one of the module's weights."""
-        if self._is_under_fsdp(weight):  # FSDP frees the weights, so no FP8 copy of them may be cached.
-            is_first_microbatch = None
+        if is_first_microbatch is not None and self._is_under_fsdp(weight):
+            is_first_microbatch = None  # FSDP frees the weights, so no FP8 copy of them may be cached.
         return self._scaling.plan(
             x.device, x.shape[:-1].numel(), is_first_microbatch, is_stored(weight), self._length(x)
         )

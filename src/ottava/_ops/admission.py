@@ -5,7 +5,7 @@ direction the rule is that a kernel writes only `main_grad`, or memory that Otta
 the result of a PyTorch operator: selective checkpointing may have kept that result, and would not notice the write.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from ottava._core import torch_internals
 
 _VECTOR_BYTES = 16  # cuDNN, cuBLAS and TMA load this much at a time, and assume addresses that are multiples of it.
+_PLAIN_CLASSES = frozenset((Tensor, nn.Parameter))
 
 
-def admit(tensors: Iterable[Tensor]) -> list[Tensor]:
+def admit(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns the tensors as ones whose memory holds their values, and raises for any that cannot be made so."""
-    return [x if is_plain(x) else _materialized(x) for x in tensors]
+    return list(tensors) if are_plain(tensors) else [_materialized(x) for x in tensors]
 
 
 def can_admit(x: Tensor) -> bool:
@@ -31,13 +32,13 @@ def _is_pending(x: Tensor) -> bool:
     return hasattr(x, "trigger_wait")
 
 
-def is_plain(x: Tensor) -> bool:
-    """Returns whether a kernel can read and write this tensor's memory as it is."""
-    return (type(x) is Tensor or type(x) is nn.Parameter) and not x.is_neg() and _has_memory(x)
-
-
-def _has_memory(x: Tensor) -> bool:
-    return x.data_ptr() != x.storage_offset() * x.itemsize or not x.numel()
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Returns whether all these tensors have memory that a kernel can read and write as it is."""
+    return (
+        _PLAIN_CLASSES.issuperset(map(type, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+        and all(map(torch_internals.storage_address, tensors))
+    )
 
 
 def _materialized(x: Any) -> Tensor:
@@ -48,7 +49,7 @@ def _materialized(x: Any) -> Tensor:
         x = x.clone()
     if torch_internals.is_wrapper(x):
         raise TypeError(f"Ottava's kernels need a tensor with data of its own, not a {type(x).__name__}")
-    if not _has_memory(x):
+    if x.numel() and not torch_internals.storage_address(x):
         raise RuntimeError(f"A tensor of shape {list(x.shape)} has no memory: its storage has been freed")
     return x if x.requires_grad == requires_grad else x.detach().requires_grad_(requires_grad)
 

@@ -37,7 +37,7 @@ class Replaying(Protocol):
         run: Callable[[], PassResult],
         key: Hashable,
         inputs: Sequence[Tensor],
-        state: Sequence[Tensor | None],
+        fixed: Sequence[Tensor | None],
         bundle: bool,
         small: bool = True,
     ) -> PassResult:

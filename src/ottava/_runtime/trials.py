@@ -55,6 +55,12 @@ class Outcome(NamedTuple):
 
 Outcomes = dict[Family, Outcome]
 PASSED = Outcome("passed")
+on_trial: Family | None = None  # The family that this process tries, if it is a trial's.
+
+
+def may_run(family: Family) -> bool:
+    """Returns whether a family may take over another's work. In that other's trial it may not, or it would hide it."""
+    return on_trial in (None, family)
 
 
 def outcomes(

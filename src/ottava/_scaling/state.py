@@ -57,28 +57,36 @@ class Size(NamedTuple):
         return self.tokens <= SMALL_M and (self.length in (None, 1) or not isinstance(recipe, Float8TokenScaling))
 
 
-class _KeptPlan(NamedTuple):
-    """The plan of a module's latest call, if that was a training step with delayed scales that all had a history."""
+class _DelayedStep(NamedTuple):
+    """The delayed scales that a training call used, all of which had a history."""
 
-    plan: Plan
-    settings: Settings
     group: Any
     forward: Scales
     slot_scales: tuple[Tensor, ...]
     slots: frozenset[int]
     update: PendingUpdate
 
+    def repeats(self, region: Region) -> bool:
+        """Returns whether a training call in this region would use them in the same way."""
+        forward = self.forward
+        return region.group is self.group and forward.slot_scales is self.slot_scales and forward.are_warm(self.slots)
+
+
+class _KeptPlan(NamedTuple):
+    """The plan of a module's latest call, if that was a training step in a region."""
+
+    plan: Plan
+    call: Latest
+    delayed: _DelayedStep | None = None  # Without this, the module has no delayed scales.
+
     def holds(self, region: Region, device: torch.device) -> bool:
         """Returns whether a call in this region is just such a step, and so can use the same plan."""
-        forward = self.forward
         return (
-            region.settings is self.settings
-            and region.group is self.group
+            region.settings is self.call.asked
+            and device == self.call.device
             and region.training
             and torch.is_grad_enabled()
-            and forward.slot_scales is self.slot_scales
-            and forward.device == device
-            and forward.are_warm(self.slots)
+            and (self.delayed is None or self.delayed.repeats(region))
         )
 
 
@@ -122,9 +130,11 @@ class ModuleScaling:
         region, kept = current_region(), self._kept
         original = self._original(region)
         if original is None and region is not None and kept is not None and kept.holds(region, device):
-            self.latest, plan = Latest(region.settings, region.settings.recipe, device, tokens), kept.plan
-            self._log.add(LoggedCall(region.outer, region.settings, _NO_SLOTS, None))
-            _expect_amaxes(region, kept.forward, kept.slots, kept.update)
+            plan, call, delayed = kept
+            self.latest = Latest(call.asked, call.recipe, device, tokens)
+            self._log.add(LoggedCall(region.outer, call.asked, _NO_SLOTS, None))
+            if delayed is not None:
+                _expect_amaxes(region, delayed.forward, delayed.slots, delayed.update)
         else:
             plan = self._new_plan(device, Size(tokens, length, stored), region, original)
         if is_first_microbatch:
@@ -160,7 +170,10 @@ class ModuleScaling:
             self._make_stale(region)
         if recipe is not None:
             settings = runnable_settings(settings, recipe, device)
-        return Plan(gemms, settings.lean, settings.emulate)
+        plan = Plan(gemms, settings.lean, settings.emulate)
+        if region is not None and original is None and torch.is_grad_enabled() and not self.both_scales():
+            self._kept = _KeptPlan(plan, self.latest)
+        return plan
 
     def _delayed_plan(
         self,
@@ -213,7 +226,8 @@ class ModuleScaling:
         gemms = scales.plans(casts_of(recipe), forward_slot, update._replace(fp8_max=backward_max), outer_pass)
         plan = Plan(gemms, settings.lean, settings.emulate)
         if region is not None and training and original is None and not current and torch.is_grad_enabled():
-            self._kept = _KeptPlan(plan, settings, region.group, forward, values, slots, update)
+            assert self.latest is not None
+            self._kept = _KeptPlan(plan, self.latest, _DelayedStep(region.group, forward, values, slots, update))
         return plan
 
     def skips_decoding(self, device: torch.device, tokens: int) -> bool:
@@ -339,6 +353,7 @@ class ModuleScaling:
 
     def _scales_or_new(self, length: int, device: torch.device) -> DelayedScales:
         if "scaling_fwd" not in self.meta:
+            self._kept = None
             device = torch.device("cpu") if device.type == "meta" else device
             kind = partial(GroupedScales, groups=self.groups) if self.groups else Scales
             self.meta["scaling_fwd"], self.meta["scaling_bwd"] = (kind(n, length, device) for n in self._slot_counts)

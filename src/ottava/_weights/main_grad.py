@@ -64,7 +64,7 @@ def main_grad_of(parameters: Sequence[Tensor], overwrite: bool) -> MainGrad | No
     if not all(parameter.requires_grad for parameter in parameters):
         return None
     parts, device = tuple(map(_main_grad, parameters)), parameters[0].device
-    if not all(admission.is_plain(x) and x.is_contiguous() and x.device == device for x in parts):
+    if not (admission.are_plain(parts) and all(x.is_contiguous() and x.device == device for x in parts)):
         return None
     return MainGrad(parts, _overwrites(parameters, overwrite)) if len({x.dtype for x in parts}) == 1 else None
 

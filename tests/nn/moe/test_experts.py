@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import ottava
 from harness.compare import distance
 from harness.experts import RECIPES, build, exact, ours, region, routed, step
+from harness.modules import never_replay
 
 pytestmark = pytest.mark.filterwarnings("ignore:FP8 on the CPU")
 BF16, FP8 = torch.bfloat16, [name for name in RECIPES if name != "plain"]
@@ -142,7 +143,7 @@ def test_a_replayed_forward_pass_follows_the_routing(kernel_device, ragged, monk
     played, play = [], recording.Recording.play
     monkeypatch.setattr(recording.Recording, "play", lambda *arguments: played.append(1) or play(*arguments))
     found = steps()
-    ragged.never_replay(monkeypatch)
+    never_replay(monkeypatch)
     assert len(played) >= 2 and all(map(same, found, steps()))
 
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ottava
-from harness.modules import LLAMA, angles, arguments, assert_equal, build, gap, noise_like, region, step
+from harness.modules import LLAMA, angles, arguments, assert_equal, build, gap, never_replay, noise_like, region, step
 from harness.ranks import counting_bytes, from_all_ranks, on_ranks, on_ranks_with_kernels
 from ottava._blocks.comm import TensorParallel
 
@@ -103,7 +103,7 @@ def in_fp8(rank, device):
         for _ in range(steps):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(TensorParallel, "gathers_in_fp8", lambda *_: False)
-                patch.setattr("ottava._ops.cuda.replay", lambda run, *_: run())
+                never_replay(patch)
                 expected = results(widened, mode)
             assert_equal(results(ours, mode), expected)
     for mode, sent in (("plain", {"all_gather": 2 * x.nbytes}), ("current", {"all_gather": x.nbytes, "all_reduce": 8})):

@@ -18,11 +18,9 @@ FAMILIES, CPU = get_args(trials.Family), torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def _restore_gluon(monkeypatch):
+def _undo_what_a_trial_sets(monkeypatch):
     monkeypatch.setattr(launch, "GLUON", True)
-    monkeypatch.setattr("ottava._ops.cuda.blackwell.ENABLED", True)
-    monkeypatch.setattr("ottava._ops.cuda.grouped.sm90.ENABLED", True)
-    monkeypatch.setattr("ottava._ops.cuda.cublas.ADDS_FP8", True)
+    monkeypatch.setattr(trials, "on_trial", None)
 
 
 def try_family(family, device, gluon=None):

@@ -6,15 +6,13 @@ from torch import Tensor
 
 from ottava._core.formats import E2M1, E5M2
 from ottava._core.operands import Operand
-from ottava._runtime import hardware
-
-ENABLED = True  # The trial of the other path clears this.
+from ottava._runtime import hardware, trials
 
 
 def serves(a: Operand, b: Operand) -> bool:
     """Returns whether it can multiply these microscaled operands. PyTorch has no such GEMM for E5M2."""
     has_e5m2 = any(x.format is not None and x.format.dtype == E5M2 for x in (a, b))
-    return ENABLED and not has_e5m2 and not hardware.microscaled_gemm_problem(a.data.device)
+    return trials.may_run("Blackwell") and not has_e5m2 and not hardware.microscaled_gemm_problem(a.data.device)
 
 
 def product(a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:

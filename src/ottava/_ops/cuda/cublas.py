@@ -12,10 +12,8 @@ from ottava._core.operands import Operand
 from ottava._core.sizes import aligned
 from ottava._core.torch_internals import no_autocast, scaled_mm
 from ottava._ops import admission
-from ottava._runtime import hardware
+from ottava._runtime import hardware, trials
 from ottava._runtime.replay.recording import one_step
-
-ADDS_FP8 = True  # Every trial but that of "main_grad" clears this, so that it reaches our own GEMM.
 
 
 def takes_bias(a: Operand, dtype: torch.dtype) -> bool:
@@ -67,7 +65,8 @@ def can_add_product(a: Operand, b: Operand, total: Tensor) -> bool:
     by_block = all(x.block == BLOCK_1D and x.data.dtype == E4M3 for x in (a, b))  # PyTorch refuses blocks of E5M2.
     has_scales = by_block or (a.format.per_tensor and b.format.per_tensor)
     is_writable = total.itemsize in (2, 4) and admission.is_aligned(total)
-    return ADDS_FP8 and has_scales and is_writable and not a.is_microscaled and hardware.adds_fp8_products(total.device)
+    fits = has_scales and is_writable and not a.is_microscaled
+    return fits and trials.may_run("main_grad") and hardware.adds_fp8_products(total.device)
 
 
 def add_product(a: Operand, b: Operand, total: Tensor, overwrite: bool, promote: bool) -> None:

@@ -53,7 +53,7 @@ def replay(
     run: Callable[[], PassResult],
     key: Hashable,
     inputs: Sequence[Tensor],
-    state: Sequence[Tensor | None],
+    fixed: Sequence[Tensor | None],
     bundle: bool,
     small: bool = True,
 ) -> PassResult:

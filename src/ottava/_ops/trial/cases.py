@@ -252,7 +252,7 @@ def _optimizer(fp8: bool) -> dict[str, Case]:
 
 def _main_grad(ops: Any, new: Inputs, of_grad: QuantFormat, dtypes: Sequence[torch.dtype]) -> Any:
     """A weight's gradient overwrites NaN, and is then added to that twice, in each of these types."""
-    ops = importlib.import_module(ops.__name__.removesuffix(".grouped"))
+    ops = importlib.import_module(ops.__name__.removesuffix(".grouped"))  # The grouped kernel also serves `gemm_into`.
     grad, x = (
         ops.cast(new.noise(TOKENS, width), BF16, OutputSpec(Cast.to(its), rowwise=False, columnwise=True)).columnwise
         for width, its in ((WIDTH, of_grad), (144, of_grad._replace(dtype=E4M3)))

@@ -11,7 +11,7 @@ from ottava._core.operands import Operand, Outputs
 from ottava._ops.reference.quantize import dequantize
 from ottava._ops.trial import cases
 from ottava._ops.trial.inputs import Inputs
-from ottava._runtime import hardware
+from ottava._runtime import hardware, trials
 from ottava._runtime.trials import PASSED, Family, Outcome
 
 # A trial takes its chip to have this few SMs, so that small operands reach the kernels and loops of large ones.
@@ -31,9 +31,7 @@ def try_family(
     try:
         announce(Outcome("failed", step))
         importlib.import_module("ottava._runtime.launch").GLUON = gluon  # type: ignore[attr-defined]
-        importlib.import_module("ottava._ops.cuda.blackwell").ENABLED = family == "Blackwell"  # type: ignore[attr-defined]
-        importlib.import_module("ottava._ops.cuda.grouped.sm90").ENABLED = family == "grouped Gluon"  # type: ignore[attr-defined]
-        importlib.import_module("ottava._ops.cuda.cublas").ADDS_FP8 = family == "main_grad"  # type: ignore[attr-defined]
+        trials.on_trial = family
         part = _MODULES.get(family, "")
         kernels, reference = (importlib.import_module(f"ottava._ops.{name}{part}") for name in ("cuda", "reference"))
         for name, case in cases.of(family, hardware.chip(device.index).capability, fp8).items():

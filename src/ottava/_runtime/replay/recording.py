@@ -129,17 +129,17 @@ def replay(
     run: Callable[[], PassResult],
     key: Hashable,
     inputs: Sequence[Tensor],
-    state: Sequence[Tensor | None],
+    fixed: Sequence[Tensor | None],
     bundle: bool,
     small: bool = True,
 ) -> PassResult:
     """Returns the result of `run()`, from a recording if this is at least the third call of its kind.
 
-    `run` may use no tensors but the `inputs` and the FP32 scales and amaxes in `state`. Its course, and the layout of
-    `state`, must follow from `key` and from the inputs' shapes, strides and dtypes. With `bundle`, the tensors that it
-    saves may share an allocation. Only a `small` run is worth the time that launch graphs take to build.
+    `run` may use no tensors but the `inputs` and the `fixed` ones, such as scales. Its course, and the layouts of the
+    fixed tensors, must follow from `key` and from the inputs' shapes, strides and dtypes. With `bundle`, the tensors
+    that it saves may share an allocation. Only a `small` run is worth the time that launch graphs take to build.
     """
-    tensors = [*inputs, *state]
+    tensors = [*inputs, *fixed]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     kinds = [(t.shape, t.stride(), t.dtype, a & 15) for t, a in zip(inputs, addresses, strict=False)]
     device = inputs[0].device

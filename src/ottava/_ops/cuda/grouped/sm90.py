@@ -13,15 +13,13 @@ from ottava._core.sizes import ceil_div
 from ottava._kernels.grouped.gemm import Corner, Layout, Target
 from ottava._ops import admission
 from ottava._ops.cuda.gemm_sm90 import NARROW, WIDE, swizzled
-from ottava._runtime import hardware, launch
+from ottava._runtime import hardware, launch, trials
 from ottava._runtime.launch import Const, Count, Options, Tiles
-
-ENABLED = True  # The trial of the plain Triton kernels clears this.
 
 
 def serves(a: Operand, b: Operand) -> bool:
     """Returns whether the kernel takes these operands."""
-    if not (ENABLED and launch.GLUON) or hardware.chip(a.data.get_device()).capability != 90:
+    if not (launch.GLUON and trials.may_run("grouped Gluon")) or hardware.chip(a.data.get_device()).capability != 90:
         return False
     is_readable = all(x.data.itemsize == 1 and not x.is_microscaled and admission.is_aligned(x.data) for x in (a, b))
     return is_readable and not hardware.problem_on_demand("grouped Gluon", a.data.device)
