@@ -141,10 +141,33 @@ def test_tensors_share_the_scratch_only_if_their_lives_do_not_meet():
     sizes = [1000, 100, 3000, 600, 10, 10]
     slots = [memory_plan.TensorRef((size,), (1,), torch.uint8, size) for size in sizes]
     uses = {0: range(2), 1: range(1, 4), 2: range(2, 5), 3: range(5, 6), 4: range(1), 5: range(5, 6)}
-    moved, allocated = memory_plan.plan_memory(slots, range(6), uses, separate=[4], bundled=[5, None, 4])
+    moved, allocated = memory_plan.plan_memory(slots, range(6), uses, separate=[4], bundled=[5, None, 4], zeroed=[])
     assert allocated == [4, 6, 7]
     assert [slot.place(n) for n, slot in enumerate(moved[:6])] == [(7, 0), (7, 3072), (7, 0), (7, 0), (4, 0), (6, 0)]
     assert [slot.nbytes for slot in moved[6:]] == [512, 3584]
+
+
+@pytest.mark.parametrize("bundle", [False, True])
+def test_one_launch_clears_the_zeros_of_a_pass_but_for_those_that_need_their_own_memory(
+    kernel_device, monkeypatch, plays, bundle
+):
+    def run():
+        first = torch.zeros(4, device=x.device).add_(x)
+        second = torch.zeros(4, device=x.device).add_(first, alpha=2)
+        saved = torch.zeros(4, device=x.device).add_(second).add_(first)
+        return PassResult([torch.zeros(2, 2, device=x.device).view(4).add_(saved, alpha=2)], [saved])
+
+    def dirty(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device=x.device).fill_(99)
+
+    x, fills, results = torch.arange(4.0, device=kernel_device), [], []
+    monkeypatch.setattr("ottava._core.torch_internals.allocator", lambda device: dirty)
+    monkeypatch.setattr(torch.Tensor, "zero_", lambda tensor: fills.append(tensor.fill_(0)))
+    for _ in range(4):
+        results.append(recording.replay(run, "zeros", [x], (), bundle))
+    assert (len(plays), len(fills)) == (2, 2 * (2 if bundle else 3))
+    for outputs, saved, _, views in results:
+        torch.testing.assert_close([*outputs, *(saved if views is None else views.of(saved))], [6 * x, 3 * x])
 
 
 def test_inputs_that_share_memory_get_a_recording_of_their_own(kernel_device, plays):

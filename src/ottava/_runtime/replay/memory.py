@@ -67,11 +67,13 @@ def plan_memory(
     uses: Mapping[int, range],
     separate: Sequence[Any],
     bundled: Sequence[int | None],
+    zeroed: Sequence[int],
 ) -> tuple[list[Any], list[int]]:
-    """Returns the slots with most allocations turned into views of two new ones, and the slots that are allocated.
+    """Returns the slots with most allocations turned into views of three new ones, and the slots that are allocated.
 
-    The `separate` slots keep memory of their own. One new slot holds those that are `bundled`. The other holds the
-    rest, where two tensors may overlap if the steps that use them do not.
+    The `separate` slots keep memory of their own. One new slot holds those that are `zeroed`, so that one launch clears
+    them all, and one holds those that are `bundled`. The third holds the rest, where two tensors may overlap if the
+    steps that use them do not.
     """
     slots, allocated = list(slots), list(allocated)
     for number in separate:  # A view of a whole allocation can be that allocation.
@@ -80,11 +82,12 @@ def plan_memory(
         if (view.dtype, view.nbytes) == (slots[view.base].dtype, slots[view.base].nbytes):
             _move(slots, view.base, number, 0)
             slots[number], allocated[allocated.index(view.base)] = view._replace(base=None), number
-    alone, kept = homes(slots, separate), homes(slots, bundled)
+    alone, kept, cleared = homes(slots, separate), homes(slots, bundled), homes(slots, zeroed)
     remaining = [n for n in allocated if n in alone]
-    bundle = {n: range(1) for n in allocated if n in kept - alone}
-    scratch = {n: uses[n] for n in allocated if n in uses and n not in kept | alone}
-    for lives in filter(None, (bundle, scratch)):
+    zeros = {n: range(1) for n in allocated if n in cleared - alone}
+    bundle = {n: range(1) for n in allocated if n in kept - cleared - alone}
+    scratch = {n: uses[n] for n in allocated if n in uses and n not in kept | cleared | alone}
+    for lives in filter(None, (zeros, bundle, scratch)):
         rooms = _packed({n: slots[n].nbytes for n in lives}, lives)
         size, home = max(room.stop for room in rooms.values()), len(slots)
         for number, room in rooms.items():

@@ -41,6 +41,7 @@ class Recorder:
         self.slots: list[Any] = []
         self.steps: list[Any] = []  # Each is a `Launch` or an `OperatorCall`.
         self.allocated: list[int] = []
+        self.zeroed: list[int] = []  # Those of the allocated slots that must start as zeros.
         self.inputs, self.problem = len(inputs), ""
         self._live: dict[int, range] = {}  # The addresses of each slot that has memory of its own.
         self._views: dict[TensorRef, int] = {}
@@ -60,6 +61,10 @@ class Recorder:
             return
         if torch_internals.only_allocates(operator):
             self.allocated.append(self._add(result, new=True))
+            return
+        if operator is torch.ops.aten.zeros.default:
+            self.allocated.append(slot := self._add(result, new=True))
+            self.zeroed.append(slot)
             return
         if operator is torch.ops.aten.cat.default:
             operator, args, kwargs = partial(_cat, *args[1:] or [0]), tuple(args[0]), {}

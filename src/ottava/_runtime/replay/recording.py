@@ -28,7 +28,9 @@ class Recording:
         saved: list[int | None] = [recorder.slot_of(tensor) for tensor in result.saved]
         recorder.put_products_last()
         separate, bundled = (outputs, saved) if bundle else (outputs + saved, [])
-        slots, allocated = plan_memory(recorder.slots, recorder.allocated, recorder.uses(), separate, bundled)
+        uses, zeroed = recorder.uses(), recorder.zeroed
+        slots, allocated = plan_memory(recorder.slots, recorder.allocated, uses, separate, bundled, zeroed)
+        self._zeroed = sorted(homes(slots, zeroed))
         self._allocated = [(slot, slots[slot].shape, slots[slot].strides, slots[slot].dtype) for slot in allocated]
         self._count, self._device, self._lock = len(slots), device, threading.Lock()
         holders = sorted(homes(slots, bundled))
@@ -54,6 +56,8 @@ class Recording:
         for slot, shape, strides, dtype in self._allocated:
             tensor = tensors[slot] = allocate(shape, strides, dtype)
             addresses[slot] = tensor.data_ptr()
+        for slot in self._zeroed:
+            tensors[slot].zero_()
         where = launch.destination(device.index)
         with self._lock, torch_internals.no_autocast():
             for step in self._steps:
