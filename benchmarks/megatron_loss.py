@@ -1,10 +1,10 @@
-"""Trains a small GPT of Megatron-Core on Python's library, and prints its losses: `megatron_loss.py RECIPE [EXPERTS]`.
+"""Trains a small GPT of Megatron-Core on Python's library, and prints its losses.
 
 `python` runs it on Transformer Engine, and `ottava run` on Ottava. Both start from the same weights.
 """
 
+import argparse
 import os
-import sys
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transfor
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 
-STEPS, LEARNING_RATE = 100, 3e-4
+STEPS = 100
 PRECISION = {"bf16": True, "params_dtype": torch.bfloat16}
 LLAMA = {"normalization": "RMSNorm", "gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
 LLAMA |= {"add_bias_linear": False, "hidden_dropout": 0.0, "attention_dropout": 0.0}
@@ -45,26 +45,48 @@ def build(recipe, experts):
     return DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), gpt)
 
 
-def main(recipe, experts=None):
+def nudge(model):
+    """Moves one weight in a hundred to the next BF16 value."""
+    torch.manual_seed(5)
+    for _, parameter in sorted(model.named_parameters()):
+        if parameter.ndim == 2:
+            parameter.data.view(torch.int16).add_(torch.rand(parameter.shape, device="cuda") < 0.01)
+
+
+def forward_and_backward(model, optimizer, rows):
+    model.zero_grad_buffer()
+    optimizer.zero_grad()
+    model.module.set_is_first_microbatch()
+    loss = model(rows, None, None, labels=rows.roll(-1, 1))[:, :-1].mean()
+    loss.backward()
+    return loss.item()
+
+
+def main(args):
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    model, losses = build(recipe, experts and int(experts)), []
+    model, batches, losses = build(args.recipe, args.experts), passages()[0].split(BATCH)[:STEPS], []
+    if args.nudge:
+        nudge(model)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.0, **PRECISION), [model], use_gloo_process_groups=False)
-    for step, rows in enumerate(passages()[0].split(BATCH)[:STEPS], 1):
+    for _ in range(args.warm_passes):
+        forward_and_backward(model, optimizer, batches[0])
+    for step, rows in enumerate(batches, 1):
         for group in optimizer.param_groups:
-            group["lr"] = LEARNING_RATE * min(step / 20, 1)
-        model.zero_grad_buffer()
-        optimizer.zero_grad()
-        model.module.set_is_first_microbatch()
-        loss = model(rows, None, None, labels=rows.roll(-1, 1))[:, :-1].mean()
-        loss.backward()
+            group["lr"] = args.lr * min(step / 20, 1)
+        losses.append(round(forward_and_backward(model, optimizer, rows), 4))
         optimizer.step()
-        losses.append(round(loss.item(), 4))
     print(losses)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", choices=["delayed", "tensorwise", "blockwise"])
+    parser.add_argument("--experts", type=int)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--warm-passes", type=int, default=8, help="passes that give delayed scales a history first")
+    parser.add_argument("--nudge", action="store_true", help="start from weights that differ by rounding")
+    main(parser.parse_args())
