@@ -2,9 +2,11 @@
 
 import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ottava
 from harness.modules import (
@@ -21,6 +23,7 @@ from harness.modules import (
     region,
     step,
 )
+from ottava._ops import reference
 
 
 def assert_freezing_changes_no_other_gradient(module, x, mode, choices):
@@ -259,3 +262,17 @@ def test_attention_dropout_applies_in_training_only(kind):
     without.load_state_dict(module.state_dict())
     assert not torch.allclose(module(x), without(x))
     assert_equal(module.eval()(x), without(x))
+
+
+def test_the_reference_frees_saved_activations_before_its_backward_ends():
+    y = ottava.LayerNormMLP(32, 80, device="cpu")(torch.randn(8, 32, requires_grad=True))
+    wide, alive = [StorageWeakRef(x.untyped_storage()) for x in y.grad_fn.saved_tensors if x.shape == (8, 80)], []
+    backward = reference.normalize_backward
+
+    def last_step(*arguments, **options):
+        alive.extend(not storage.expired() for storage in wide)
+        return backward(*arguments, **options)
+
+    with mock.patch.object(reference, "normalize_backward", last_step):
+        y.sum().backward()
+    assert alive and not any(alive)

@@ -121,6 +121,7 @@ def microscaling(capability):
     if capability == 90:
         grads, spec = torch.zeros(3, 2, 2, 128, 128, dtype=torch.bfloat16), OutputSpec(Cast.to(MXFP8), columnwise=True)
         cuda.merge_heads(*grads, Heads(2, 2, 128, True, True), None, spec)
+    trials.on_trial = None
 
 
 def workload(capability):

@@ -1,6 +1,7 @@
 """A replay gives the results of a direct run, bit for bit."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -147,6 +148,28 @@ def test_tensors_share_the_scratch_only_if_their_lives_do_not_meet():
     assert [slot.nbytes for slot in moved[6:]] == [512, 3584]
 
 
+@pytest.fixture
+def _dirty_memory(monkeypatch):
+    def allocate(device, shape, strides, dtype):
+        x = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        x.untyped_storage().fill_(99)
+        return x
+
+    monkeypatch.setattr("ottava._core.torch_internals.allocator", lambda device: partial(allocate, device))
+
+
+@pytest.mark.usefixtures("_dirty_memory")
+def test_zeros_are_cleared_between_the_elements_of_a_result_too(kernel_device, plays):
+    def run():
+        zeros = torch.zeros(3, device=x.device)
+        return [zeros[::2], x + zeros]
+
+    x = torch.ones(3, device=kernel_device)
+    assert [replayed(run, "gaps", [x])[1].tolist() for _ in range(3)] == [[1, 1, 1]] * 3
+    assert plays
+
+
+@pytest.mark.usefixtures("_dirty_memory")
 @pytest.mark.parametrize("bundle", [False, True])
 def test_one_launch_clears_the_zeros_of_a_pass_but_for_those_that_need_their_own_memory(
     kernel_device, monkeypatch, plays, bundle
@@ -157,11 +180,7 @@ def test_one_launch_clears_the_zeros_of_a_pass_but_for_those_that_need_their_own
         saved = torch.zeros(4, device=x.device).add_(second).add_(first)
         return PassResult([torch.zeros(2, 2, device=x.device).view(4).add_(saved, alpha=2)], [saved])
 
-    def dirty(shape, strides, dtype):
-        return torch.empty_strided(shape, strides, dtype=dtype, device=x.device).fill_(99)
-
     x, fills, results = torch.arange(4.0, device=kernel_device), [], []
-    monkeypatch.setattr("ottava._core.torch_internals.allocator", lambda device: dirty)
     monkeypatch.setattr(torch.Tensor, "zero_", lambda tensor: fills.append(tensor.fill_(0)))
     for _ in range(4):
         results.append(recording.replay(run, "zeros", [x], (), bundle))

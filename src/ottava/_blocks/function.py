@@ -3,6 +3,8 @@
 A forward pass takes a `Context` and a named tuple of inputs, and returns its outputs and a `Saved` dataclass. The
 backward pass takes that dataclass and the outputs' gradients, and returns a named tuple in which each gradient has the
 name of its input. A pass may have no effect but on tensors, because after its second call its launches are replayed.
+
+If a block has GEMMs, its `Saved` has `casts_gradients`: for each GEMM, whether backward casts its output's gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +48,7 @@ class Context(NamedTuple):
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """All that decides the course of a pass, which is everything but the tensors of delayed scaling."""
+        """The context's part of the key of a recording. `BlockFunction` adds any cached weights and `main_grad`."""
         return *[gemm.casts for gemm in self.gemms], *self[1:]
 
     def gradient_dtype(self, x: Tensor | None) -> torch.dtype | None:
@@ -188,10 +190,10 @@ class BlockFunction(torch_internals.Function):
 
         if views is None and not (ctx.small and all(gemm.replays_backward for gemm in context.gemms)):
             return None, *run().outputs
-        # The views belong to one forward recording. So they identify it, and with it the layout of what it has saved.
-        key = views or ("backward", ctx.key, note)
-        varying = count if views is not None and saving.keeps_layouts(ctx) else len(inputs)
-        used, fixed = inputs[:varying], inputs[varying:] + [x for slot in slots for x in slot]
+        key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
+        used, fixed = inputs, [x for slot in slots for x in slot]
+        if views is not None and saving.keeps_layouts(ctx):  # That recording fixes the saved tensors' layouts too.
+            used, fixed = inputs[:count], inputs[count:] + fixed
         if any(main_grads):
             written = flatten(main_grads)
             key, used = (key, written.structure), used + written.tensors

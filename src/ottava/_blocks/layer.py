@@ -30,7 +30,7 @@ class Parameters(NamedTuple):
     qkv: Affine
     heads: Heads
     proj: Affine
-    keeps_context: bool  # Whether lean memory makes the projection's FP8 input again from attention's result.
+    proj_input_is_kept: bool  # Whether lean memory casts attention's result again, in place of saving an FP8 copy.
     mlp_norm: Norm
     fc1: Affine
     activation: Activation
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
     dropout: float  # That of the two residual branches.
     qk: QKSteps | None = None  # In place of `rotary`.
     twice: bool = False  # Whether there is to be a second derivative, which needs all that the blocks save.
-    defers: bool = False  # See `mlp.Inputs`.
+    has_last_step: bool = False  # See `mlp.Inputs`.
 
     def for_qkv(self) -> linear.Inputs:
         p, x = self.parameters, self.x if self.x.ndim == 3 else self.x[None]
@@ -54,13 +54,14 @@ class Inputs(NamedTuple):
     def for_proj(self, attended: Tensor, residual: Tensor) -> linear.Inputs:
         p = self.parameters
         merged = attended.permute(token_order(p.heads.batch_first)).flatten(2)
-        return linear.Inputs(merged, None, p.proj, x_is_kept=p.keeps_context, dropout=self.dropout, residual=residual)
+        return linear.Inputs(
+            merged, None, p.proj, x_is_kept=p.proj_input_is_kept, dropout=self.dropout, residual=residual
+        )
 
     def for_mlp(self, x: Tensor) -> mlp.Inputs:
         p = self.parameters
-        return mlp.Inputs(
-            x, p.mlp_norm, p.fc1, p.activation, p.fc2, dropout=self.dropout, residual=True, defers=self.defers
-        )
+        parts = p.mlp_norm, p.fc1, p.activation, p.fc2
+        return mlp.Inputs(x, *parts, dropout=self.dropout, residual=True, has_last_step=self.has_last_step)
 
 
 class ParameterGrads(NamedTuple):
@@ -117,7 +118,7 @@ def _forward(context: Context, inputs: Inputs) -> tuple[Any, SavedLayer]:
         saved_mlp if inputs.twice or saved_mlp.needs_gradient else None,
         qkv.casts_gradients + proj.casts_gradients + saved_mlp.casts_gradients,
     )
-    return outputs if inputs.defers else [outputs[0].view(inputs.x.shape)], saved
+    return outputs if inputs.has_last_step else [outputs[0].view(inputs.x.shape)], saved
 
 
 def _backward(context: Context, saved: SavedLayer, grads: Sequence[Tensor]) -> Grads:
@@ -160,4 +161,4 @@ _BLOCK = Block(_forward, _backward, _formula)
 def call(plan: Plan, inputs: Inputs) -> BlockCall:
     """Returns the block ready to run. `plan` has all four GEMMs, whose weights must need no padding."""
     context = Context.of(_ops.select(inputs.x, plan.emulate), plan)
-    return BlockCall(_BLOCK, context, flatten(inputs), unfinished=[] if inputs.defers else None)
+    return BlockCall(_BLOCK, context, flatten(inputs), unfinished=[] if inputs.has_last_step else None)

@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     comm: Comm = NO_COMM
     dropout: float = 0.0
     residual: bool = False  # Whether `x` is added to the result.
-    defers: bool = False  # Whether the second GEMM is a `LastStep`.
+    has_last_step: bool = False  # Whether the second GEMM is a `LastStep`, which a checkpoint does not recompute.
 
 
 class Grads(NamedTuple):
@@ -108,7 +108,7 @@ def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tup
     second = SavedOperand.of(hidden), fc2_weight, needs, saved_adapter
     saved = SavedMLP(first, f, preact, *second, dropout, inputs.residual)
     shape = inputs.comm.output_shape(x.shape, len(b.data))
-    if inputs.defers:
+    if inputs.has_last_step:
         return LastStep(_second_gemm, arguments, torch.Size(shape), x.dtype), saved
     return [inputs.comm.reduce_output(ops, ops.gemm(*arguments)).view(shape)], saved
 
@@ -168,7 +168,8 @@ def call(plan: Plan, inputs: Inputs) -> BlockCall:
     height, width = inputs.fc1.weight.shape
     plan = gemm.with_main_grads(plan, inputs.fc1, inputs.fc2)
     context = Context.of(_ops.select(inputs.x, plan.emulate or not height * width), plan)
-    return BlockCall(_BLOCK, context, flatten(inputs), inputs.fc1.is_small_for(inputs.x), [] if inputs.defers else None)
+    small = inputs.fc1.is_small_for(inputs.x)
+    return BlockCall(_BLOCK, context, flatten(inputs), small, [] if inputs.has_last_step else None)
 
 
 def mlp(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
@@ -179,7 +180,7 @@ def mlp(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
     x, f = inputs.x, inputs.activation
     if not needs_padding(plan, x, inputs.fc2.weight):
         if may_be_checkpointed() and inputs.comm == NO_COMM:
-            inputs = inputs._replace(defers=True)
+            inputs = inputs._replace(has_last_step=True)
         return call(plan, inputs).apply([x] if twice else (), are_kept=inputs.norm is not None)
     fc1, fc2 = padded_affine(inputs.fc1, sections=1 + f.gated), padded_affine(inputs.fc2)
     y = call(plan, Inputs(padded(normalize(x, inputs.norm)), None, fc1, f, fc2, inputs.comm)).apply()

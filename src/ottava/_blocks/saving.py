@@ -63,7 +63,7 @@ def _may_be_released(x: Tensor) -> bool:
 
 
 def keeps_layouts(ctx: Any) -> bool:
-    """Returns whether the saved tensors are sure to come back with the strides and the alignment that they had."""
+    """Returns whether `save` kept aliases, which come back with the strides and the alignment that they had."""
     return ctx.layouts is None
 
 

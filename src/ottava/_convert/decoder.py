@@ -78,7 +78,7 @@ class ConvertedDecoderLayer(WithGemms):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         names = list(inspect.signature(self._original.forward).parameters)[2:] if args else []
         x, arguments = hidden_states, dict(zip(names, args, strict=False)) | kwargs
-        is_apart = self._skips_decoding(x) or bool(beyond_kernels(x))  # Its children then warn if they leave FP8.
+        is_apart = self._decodes_without_plan(x) or bool(beyond_kernels(x))  # Its children then warn if they leave FP8.
         if torch.compiler.is_compiling():
             if isinstance(mask := arguments.get("attention_mask"), masks.Mask):
                 arguments["attention_mask"] = mask.dense()
@@ -149,14 +149,14 @@ class ConvertedDecoderLayer(WithGemms):
             qkv=self._affine(plan.gemms[0], qkv),
             heads=layout.heads,
             proj=owner._affine(proj_plan.gemms[0], proj),
-            keeps_context=True,
+            proj_input_is_kept=True,
             mlp_norm=norms[1],
             fc1=second.fc1,
             activation=second.activation,
             fc2=second.fc2,
         )
         twice = not how.dropout
-        inputs = layer.Inputs(x, parameters, how, None, 0.0, steps, twice, defers=may_be_checkpointed())
+        inputs = layer.Inputs(x, parameters, how, None, 0.0, steps, twice, has_last_step=may_be_checkpointed())
         call = layer.call(plan._replace(gemms=plan.gemms + proj_plan.gemms + mlp_plan.gemms), inputs)
         return call.apply([x] if twice else (), are_kept=True)
 

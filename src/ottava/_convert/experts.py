@@ -38,7 +38,7 @@ class ConvertedExperts(WithGemms):
             self._parent_decodes, given = False, tuple(tensor[:, None] for tensor in given)
         if reason := beyond_kernels(x):
             self._leave_fp8(reason)
-        elif not self._skips_decoding(given[0]):
+        elif not self._decodes_without_plan(given[0]):
             return self._fused(*given).to(x.dtype).view(x.shape)
         return self._original.forward(self, x, *args)
 

@@ -155,7 +155,7 @@ def _or_own_forward(forward: _F) -> _F:
 
     def wrapper(self: "WithGemms", *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(first)
-        if not self._skips_decoding(x):
+        if not self._decodes_without_plan(x):
             if not (reason := beyond_kernels(x)):
                 return forward(self, *args, **kwargs)
             self._leave_fp8(reason)
@@ -195,11 +195,11 @@ class WithGemms(Converted, Scaled):
     def _length(self, x: Tensor) -> int | None:
         return x.shape[1] if x.ndim == 3 else None
 
-    def _skips_decoding(self, x: Any) -> bool:
+    def _decodes_without_plan(self, x: Any) -> bool:
         """Returns whether this is a step of decoding with weights in high precision, which PyTorch runs fastest."""
         if self._stores_fp8 or not is_decoding(x) or x.ndim != 3:
             return False
-        return self._scaling.skips_decoding(x.device, x.shape[0])
+        return self._scaling.decodes_without_plan(x.device, x.shape[0])
 
     def _checked(self, layers: Sequence[Any], x: Tensor, width: int, height: int) -> Projection:
         """Returns the parameters of linear layers, and of their adapters, as one map from `width` to `height` features.

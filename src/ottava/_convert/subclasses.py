@@ -46,7 +46,7 @@ class ConvertedSubclass(ConvertedLinear):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if reason := "" if is_dtensor(input) else beyond_kernels(input):
             self._leave_fp8(reason)
-        if reason or self._skips_decoding(input):
+        if reason or self._decodes_without_plan(input):
             return self._original.forward(self, input, *args, **kwargs)
         replaced = ReplacedLinear(self.weight, self._product if is_dtensor(input) else self._local_product)
         with replaced:

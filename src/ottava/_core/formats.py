@@ -60,7 +60,7 @@ class QuantFormat(NamedTuple):
         return "{}x{}".format(*self.block)
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        """Returns the shape of a matrix's scales, in the layout that cuBLAS reads.
+        """Returns the shape of a matrix's scales, in the layout that cuBLAS reads, unless it is microscaled.
 
         tensor    `[inverse scale, scale]`
         row       inverse scales `[rows]`
@@ -87,7 +87,7 @@ class Cast(NamedTuple):
     epsilon: float = 0.0
     scale: Tensor | None = None
     amax: Tensor | None = None
-    known_amax: Tensor | None = None  # The current amax if a pass has found it, followed by those of any rows.
+    known_amax: Tensor | None = None  # From an earlier kernel: the amax, or with `per_row`, `[amax, *row amaxes]`.
     stochastic: bool = False  # Whether it rounds up or down at random, which is right on average.
     seed: Tensor | None = None  # For that, an int64 scalar on the device. Without one, each cast draws its own.
 

@@ -65,7 +65,7 @@ class Groups(NamedTuple):
         return self.owners.long().repeat_interleave(GROUP_ROWS)
 
     def totals(self, partials: Tensor) -> Tensor:
-        """Returns the sums `[groups, width]` of each group's rows, given those of equal runs of rows."""
+        """Returns the sums `[groups, width]` of each group's rows, given the partial sums of each tile of rows."""
         offsets = self.starts // (self.height // len(partials))
         return torch.segment_reduce(partials, "sum", offsets=offsets, unsafe=True, initial=0.0)
 

@@ -11,7 +11,8 @@ from ottava._core.formats import Cast, QuantFormat
 
 PREACT_GROUP = 64  # The elements that share a scale in a compressed `SavedPreact`.
 
-# How a GEMM sums FP8 products: on the tensor cores alone, the same unless K is long, or with promotion to FP32.
+# How a GEMM accumulates FP8 products. "fast" is in the tensor cores' own precision. "promoted" adds partial sums in
+# FP32, as TE's split accumulator does. "bounded" is fast unless K is long, and then it is promoted.
 Accumulate = Literal["fast", "bounded", "promoted"]
 
 
@@ -19,10 +20,10 @@ class Operand(NamedTuple):
     """A matrix `[rows, K]` that a GEMM can read, where K is summed over. In high precision it has no `format`."""
 
     data: Tensor
-    scales: Tensor | None = None  # In the layout of `format.scale_shape`.
+    scales: Tensor | None = None  # As `format.scale_shape` says, unless it is microscaled, grouped or stored.
     format: QuantFormat | None = None
-    is_stored: bool = False  # A weight that is stored in FP8. With one scale, it holds only the inverse.
-    amax: Tensor | None = None  # For a later cast: of the columnwise copy, or of a result in high precision.
+    is_stored: bool = False  # A weight that is stored in FP8. If scaled per tensor, `scales` is the inverse alone.
+    amax: Tensor | None = None  # The amax of the unquantized values, which a later cast takes as its `known_amax`.
     tensor_scales: Tensor | None = None  # NVFP4's `[inverse scale, scale]`, or that pair for each group.
 
     @property
@@ -47,7 +48,7 @@ class OutputSpec(NamedTuple):
     rowwise: bool = True
     columnwise: bool = False
     sums: bool = False
-    next_cast: Cast | None = None  # One that will follow. The result may then come with its `known_amax`, as `amax`.
+    next_cast: Cast | None = None  # A cast that will follow. The operation may find its amax, as `Operand.amax`.
 
     @property
     def block(self) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that Ottava uses, apart from a module's `_parameters` and `_modules`.
+"""The private parts of PyTorch that Ottava uses, apart from some attributes of modules and DTensors.
 
 Each has a test, so that a release which moves one is noticed.
 """

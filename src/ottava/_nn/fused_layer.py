@@ -157,7 +157,7 @@ def _examine(
         qkv=affine(attention.layernorm_qkv, first.weight, first.bias),
         heads=attention._heads,
         proj=affine(attention.proj, proj.weight, proj.bias),
-        keeps_context=attention.proj.save_original_input,
+        proj_input_is_kept=attention.proj.save_original_input,
         mlp_norm=second.norm,
         fc1=affine(mlp, [second.fc1], second.fc1_bias),
         activation=mlp._activation,

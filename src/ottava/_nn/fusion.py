@@ -91,7 +91,8 @@ class LayerParts(NamedTuple):
         return LayerParts(children, features, [*self.weights, *other.weights], self.tokens)
 
 
-# Four blocks can cost the host 8 ms a step, in which the GPU trains this many of the largest GEMMs that are small.
+# A layer is one node while its forward GEMMs total less than this many times the limit of `is_small`. The GPU trains
+# that much in the 8 ms a step that four separate blocks can cost the host.
 _SMALL_GEMMS_IN_ONE_NODE = 7
 _BLOCKS, _ONE_NODE = Decision(Path.BLOCKS), Decision(Path.ONE_NODE)
 _LARGE = Decision(Path.BLOCKS, "it is large enough for the host to keep up, and separate nodes free memory sooner")

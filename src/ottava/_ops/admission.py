@@ -1,8 +1,9 @@
 """The checks between PyTorch's tensors and the kernels, which see only an address, a shape and strides.
 
 Every tensor that comes from a caller or from autograd passes through `admit` before it reaches a kernel. In the other
-direction the rule is that a kernel writes only `main_grad`, or memory that Ottava has allocated for it. It never writes
-the result of a PyTorch operator: selective checkpointing may have kept that result, and would not notice the write.
+direction the rule is that a kernel writes only `main_grad`, the tensors that an optimizer updates, or memory that
+Ottava has allocated for it. It never writes the result of a PyTorch operator: selective checkpointing may have kept
+that result, and would not notice the write.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
 """The operations that the blocks are built from. `cuda` implements them with kernels, and `reference` in plain PyTorch.
 
-A tensor is a contiguous matrix `[tokens, width]` unless an operation says otherwise, and `dtype` is always the block's
-type of high precision.
+A tensor is a contiguous matrix `[tokens, width]` unless an operation says otherwise. `dtype` is that of a result in
+high precision: the block's, or for wgrad the gradient's. "The outputs of" a matrix are its `Outputs`: the rowwise and
+columnwise operands and the partial sums that `spec` asks for.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -54,8 +55,8 @@ class Ops(Replaying, Protocol):
     def widen(self, weight: Operand, dtype: torch.dtype) -> Tensor:
         """Returns the values of a stored weight in high precision."""
 
-    def transpose(self, weight: Operand) -> Operand:
-        """Returns the columnwise copy of a stored weight, which has the same FP8 values."""
+    def transpose(self, operand: Operand) -> Operand:
+        """Returns the columnwise copy of a stored weight or of all-gathered tokens, with the same FP8 values."""
 
     def join_stored(self, parts: Sequence[Operand]) -> Operand:
         """Returns stored weights one below another, with the smallest of their scales.
@@ -214,9 +215,9 @@ class GroupedOps(Replaying, Protocol):
     ) -> Tensor:
         """Returns the grouped matrix `a @ b.T + bias` of this width, where each group has its own `b` and `bias`.
 
-        The groups' parts of `b` are equal, and may be padded. They lie one below another, or `along_depth`.
-        If the tokens were sorted by group already, the result can be `by_token`: it then has a row for each token, with
-        zeros for those in no group.
+        The groups' parts of `b` are equal, and may be padded. They lie one below another, or with `along_depth` side by
+        side along K. If the tokens were sorted by group already, the result can be `by_token`: it then has a row for
+        each token, with zeros for those in no group.
         """
 
     def wgrad(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:

@@ -59,7 +59,7 @@ on_trial: Family | None = None  # The family that this process tries, if it is a
 
 
 def may_run(family: Family) -> bool:
-    """Returns whether a family may take over another's work. In that other's trial it may not, or it would hide it."""
+    """Returns whether this family's kernels may run. In a trial, no other family may stand in for the one on trial."""
     return on_trial in (None, family)
 
 

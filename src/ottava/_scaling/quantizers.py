@@ -92,6 +92,7 @@ def _nvfp4(recipe: NVFP4BlockScaling) -> GemmCasts:
     return GemmCasts(tokens, weight, tokens._replace(stochastic=not recipe.disable_stochastic_rounding))
 
 
+# A recipe gets the first entry of which it is a subclass, so a subclass comes ahead of its base.
 _QUANTIZERS: dict[type, Callable[[Any], GemmCasts]] = {
     DelayedScaling: _delayed,
     Float8CurrentScaling: _current,
@@ -116,6 +117,12 @@ def casts_of(recipe: Recipe) -> GemmCasts:
     kind: type = type(recipe)
     casts = _quantizer(kind)(recipe)
     return casts._replace(grad=None, backward=recipe.backward_override) if recipe.backward_override else casts
+
+
+def is_per_token(recipe: Recipe | None) -> bool:
+    """Returns whether a recipe gives each token of a forward input a scale of its own."""
+    cast = None if recipe is None else casts_of(recipe).input
+    return cast is not None and cast.format.per_row
 
 
 def is_microscaled(recipe: Recipe | None) -> bool:

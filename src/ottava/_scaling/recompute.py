@@ -65,7 +65,8 @@ class CallLog:
         calls = [call for call in self._calls if call.settings == settings]
         later = [call for call in calls if call.outer.start > node]
         earlier = calls[: len(calls) - len(later)]
-        # A reentrant checkpoint's node is made before its function runs. Any other that asks for a recompute, after.
+        # A reentrant checkpoint makes its node before its function runs, so the original call follows the node.
+        # With a non-reentrant one, the node that triggers the recompute follows the original call.
         if later and later[0].unrecorded is not None:
             return later[0]
         return earlier[-1] if earlier else None

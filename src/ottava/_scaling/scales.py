@@ -64,10 +64,8 @@ class Scales:
         self._warmed_elsewhere = False  # Other ranks' amaxes may have warmed a slot since `_cold` was read back.
         self._deferred: PendingUpdate | None = None  # An update that waits for the amaxes of the other ranks.
         self._fp8_max: float | None = None  # That of the last update, if it is known.
-        self._loaded_peaks = (
-            0.0,
-            0.0,
-        )  # After a load: the largest product of a scale with its newest amax, and any amax.
+        # After a load: the largest `scale * amax` over the newest amaxes, and over the whole history.
+        self._loaded_peaks = 0.0, 0.0
         self._adopt(torch.ones(slots, device="cpu"), torch.zeros(length, slots, device="cpu"), device)
 
     @property

@@ -14,11 +14,11 @@ from ottava._scaling.backward_pass import is_nested_in, running_pass
 from ottava._scaling.delayed import DelayedScales, slot_counts
 from ottava._scaling.extra_state import SavedScales
 from ottava._scaling.plan import CastCache, GemmPlan, Plan, Role, Slot
-from ottava._scaling.quantizers import casts_of, runnable, runnable_settings
+from ottava._scaling.quantizers import casts_of, is_per_token, runnable, runnable_settings
 from ottava._scaling.recompute import CallLog, LoggedCall
 from ottava._scaling.region import Region, Settings, current_region
 from ottava._scaling.scales import NO_GROUP, GroupedScales, PendingUpdate, Scales, Undo, run_updates
-from ottava.recipe import DelayedScaling, Float8TokenScaling, Recipe
+from ottava.recipe import DelayedScaling, Recipe
 
 _NO_REGION = Settings()
 _HIGH_PRECISION = GemmPlan()
@@ -54,7 +54,7 @@ class Size(NamedTuple):
             return False
         if not self.stored:
             return self.length == 1
-        return self.tokens <= SMALL_M and (self.length in (None, 1) or not isinstance(recipe, Float8TokenScaling))
+        return self.tokens <= SMALL_M and (self.length in (None, 1) or not is_per_token(recipe))
 
 
 class _DelayedStep(NamedTuple):
@@ -77,7 +77,7 @@ class _KeptPlan(NamedTuple):
 
     plan: Plan
     call: Latest
-    delayed: _DelayedStep | None = None  # Without this, the module has no delayed scales.
+    delayed: _DelayedStep | None = None  # None if the module has no delayed scales.
 
     def holds(self, region: Region, device: torch.device) -> bool:
         """Returns whether a call in this region is just such a step, and so can use the same plan."""
@@ -153,11 +153,11 @@ class ModuleScaling:
         recipe = runnable(settings, device)
         if size.is_decoding(recipe) and not (self.groups and size.stored):  # A grouped GEMM has operands of one kind.
             recipe = None
-        self.latest = Latest(settings, recipe, device, size.tokens)
+        call = self.latest = Latest(settings, recipe, device, size.tokens)
         if recipe is not None:
             self.meta["recipe"] = recipe
         if isinstance(recipe, DelayedScaling):
-            return self._delayed_plan(recipe, settings, device, region, original)
+            return self._delayed_plan(recipe, call, region, original)
         gemms = (_HIGH_PRECISION if recipe is None else GemmPlan(casts_of(recipe)),) * self._gemms
         if original is None and region is not None and region.may_recompute():
             self._log.add(LoggedCall(region.outer, settings, _NO_SLOTS, None))
@@ -172,18 +172,14 @@ class ModuleScaling:
             settings = runnable_settings(settings, recipe, device)
         plan = Plan(gemms, settings.lean, settings.emulate)
         if region is not None and original is None and torch.is_grad_enabled() and not self.both_scales():
-            self._kept = _KeptPlan(plan, self.latest)
+            self._kept = _KeptPlan(plan, call)
         return plan
 
     def _delayed_plan(
-        self,
-        recipe: DelayedScaling,
-        settings: Settings,
-        device: torch.device,
-        region: Region | None,
-        original: LoggedCall | None,
+        self, recipe: DelayedScaling, call: Latest, region: Region | None, original: LoggedCall | None
     ) -> Plan:
         """Returns the plan of a call under delayed scaling, and notes the call for the region's end and a recompute."""
+        settings, device = call.asked, call.device
         forward, backward = scales = self._scales_or_new(recipe.amax_history_len, device)
         recording = region is not None and region.training and (original is None or original.unrecorded is not None)
         if original is None:
@@ -226,12 +222,14 @@ class ModuleScaling:
         gemms = scales.plans(casts_of(recipe), forward_slot, update._replace(fp8_max=backward_max), outer_pass)
         plan = Plan(gemms, settings.lean, settings.emulate)
         if region is not None and training and original is None and not current and torch.is_grad_enabled():
-            assert self.latest is not None
-            self._kept = _KeptPlan(plan, self.latest, _DelayedStep(region.group, forward, values, slots, update))
+            self._kept = _KeptPlan(plan, call, _DelayedStep(region.group, forward, values, slots, update))
         return plan
 
-    def skips_decoding(self, device: torch.device, tokens: int) -> bool:
-        """Notes a step of decoding that needs no plan, and returns True, unless its tensors are being watched."""
+    def decodes_without_plan(self, device: torch.device, tokens: int) -> bool:
+        """Returns whether a step of decoding may run with no plan, and if so notes it as the latest call.
+
+        It may not under `monitor` or while calibrating.
+        """
         region = current_region()
         settings = self.default if region is None else region.settings
         if self.observer is not None or settings.calibrating is not None:

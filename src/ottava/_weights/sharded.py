@@ -37,7 +37,10 @@ class Gathering(NamedTuple):
 
 
 class GatheredInFp8(Tensor):
-    """A weight, or one rank's rows of it. What it has in memory is `held`: its values, or its codes."""
+    """A weight, or one rank's shard of it, that FSDP2 has yet to all-gather in FP8.
+
+    Its memory is `held`: values in high precision, or the FP8 elements of a frozen weight.
+    """
 
     held: Tensor
     gathering: Gathering

@@ -40,12 +40,12 @@ def widen(weight: Operand, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def transpose(weight: Operand) -> Operand:
-    columns = torch.empty(weight.data.shape[::-1], dtype=weight.data.dtype, device=weight.data.device)
+def transpose(operand: Operand) -> Operand:
+    columns = torch.empty(operand.data.shape[::-1], dtype=operand.data.dtype, device=operand.data.device)
     launch_epilogue(
-        tile_for(None), SavedPreact(weight.data), Epilogue(), QuantOutput(columnwise=columns, scaling="scale")
+        tile_for(None), SavedPreact(operand.data), Epilogue(), QuantOutput(columnwise=columns, scaling="scale")
     )
-    return with_transposed_data(weight, columns)
+    return with_transposed_data(operand, columns)
 
 
 def cast_stacked(parts: Sequence[Tensor], dtype: torch.dtype, spec: OutputSpec) -> Outputs:

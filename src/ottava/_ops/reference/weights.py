@@ -15,8 +15,8 @@ def widen(weight: Operand, dtype: torch.dtype) -> Tensor:
     return dequantize(weight).to(dtype)
 
 
-def transpose(weight: Operand) -> Operand:
-    return with_transposed_data(weight, weight.data.t().contiguous())
+def transpose(operand: Operand) -> Operand:
+    return with_transposed_data(operand, operand.data.t().contiguous())
 
 
 def with_transposed_data(weight: Operand, data: Tensor) -> Operand:

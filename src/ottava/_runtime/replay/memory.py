@@ -1,5 +1,6 @@
 """Plans the memory of a recording. To the host an allocation costs as much as a launch, so most tensors share one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ _ALIGNMENT = 512  # As PyTorch's allocator gives.
 
 
 class TensorRef(NamedTuple):
-    """A tensor that a run was given, made or viewed. Its number, in order of appearance, is called its slot."""
+    """A tensor that a run was given, made or viewed.
+
+    Its number, in order of appearance, is its *slot*, which has nothing to do with a `Slot` of delayed scaling.
+    """
 
     shape: tuple[int, ...]  # Not a `torch.Size`, which PyTorch takes longer to parse.
     strides: tuple[int, ...]
@@ -79,7 +83,8 @@ def plan_memory(
     for number in separate:  # A view of a whole allocation can be that allocation.
         if number is None or (view := slots[number]).base not in allocated or view.base in separate:
             continue
-        if (view.dtype, view.nbytes) == (slots[view.base].dtype, slots[view.base].nbytes):
+        whole = slots[view.base]
+        if (view.dtype, view.nbytes, math.prod(view.shape)) == (whole.dtype, whole.nbytes, math.prod(whole.shape)):
             _move(slots, view.base, number, 0)
             slots[number], allocated[allocated.index(view.base)] = view._replace(base=None), number
     alone, kept, cleared = homes(slots, separate), homes(slots, bundled), homes(slots, zeroed)
