@@ -73,7 +73,6 @@ def test_backward_sees_the_recipe_as_it_was():
     assert module.fp8_meta["scaling_bwd"].scale[0] == 57344
 
 
-@pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
 @pytest.mark.parametrize("mode", ["plain", "current", "block", "delayed"])
 def test_later_training_steps_make_no_new_plan(mode, monkeypatch):
     module, x = build("Linear"), torch.randn(5, 64)
@@ -92,7 +91,7 @@ def test_a_kept_plan_follows_a_change_of_the_recipe():
     assert torch.equal(found[1], found[2]) and not torch.equal(found[0], found[1])
 
 
-def test_scales_that_come_between_two_steps_in_high_precision_go_out_of_date():
+def test_a_step_in_high_precision_outdates_scales_that_were_made_after_its_plan():
     module, x = build("Linear"), torch.randn(5, 64)
     step(module, x, "plain")
     scales = module._scaling.declare(4, x.device).forward
@@ -101,6 +100,7 @@ def test_scales_that_come_between_two_steps_in_high_precision_go_out_of_date():
     assert not scales.are_warm([0])
 
 
+@pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
 def test_the_default_recipe_and_the_older_name():
     module, x = build("Linear"), torch.randn(5, 64)
     with ottava.autocast():

@@ -192,7 +192,7 @@ class BlockFunction(torch_internals.Function):
             return None, *run().outputs
         key = views or ("backward", ctx.key, note)  # The views belong to one forward recording, and so identify it.
         used, fixed = inputs, [x for slot in slots for x in slot]
-        if views is not None and saving.keeps_layouts(ctx):  # That recording fixes the saved tensors' layouts too.
+        if views is not None and saving.keeps_layouts(ctx):  # The saved tensors' layouts then follow from the key.
             used, fixed = inputs[:count], inputs[count:] + fixed
         if any(main_grads):
             written = flatten(main_grads)

@@ -60,7 +60,7 @@ class QuantFormat(NamedTuple):
         return "{}x{}".format(*self.block)
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        """Returns the shape of a matrix's scales, in the layout that cuBLAS reads, unless it is microscaled.
+        """Returns the shape of a matrix's scales, in the layout that cuBLAS reads. Microscaled formats have their own.
 
         tensor    `[inverse scale, scale]`
         row       inverse scales `[rows]`

@@ -20,7 +20,7 @@ class Operand(NamedTuple):
     """A matrix `[rows, K]` that a GEMM can read, where K is summed over. In high precision it has no `format`."""
 
     data: Tensor
-    scales: Tensor | None = None  # As `format.scale_shape` says, unless it is microscaled, grouped or stored.
+    scales: Tensor | None = None  # Shaped by `format.scale_shape`, except in microscaled, grouped or stored operands.
     format: QuantFormat | None = None
     is_stored: bool = False  # A weight that is stored in FP8. If scaled per tensor, `scales` is the inverse alone.
     amax: Tensor | None = None  # The amax of the unquantized values, which a later cast takes as its `known_amax`.

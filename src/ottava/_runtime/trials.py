@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
 
 Outcomes = dict[Family, Outcome]
 PASSED = Outcome("passed")
-on_trial: Family | None = None  # The family that this process tries, if it is a trial's.
+on_trial: Family | None = None  # In the process of a trial, the family that is being tried.
 
 
 def may_run(family: Family) -> bool:

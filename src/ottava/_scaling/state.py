@@ -67,7 +67,7 @@ class _DelayedStep(NamedTuple):
     update: PendingUpdate
 
     def repeats(self, region: Region) -> bool:
-        """Returns whether a training call in this region would use them in the same way."""
+        """Returns whether a training call in this region would use these scales in the same way."""
         forward = self.forward
         return region.group is self.group and forward.slot_scales is self.slot_scales and forward.are_warm(self.slots)
 
@@ -351,7 +351,7 @@ class ModuleScaling:
 
     def _scales_or_new(self, length: int, device: torch.device) -> DelayedScales:
         if "scaling_fwd" not in self.meta:
-            self._kept = None
+            self._kept = None  # Steps that reused it would not mark the new scales as stale.
             device = torch.device("cpu") if device.type == "meta" else device
             kind = partial(GroupedScales, groups=self.groups) if self.groups else Scales
             self.meta["scaling_fwd"], self.meta["scaling_bwd"] = (kind(n, length, device) for n in self._slot_counts)
