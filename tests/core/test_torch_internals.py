@@ -219,6 +219,21 @@ def test_saved_tensors_are_hooked():
     assert not internals.saved_tensors_are_hooked()
 
 
+def test_hooking_one_saved_tensor_is_noticed():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+    seen = []
+    internals.before_hooking_one_saved_tensor(Square, seen.append)
+    y = Square.apply(torch.ones(1, requires_grad=True))
+    assert y.grad_fn.saved_tensors == (1,) and not seen
+    y.grad_fn._raw_saved_tensors[0].register_hooks(lambda x: x + 1, lambda x: x)
+    assert y.grad_fn.saved_tensors == (2,) and seen == [y.grad_fn]
+
+
 def test_descendants():
     shared = torch.nn.ReLU()
     model = torch.nn.Sequential(torch.nn.Sequential(shared, torch.nn.Tanh()), shared)

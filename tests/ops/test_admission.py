@@ -5,13 +5,14 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ottava
 from harness.modules import BF16, FP32, GEMM_MODULES, MODULES, RECIPES, assert_equal, build, gap, region, step
+from ottava._blocks import saving
 from ottava._ops import admission
 
 pytestmark = pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
@@ -82,18 +83,67 @@ def test_parameters_may_be_swapped_before_backward(kernel_device, kind, mode):
             parameter.data = data
 
 
-@pytest.mark.parametrize("kind", ["LayerNorm", "LayerNormMLP", "TransformerLayer"])
-def test_a_hook_may_change_the_strides_of_saved_tensors(kernel_device, kind):
-    module, x, grad = small(kind, kernel_device), noise(kernel_device).requires_grad_(), noise(kernel_device)
+def with_gaps(x):
+    return torch.stack([x, x], dim=-1)[..., 0]
+
+
+def transposed_in_memory(x):
+    return x.mT.contiguous().mT if x.ndim > 1 else x
+
+
+def hook_each_saved_tensor(node, unpack):
+    for saved in getattr(node, "_raw_saved_tensors", ()):
+        saved.register_hooks(Tensor.detach, unpack)
+    for earlier, _ in node.next_functions:
+        if earlier is not None:
+            hook_each_saved_tensor(earlier, unpack)
+
+
+@pytest.mark.parametrize("unpack", [with_gaps, transposed_in_memory, Tensor.contiguous])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("mode", ["plain", "current"])
+@pytest.mark.parametrize("kind", ["LayerNorm", "LayerNormMLP", "TransformerLayer", "loss of hidden", "loss of logits"])
+def test_a_hook_may_change_the_strides_of_saved_tensors(kernel_device, kind, mode, when, unpack):
+    x, grad = noise(kernel_device).requires_grad_(), noise(kernel_device)
+    if kind in MODULES:
+        module = call = small(kind, kernel_device)
+    else:
+        module, grad = small("Linear", kernel_device, bias=False), grad[..., 0]
+        target = torch.randint(32, grad.shape, device=kernel_device)
+        call = {
+            "loss of hidden": lambda x: ottava.linear_cross_entropy(x, module.weight, target, reduction="none"),
+            "loss of logits": lambda x: ottava.parallel_cross_entropy(module(x), target),
+        }[kind]
 
     def hooked(x):
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t.mT.contiguous().mT if t.ndim > 1 else t):
-            return module(x)
+        if when == "before":
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
+                return call(x)
+        hook_each_saved_tensor((y := call(x)).grad_fn, unpack)
+        return y
 
-    for ours, expected in zip(
-        passes(module, x, grad, "current", hooked), passes(module, x, grad, "current"), strict=True
-    ):
-        assert gap(ours, expected) <= 0.01 * expected.float().norm()
+    expected = passes(module, x, grad, mode, call)
+    for _ in range(3):  # The last is a replay.
+        for ours, right in zip(passes(module, x, grad, mode, hooked), expected, strict=True):
+            assert gap(ours, right) <= 0.01 * right.float().norm()
+
+
+def test_an_expanded_tensor_gets_its_strides_back():
+    class Saves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            saving.save(ctx, [x.expand(3, 4, 2).mT])
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            restored.extend(saving.restore(ctx))
+            return grad
+
+    x, restored = torch.randn(4, 2, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.contiguous, Tensor.detach):
+        Saves.apply(x).sum().backward()
+    assert restored[0].stride() == (0, 1, 2) and torch.equal(restored[0], x.expand(3, 4, 2).mT)
 
 
 def test_a_parameter_that_is_not_gathered_for_backward_raises(device):

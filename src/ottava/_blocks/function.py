@@ -123,6 +123,7 @@ class _Note(NamedTuple):
     last_step: Structure | None  # If there is one, the outputs are its tensors.
 
 
+@saving.checks_later_hooks
 class BlockFunction(torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, call: BlockCall, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:

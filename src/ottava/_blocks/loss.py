@@ -47,6 +47,7 @@ def losses_of_shard(logits: Tensor, target: Tensor, loss: CrossEntropy, group: A
     return _ShardedLosses.apply(logits.contiguous(), target, loss, group)
 
 
+@saving.checks_later_hooks
 class _LinearLosses(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -120,6 +121,7 @@ def _run_chunks(
         return torch.cat(losses), Head(*narrowed)
 
 
+@saving.checks_later_hooks
 class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, loss: CrossEntropy) -> Tensor:
@@ -137,6 +139,7 @@ class _Losses(torch.autograd.Function):
         return result, None, None
 
 
+@saving.checks_later_hooks
 class _ShardedLosses(torch.autograd.Function):
     """Runs the loss kernel on one rank's classes, with each row's largest as its target.
 

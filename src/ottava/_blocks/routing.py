@@ -57,6 +57,7 @@ def _prepared(*tensors: Tensor, plain: bool = False) -> tuple[GroupedOps, list[T
     return ops, admitted(ops, [x.contiguous() for x in tensors])
 
 
+@saving.checks_later_hooks
 class _Dispatch(torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, places: Tensor, sources: Tensor) -> Tensor:
@@ -69,6 +70,7 @@ class _Dispatch(torch_internals.Function):
         return combine(grad, Route(*saving.restore(ctx))), None, None
 
 
+@saving.checks_later_hooks
 class _Combine(torch_internals.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor | None, places: Tensor, sources: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ with other strides. PyTorch's operators would notice, but a kernel would misread
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,13 +13,15 @@ from torch.autograd.function import FunctionCtx
 
 from ottava._core import torch_internals
 from ottava._core.tensors import is_partitioned, is_under_megatron_fsdp
+from ottava._ops import admission
+
+_F = TypeVar("_F", bound=type[torch.autograd.Function])
 
 
 class _View(NamedTuple):
     """A view of a parameter that Megatron-FSDP may move. The view itself would go on showing the old memory."""
 
     parameter: Tensor
-    strides: tuple[int, ...]
     offset: int  # In elements, from the start of the parameter.
 
     @staticmethod
@@ -28,15 +30,19 @@ class _View(NamedTuple):
         base = torch_internals.base_of(x)
         if base is None or not is_under_megatron_fsdp(base):
             return None
-        return _View(base, x.stride(), int(x.storage_offset() - base.storage_offset()))
+        return _View(base, int(x.storage_offset() - base.storage_offset()))
 
 
 class _Layout(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    is_contiguous: bool
+    strides: tuple[int, ...]
     view: _View | None
+
+    @staticmethod
+    def of(x: Tensor) -> "_Layout":
+        return _Layout(x.shape, x.dtype, x.device, x.stride(), _View.of(x))
 
 
 def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
@@ -48,7 +54,7 @@ def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
     """
     is_looked_at = not issubclass(type(ctx), FunctionCtx) or torch_internals.saved_tensors_are_hooked()
     if is_looked_at or any(map(_may_be_released, tensors)):
-        ctx.layouts = [_Layout(x.shape, x.dtype, x.device, x.is_contiguous(), _View.of(x)) for x in tensors]
+        ctx.layouts = list(map(_Layout.of, tensors))
         ctx.save_for_backward(*tensors)
     else:
         ctx.layouts = None
@@ -60,6 +66,20 @@ def _may_be_released(x: Tensor) -> bool:
     if (base := torch_internals.base_of(x)) is not None:
         x = base
     return is_partitioned(x) or is_under_megatron_fsdp(x)
+
+
+def checks_later_hooks(function: _F) -> _F:
+    """Makes `restore` also check what comes back from a hook that is put on a tensor after `save`.
+
+    Every autograd function that calls `save` has this decorator. It costs nothing until such a hook is registered.
+    """
+
+    def note_layouts(ctx: Any) -> None:
+        if ctx.layouts is None:
+            ctx.layouts = list(map(_Layout.of, ctx.saved_tensors))
+
+    torch_internals.before_hooking_one_saved_tensor(function, note_layouts)
+    return function
 
 
 def keeps_layouts(ctx: Any) -> bool:
@@ -77,8 +97,8 @@ def restore(ctx: Any) -> Sequence[Tensor]:
 
 def _as_saved(x: Tensor, layout: _Layout) -> Tensor:
     if layout.view is not None:
-        parameter, strides, offset = layout.view
-        x = parameter.as_strided(layout.shape, strides, parameter.storage_offset() + offset)
+        parameter, offset = layout.view
+        x = parameter.as_strided(layout.shape, layout.strides, parameter.storage_offset() + offset)
     if x.shape != layout.shape:
         raise RuntimeError(
             f"A tensor that was saved for backward with shape {list(layout.shape)} has come back with shape "
@@ -86,4 +106,7 @@ def _as_saved(x: Tensor, layout: _Layout) -> Tensor:
         )
     if (x.dtype, x.device) != (layout.dtype, layout.device):
         x = x.to(layout.device, layout.dtype)
-    return x.contiguous() if layout.is_contiguous else x
+    if x.stride() == layout.strides:
+        return x
+    distinct = x[tuple(slice(None if stride else 1) for stride in layout.strides)]  # It may have been expanded.
+    return admission.with_strides(distinct, layout.strides).expand(layout.shape)

@@ -233,6 +233,18 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def before_hooking_one_saved_tensor(function: type[torch.autograd.Function], callback: Callable[[Any], None]) -> None:
+    """Calls `callback` with a node of this function whenever that hands out its saved tensors to have hooks put on."""
+    node_class: Any = function._backward_cls  # type: ignore[attr-defined]
+    original = node_class._raw_saved_tensors
+
+    def hand_out(node: Any) -> Any:
+        callback(node)
+        return original.__get__(node)
+
+    node_class._raw_saved_tensors = property(hand_out)
+
+
 def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """Returns a `torch.empty_strided` for this device.
 
