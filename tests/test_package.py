@@ -1,6 +1,7 @@
 """The package as a whole."""
 
 import ast
+import enum
 import inspect
 import re
 import subprocess
@@ -32,11 +33,13 @@ assert not slow_to_import & set(sys.modules), slow_to_import & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_child_process_imports_the_package_that_is_under_test(tmp_path):
     command = [sys.executable, "-c", "import ottava; print(ottava.__file__)"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).strip() == ottava.__file__
 
 
+@pytest.mark.slow
 def test_it_imports_and_trains_without_triton_with_one_warning():
     result = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -60,6 +63,16 @@ def test_the_manual_names_every_argument_of_a_module(name):
     )
     arguments = [*inspect.signature(kind).parameters, *list(inspect.signature(kind.forward).parameters)[1:]]
     assert [argument for argument in arguments if f"`{argument}`" not in page] == []
+
+
+@pytest.mark.parametrize("module", [ottava, ottava.recipe, ottava.ops, ottava.optimizers])
+def test_the_manual_names_every_argument_of_a_class(module):
+    words = set(re.findall(r"\w+", "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))))
+    classes = [kind for name in module.__all__ if inspect.isclass(kind := getattr(module, name))]
+    not_built_by_users = (enum.Enum, Exception, ottava.ManualOffloadSynchronizer)
+    built = [kind for kind in classes if not issubclass(kind, not_built_by_users)]
+    arguments = {name for kind in built for name in inspect.signature(kind).parameters if name[0] != "_"}
+    assert arguments - words <= {"args", "kwargs"}
 
 
 def imports_of(path):

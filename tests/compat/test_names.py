@@ -32,7 +32,7 @@ def test_submodules_are_attributes_and_can_be_imported():
 
 @pytest.mark.parametrize("kind", ["fp8", "fp8_block_scaling", "mxfp8", "nvfp4"])
 def test_support_checks_give_the_reason(kind, monkeypatch):
-    monkeypatch.setattr(availability, "_current_path", lambda: hardware.Path("no kernels", "", "no blocks"))
+    monkeypatch.setattr(availability, "_current_support", lambda: hardware.Support("no kernels", "", "no blocks"))
     expected = getattr(te, f"is_{kind}_available")(return_reason=True)
     assert getattr(te.fp8, f"check_{kind}_support")() == expected
     assert getattr(te.quantization.FP8GlobalStateManager, f"is_{kind}_available")() == expected

@@ -93,5 +93,6 @@ def shard_and_broadcast(rank):
     assert model[0][0].weight.element_size() == 1
 
 
+@pytest.mark.slow
 def test_fp8_weights_are_broadcast_and_never_widened_by_sharding():
     on_ranks(2, shard_and_broadcast)

@@ -176,6 +176,17 @@ def test_one_node_gives_the_bits_of_four_blocks(causal_lm, device, monkeypatch, 
     assert {path for path, _ in paths(apart)} == {"blocks"}
 
 
+@pytest.mark.parametrize(("dtype", "tokens", "why"), [(torch.float32, 1, "decodes"), (torch.float64, 9, "cannot read")])
+def test_the_report_says_when_the_latest_call_ran_the_original_forward(causal_lm, dtype, tokens, why):
+    model, _ = pair(causal_lm)
+    step(model, batch())
+    assert paths(model) == {("one node", "")}
+    with torch.no_grad():
+        model.to(dtype)(batch()["input_ids"][:, :tokens])
+    ((path, reason),) = paths(model)
+    assert path == "modules" and why in reason
+
+
 @pytest.mark.parametrize("small", [0, 1e12], ids=["blocks", "one node"])
 def test_a_recompute_leaves_out_the_last_gemm_of_its_layer(causal_lm, monkeypatch, small):
     monkeypatch.setattr("ottava._blocks.function._SMALL", small)

@@ -87,6 +87,7 @@ def test_the_region_decides_whether_a_transform_warns(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow
 def test_an_exported_model_runs_without_ottava(tmp_path, strict):
     (model, plain), x = pair("cpu"), torch.randn(4, 32)
     with pytest.raises(Exception, match="cannot be exported in FP8"):  # Dynamo wraps the error in one of its own.

@@ -344,6 +344,7 @@ def sharded_and_received(rank):
     assert [tensor is x for tensor in seen] == [True]
 
 
+@pytest.mark.slow
 def test_fsdp_and_collectives_are_noticed():
     on_ranks(1, sharded_and_received)
 

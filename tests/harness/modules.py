@@ -31,8 +31,8 @@ LLAMA = {
 def region(mode, device=CPU, recipe=None):
     """The autocast for one of `MODES`. It emulates FP8 on a device that has none."""
     name, _, lean = mode.partition("-")
-    recipe, path = recipe or RECIPES[name][0], hardware.path(device)
-    emulate = recipe is not None and bool(path.no_block_scaling if name == "block" else path.no_fp8)
+    recipe, support = recipe or RECIPES[name][0], hardware.support(device)
+    emulate = recipe is not None and bool(support.no_block_scaling if name == "block" else support.no_fp8)
     return ottava.autocast(recipe is not None, recipe=recipe, memory=lean or "default", emulate=emulate)
 
 

@@ -97,7 +97,7 @@ def _pose_as_chip(monkeypatch, capability, num_sms):
         return reference.gemm(a, b, dtype, "promoted", bias)
 
     monkeypatch.setattr(hardware, "chip", lambda index: Chip(capability, num_sms))
-    monkeypatch.setattr(hardware, "path", lambda device: hardware.Path())
+    monkeypatch.setattr(hardware, "support", lambda device: hardware.Support())
     monkeypatch.setattr(state, "runnable", lambda settings, device: settings.recipe)
     monkeypatch.setattr(cublas, "product", product)
     monkeypatch.setattr(F, "scaled_addmm_", _scaled_addmm, raising=False)
@@ -138,11 +138,11 @@ def _poisoned(empty):
 
 def pose_in_plain_pytorch(monkeypatch, capability, cuda="12.9", triton_problem=""):
     """Modules on the CPU get the recipe that this GPU would get, and run it in plain PyTorch."""
-    real_path = hardware.path.__wrapped__
+    real_support = hardware.support.__wrapped__
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(hardware, "chip", lambda index: Chip(capability, 100))
     monkeypatch.setattr(hardware, "triton_problem", lambda: triton_problem)
-    monkeypatch.setattr(hardware, "path", real_path)
+    monkeypatch.setattr(hardware, "support", real_support)
     monkeypatch.setattr(
         state, "runnable", lambda settings, device: quantizers.runnable(settings, torch.device("cuda", 0))
     )

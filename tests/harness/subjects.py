@@ -46,8 +46,8 @@ def make(kind, mode, device=CPU, dtype=FP32, width=32, inner=48):
     """A model from `[sequence, batch, width]` to the same. A converted one runs in `mode` with no region around it."""
     recipe, stored = RECIPES[mode][0], kind.endswith("stored")
     if kind.startswith("converted"):
-        model, path = Block(width, inner).to(device, dtype), hardware.path(device)
-        emulate = bool(path.no_block_scaling if mode == "block" else path.no_fp8)
+        model, support = Block(width, inner).to(device, dtype), hardware.support(device)
+        emulate = bool(support.no_block_scaling if mode == "block" else support.no_fp8)
         options = {"recipe": recipe, "enabled": recipe is not None, "emulate": emulate, "fp8_weights": stored}
         left = ottava.convert(model, min_features=16, **options).left
         assert left.keys() == ({"mlp"} if stored and mode == "block" and inner % 128 else set())

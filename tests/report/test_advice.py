@@ -13,7 +13,7 @@ from ottava._report import monitor, report
 from ottava._runtime import hardware
 from ottava._runtime.hardware import Chip
 from ottava._scaling.region import Settings
-from ottava._scaling.state import Latest
+from ottava._scaling.state import LatestCall
 from ottava.models import GPT, GPTConfig
 from ottava.recipe import Float8BlockScaling, Float8CurrentScaling, Format
 
@@ -118,7 +118,7 @@ def speed_advice(model, tokens, emulate=False):
     pytest.importorskip("triton")
     for module in model.modules():
         if hasattr(module, "_scaling"):
-            module._scaling.latest = Latest(
+            module._scaling.latest = LatestCall(
                 Settings(CURRENT, emulate=emulate), CURRENT, torch.device("cuda", 0), tokens
             )
     with hardware.simulating(Chip(90, 132)):

@@ -16,7 +16,7 @@ from ottava._report import monitor, report
 from ottava._runtime import hardware
 from ottava._runtime.hardware import Chip
 from ottava._scaling.region import Settings
-from ottava._scaling.state import Latest
+from ottava._scaling.state import LatestCall
 from ottava.recipe import Float8BlockScaling, Float8CurrentScaling, Format
 
 pytestmark = pytest.mark.filterwarnings("ignore::ottava.FallbackWarning")
@@ -76,7 +76,7 @@ def test_the_precision_is_that_of_the_latest_call(device):
 def test_a_fallback_gives_its_reason(capability, ran, precision, reason):
     pytest.importorskip("triton")
     layer = linear("cpu")
-    layer._scaling.latest = Latest(Settings(Float8BlockScaling()), ran, torch.device("cuda", 0), 8)
+    layer._scaling.latest = LatestCall(Settings(Float8BlockScaling()), ran, torch.device("cuda", 0), 8)
     with hardware.simulating(Chip(capability, 100)):
         row = report(layer).rows[0]
     assert row.precision == precision and "Float8BlockScaling was asked for" in row.why and reason in row.why

@@ -101,6 +101,7 @@ assert (layer.weight.grad == 16).all()
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_kernels_compile_and_run_with_no_cuda_toolkit_or_c_compiler(tmp_path):
     folders = dict.fromkeys(("PATH", "CUDA_HOME", "OTTAVA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path))
     compiler = {"CC": str(tmp_path / "absent")}

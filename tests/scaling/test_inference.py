@@ -99,7 +99,7 @@ def error(actual, module, x):
 
 
 def calibrate(module, x, enabled=False):
-    emulate = bool(ottava._runtime.hardware.path(x.device).no_fp8)
+    emulate = bool(ottava._runtime.hardware.support(x.device).no_fp8)
     with torch.no_grad(), ottava.autocast(enabled, True, RECIPES["delayed"][0], emulate=emulate):
         module(x)
     return module
@@ -175,7 +175,7 @@ def test_a_capture_keeps_a_calibration_and_a_replay_ends_it(device, replays):
     with pytest.warns(ottava.FallbackWarning) if device.type == "cpu" else contextlib.nullcontext():
         ottava.make_graphed_callables(module, (x,), enabled=True, recipe=recipe)
     for _ in range(2):
-        assert module.fp8_meta["scaling_fwd"].is_fixed
+        assert module.fp8_meta["scaling_fwd"].is_calibrated
         with ottava.autocast(recipe=recipe):
             module(x).sum().backward()
         if not replays:  # That step gave the gradient's scale a history.

@@ -1,5 +1,6 @@
 """The scaling state serves any number of GEMMs, on any number of ranks."""
 
+import pytest
 import torch
 
 import ottava
@@ -18,5 +19,6 @@ def share_amaxes(rank):
         assert amaxes.tolist() == [100 * number + index + 2 for index in range(state.meta["num_gemms"])]
 
 
+@pytest.mark.slow
 def test_ranks_share_the_amax_of_each_gemm():
     on_ranks(2, share_amaxes)

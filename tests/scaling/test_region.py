@@ -94,7 +94,7 @@ def test_a_kept_plan_follows_a_change_of_the_recipe():
 def test_a_step_in_high_precision_outdates_scales_that_were_made_after_its_plan():
     module, x = build("Linear"), torch.randn(5, 64)
     step(module, x, "plain")
-    scales = module._scaling.declare(4, x.device).forward
+    scales = module._scaling.ensure_scales(4, x.device).forward
     scales.assume_warm(True)
     step(module, x, "plain")
     assert not scales.are_warm([0])

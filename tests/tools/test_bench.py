@@ -269,7 +269,7 @@ def test_a_fallback_is_not_timed_as_fp8(monkeypatch, capability, recipe, unavail
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(hardware, "chip", lambda index: Chip(capability, 100))
     monkeypatch.setattr(hardware, "triton_problem", lambda: "")
-    monkeypatch.setattr(hardware, "path", hardware.path.__wrapped__)
+    monkeypatch.setattr(hardware, "support", hardware.support.__wrapped__)
     found = rungs.rungs(Settings(recipe=recipe, peers=("compile", "te")), torch.device("cuda", 0))
     assert {rung.name: rung.obstacle[0] for rung in found if rung.obstacle} == dict.fromkeys(
         unavailable, Status.UNAVAILABLE
@@ -424,6 +424,7 @@ def test_a_reference_that_does_not_fit_gets_one_line(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_on_a_gpu():
     """In a process of its own, because the profiler slows whatever follows it."""
     options = "--hidden 256 --heads 4 --batch 4 --sequence 256 --peers none --rounds 2 --seconds 0.02"

@@ -56,7 +56,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-        for name in ("chip", "triton_problem", "path"):
+        for name in ("chip", "triton_problem", "support"):
             monkeypatch.setattr(hardware, name, getattr(hardware, name).__wrapped__)
         monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
         failing = {} if gluon else {"Gluon": trials.Outcome("failed", "it is [b]wrong")}
@@ -264,7 +264,7 @@ def test_the_driver_is_asked_for_its_versions(monkeypatch):
 def test_the_trial_launches_kernels(kernel_device, monkeypatch, fp8):
     from ottava._runtime.launch import Kernel
 
-    if hardware.path(kernel_device).no_fp8 if fp8 else hardware.path(kernel_device).no_kernels:
+    if hardware.support(kernel_device).no_fp8 if fp8 else hardware.support(kernel_device).no_kernels:
         pytest.skip("this GPU has no such kernels")
     launch, launched = Kernel.__call__, []
     monkeypatch.setattr(Kernel, "__call__", lambda *arguments: launched.append(1) or launch(*arguments))
@@ -280,6 +280,7 @@ def test_the_trial_sees_a_wrong_result(monkeypatch, factor):
         checkup.trial(torch.device("cpu"), False, tokens=32, width=32)
 
 
+@pytest.mark.slow
 def test_a_process_with_no_triton_and_no_gpu():
     script = "import sys; sys.modules['triton'] = None; from ottava._tools.cli import main; main()"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -294,5 +295,5 @@ def test_on_a_gpu(monkeypatch):
     monkeypatch.setattr(hardware, "_outcomes", {})
     found = doctor()
     gpu = found[f"GPU 0: {torch.cuda.get_device_name(0)}"]
-    assert gpu.get("Trial", "").startswith("passed") == hardware.path(torch.device("cuda", 0)).kernels
+    assert gpu.get("Trial", "").startswith("passed") == hardware.support(torch.device("cuda", 0)).kernels
     assert "for CUDA up to" in found["Versions"]["Driver"]

@@ -169,6 +169,7 @@ def test_a_second_ctrl_c_quits_at_once_and_keeps_the_last_checkpoint(monkeypatch
 
 
 @posix
+@pytest.mark.slow
 def test_a_killed_process_resumes_from_a_whole_checkpoint(monkeypatch):
     options = f"{BASELINE} --precision fp32 --steps 100000"
     command = [sys.executable, "-m", "ottava", "train", *options.split(), "--out", "run", "--save-every", "0"]

@@ -87,17 +87,17 @@ _BLOCK = Block(forward, backward, formula)
 
 
 def _context(x: Tensor, backend: Any) -> Context:
-    return Context.of(_ops.select(x, plain=backend is reference_attention), Plan())
+    return Context.of(_ops.select(x, use_reference=backend is reference_attention), Plan())
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention, twice: bool = False) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention, double_backward: bool = False) -> Tensor:
     """Returns attention over tensors `[batch, heads, tokens, dim]`.
 
-    With `twice` and without dropout, the result has a second derivative.
+    With `double_backward` and without dropout, the result has a second derivative.
     """
     inputs, small = flatten(Inputs(query, key, value, attention)), is_little(query.shape, key.shape)
-    activations = (query, key, value) if twice and not attention.dropout else ()
-    return BlockCall(_BLOCK, _context(query, attention.backend), inputs, small).apply(activations, are_kept=True)
+    activations = (query, key, value) if double_backward and not attention.dropout else ()
+    return BlockCall(_BLOCK, _context(query, attention.backend), inputs, small).apply(activations, are_saved=True)
 
 
 class _CachedAttention(torch.autograd.Function):

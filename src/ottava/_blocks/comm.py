@@ -74,7 +74,7 @@ class TensorParallel(NamedTuple):
         return self.sequence and has_one_scale and x.numel() > 0 and x.shape[:-1].numel() * self.size % ALIGNMENT == 0
 
     def cast_and_gather(self, ops: Ops, x: Tensor, spec: OutputSpec) -> tuple[Outputs, Outputs]:
-        """Returns the outputs of all ranks' tokens of the matrix `x`, without sums, and that of this rank's alone."""
+        """Casts this rank's tokens and all-gathers the bytes. Returns the gathered outputs, and this rank's own."""
         cast: Any = spec.cast
         if cast.scale is None:
             scale = ops.one_step(partial(self._agreed_scale, cast.with_state()), x)

@@ -68,12 +68,12 @@ def forward(context: Context, inputs: Inputs) -> tuple[Sequence[Tensor], SavedEx
     ops, dtype = fc1.ops, x.dtype
     gather = partial(ops.gather, as_matrix(x), groups, dtype)
     product, first = fc1.forward(gather, inputs.fc1, dtype, for_dgrad=context.gradient_dtype(x) is not None)
-    plain = kept = SavedPreact(product)
+    preact = kept = SavedPreact(product)
 
     def activate(spec: OutputSpec) -> Outputs:
         nonlocal kept
         compresses = context.lean and context.differentiable and spec.cast is not None
-        outputs, compressed = ops.activate(plain, f, groups, dtype, spec, compresses)
+        outputs, compressed = ops.activate(preact, f, groups, dtype, spec, compresses)
         kept = compressed or kept
         return outputs
 
@@ -111,12 +111,13 @@ def backward(context: Context, saved: SavedExperts, grads: Sequence[Tensor]) -> 
 def formula(inputs: Inputs, saved: SavedExperts) -> list[Tensor]:
     """Returns the block's output in differentiable PyTorch."""
     x, groups = inputs.x, inputs.groups
-    preact = _plain(inputs.fc1, reference_grouped.take(as_matrix(x), groups.sources, groups.places.shape[1]), groups)
+    rows = reference_grouped.take(as_matrix(x), groups.sources, groups.places.shape[1])
+    preact = _affine_formula(inputs.fc1, rows, groups)
     hidden = reference_grouped.weighted_activation(preact.float(), inputs.activation, groups).to(x.dtype)
-    return [reference_grouped.combine(_plain(inputs.fc2, hidden, groups), groups.places).view(x.shape)]
+    return [reference_grouped.combine(_affine_formula(inputs.fc2, hidden, groups), groups.places).view(x.shape)]
 
 
-def _plain(affine: Affine, x: Tensor, groups: Groups) -> Tensor:
+def _affine_formula(affine: Affine, x: Tensor, groups: Groups) -> Tensor:
     """Returns a grouped linear map of `x` in differentiable PyTorch."""
     stack = cast(WeightStack, affine.weight)
     values, bias, count = stack.values(), affine.joined_bias(), groups.num_groups
@@ -130,10 +131,11 @@ def _plain(affine: Affine, x: Tensor, groups: Groups) -> Tensor:
 _BLOCK = Block(forward, backward, formula)
 
 
-def experts(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
-    """Returns each token's weighted sum of `fc2(activation(fc1(x)))`. With `twice`, it has a second derivative."""
+def experts(plan: Plan, inputs: Inputs, double_backward: bool = False) -> Tensor:
+    """Returns each token's weighted sum of `fc2(activation(fc1(x)))`. `double_backward` allows a second derivative."""
     block = _BLOCK._replace(replays=inputs.x.numel() > 0)  # A recording tells tensors apart by their addresses.
-    return grouped.call(block, plan, inputs, inputs.fc1, inputs.fc2).apply([inputs.x] if twice else (), are_kept=True)
+    call = grouped.call(block, plan, inputs, inputs.fc1, inputs.fc2)
+    return call.apply([inputs.x] if double_backward else (), are_saved=True)
 
 
 def weighted_bias(bias: Tensor, chosen: Tensor, weights: Tensor, groups: Groups) -> Tensor:

@@ -2,7 +2,8 @@
 
 A forward pass takes a `Context` and a named tuple of inputs, and returns its outputs and a `Saved` dataclass. The
 backward pass takes that dataclass and the outputs' gradients, and returns a named tuple in which each gradient has the
-name of its input. A pass may have no effect but on tensors, because after its second call its launches are replayed.
+name of its input. A replay skips a pass's Python, so a pass with any effect but on tensors must turn replay off, as
+`GemmPlan.replays_forward` does.
 
 If a block has GEMMs, its `Saved` has `casts_gradients`: for each GEMM, whether backward casts its output's gradient.
 """
@@ -74,14 +75,15 @@ class BlockCall(NamedTuple):
     small: bool = True  # See `is_small`.
     unfinished: list[Callable[[], Tensor]] | None = None  # Where the autograd function leaves a `LastStep`.
 
-    def apply(self, activations: Sequence[Tensor] = (), are_kept: bool = False) -> Any:
+    def apply(self, activations: Sequence[Tensor] = (), are_saved: bool = False) -> Any:
         """Runs the block, and returns its one output or a tuple of them.
 
-        Given the `activations` among its inputs, it also has a second derivative. See `second_order.allow`.
+        Given the `activations` among its inputs, it also has a second derivative. `are_saved` says that the block saves
+        those for backward anyway. See `second_order.allow`.
         """
         y = BlockFunction.apply(self, *self.inputs.tensors)
         if activations:
-            second_order.allow(y[0] if type(y) is tuple else y, self.inputs.tensors, activations, are_kept)
+            second_order.allow(y[0] if type(y) is tuple else y, self.inputs.tensors, activations, are_saved)
         return _Finish.apply(y, self.unfinished.pop()) if self.unfinished else y
 
 

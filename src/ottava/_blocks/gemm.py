@@ -44,12 +44,12 @@ class Affine(NamedTuple):
         weights = math.prod(self.weight.shape)
         return is_small(x.shape[:-1].numel(), weights if self.adapter is None else weights // _ADAPTER_COST)
 
-    def plain(self, x: Tensor, saved: SavedLowRank | None) -> Tensor:
+    def formula(self, x: Tensor, saved: SavedLowRank | None) -> Tensor:
         """Returns the map of `x` in differentiable PyTorch, for a second derivative."""
         weight, proxy, bias = self.weight.values(), self.weight.proxy, self.joined_bias()
         weight = weight if proxy is None else weight + proxy
         y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        return y if self.adapter is None or saved is None else y + saved.plain(self.adapter, x)
+        return y if self.adapter is None or saved is None else y + saved.formula(self.adapter, x)
 
 
 class AffineGrads(NamedTuple):
@@ -126,7 +126,7 @@ class ProductGrad(Saved):
     rowwise: Operand | None
     columnwise: Operand | None
     sums: Tensor | None
-    plain: Tensor | None  # In high precision, if there is an adapter.
+    unquantized: Tensor | None  # In high precision, if there is an adapter.
 
 
 def show(plan: GemmPlan, role: Any, outputs: Outputs, again: Callable[[], Outputs]) -> None:
@@ -144,13 +144,15 @@ def cast_weight(
     outputs = None if cache is None else plan.kept_weight
     if outputs is None:
         keeps = cache is not None or weight.keeps_columnwise(cast, tokens, context.lean)
-        columnwise = for_dgrad and keeps and plan.casts.backward is None
+        columnwise = for_dgrad and keeps and plan.casts.backward_override is None
         outputs = weight.outputs(ops, dtype, OutputSpec(cast, columnwise=columnwise))
         if cache is not None and cast is not None:
             cache.store(cast, outputs)
         if not weight.is_quantized:
             show(plan, "weight", outputs, lambda: weight.outputs(ops, dtype, OutputSpec()))
-    if plan.casts.backward is not None:  # An earlier microbatch may have kept a copy that this backward cannot use.
+    if (
+        plan.casts.backward_override is not None
+    ):  # An earlier microbatch may have kept a copy that this backward cannot use.
         outputs = outputs._replace(columnwise=None)
     saved = SavedOperand.of(outputs, weight._replace(proxy=None)) if for_dgrad else SavedOperand()
     return required(outputs.rowwise), saved
@@ -158,10 +160,10 @@ def cast_weight(
 
 def cast_input(ops: Ops, plan: GemmPlan, x: Tensor, spec: OutputSpec) -> Outputs:
     """Returns the outputs of a GEMM's input. Under a `backward_override`, the columnwise one is in high precision."""
-    if plan.casts.backward is None or not spec.columnwise:
+    if plan.casts.backward_override is None or not spec.columnwise:
         return ops.cast(x, x.dtype, spec)
     rowwise = required(ops.cast(x, x.dtype, spec._replace(columnwise=False)).rowwise)
-    if plan.casts.backward == "high_precision":
+    if plan.casts.backward_override == "high_precision":
         return Outputs(rowwise, Operand(x.t()))
     return Outputs(rowwise, _dequantized_transpose(rowwise, x.shape[1], x.dtype))
 
@@ -174,10 +176,14 @@ def product_grad(
     ops: Ops, plan: GemmPlan, make: Callable[[OutputSpec], Outputs], spec: OutputSpec, adapter: SavedLowRank | None
 ) -> ProductGrad:
     """Returns the gradient of a GEMM's product, of which `make` gives whatever outputs it is asked for."""
-    plain = None if adapter is None else required(make(OutputSpec(next_cast=spec.cast)).rowwise)
-    outputs = make(spec) if plain is None else ops.cast(plain.data, plain.data.dtype, spec.knowing(plain.amax))
+    unquantized = None if adapter is None else required(make(OutputSpec(next_cast=spec.cast)).rowwise)
+    outputs = (
+        make(spec)
+        if unquantized is None
+        else ops.cast(unquantized.data, unquantized.data.dtype, spec.knowing(unquantized.amax))
+    )
     show(plan, "grad", outputs, lambda: make(OutputSpec()))
-    return ProductGrad(*outputs, plain and plain.data)
+    return ProductGrad(*outputs, unquantized and unquantized.data)
 
 
 def cast_gradient(
@@ -202,16 +208,16 @@ def adapter_backward(
     ops: Ops, saved: SavedLowRank | None, grad: ProductGrad, for_input: bool
 ) -> tuple[Tensor | None, LowRankGrads | None]:
     """Returns what `SavedLowRank.backward` does, or nothing if there is no adapter."""
-    plain, grad.plain = grad.plain, None
-    return (None, None) if saved is None or plain is None else saved.backward(ops, plain, for_input)
+    unquantized, grad.unquantized = grad.unquantized, None
+    return (None, None) if saved is None or unquantized is None else saved.backward(ops, unquantized, for_input)
 
 
 def columnwise_weight(ops: Ops, plan: GemmPlan, saved: SavedOperand, dtype: torch.dtype) -> Operand:
     """Returns the weight as the operand of dgrad."""
-    if plan.casts.backward == "dequantized" and not saved.source.is_quantized:
+    if plan.casts.backward_override == "dequantized" and not saved.source.is_quantized:
         rowwise = required(saved.source.outputs(ops, dtype, OutputSpec(plan.weight)).rowwise)
         return _dequantized_transpose(rowwise, saved.source.shape[1], dtype)
-    if plan.casts.backward is not None:
+    if plan.casts.backward_override is not None:
         return required(saved.source.outputs(ops, dtype, OutputSpec(rowwise=False, columnwise=True)).columnwise)
     return saved.columnwise or required(saved.source.outputs(ops, dtype, saved.columnwise_spec(plan.weight)).columnwise)
 

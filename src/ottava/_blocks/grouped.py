@@ -68,8 +68,8 @@ class GroupedMap(NamedTuple):
         (context, plan, groups, by_token), needs = self, AffineNeeds.of(self.context, affine)
         weight = cast(WeightStack, affine.weight)
         keeps_input = keeps_input and needs.weight is not None
-        x = make_input(OutputSpec(plan.input, columnwise=keeps_input and plan.casts.backward is None))
-        if keeps_input and plan.casts.backward is not None:
+        x = make_input(OutputSpec(plan.input, columnwise=keeps_input and plan.casts.backward_override is None))
+        if keeps_input and plan.casts.backward_override is not None:
             x = x._replace(columnwise=make_input(OutputSpec(columnwise=True)).columnwise)
         gemm.show(plan, "input", x, partial(make_input, OutputSpec()))
         b, saved_weight = gemm.cast_weight(context, plan, weight, groups.height, dtype, for_dgrad)
@@ -81,13 +81,13 @@ class GroupedMap(NamedTuple):
         """Returns the outputs of the product's gradient that `backward` needs."""
         outputs = make(saved.needs.grad_spec(self.plan, saved.for_dgrad))
         gemm.show(self.plan, "grad", outputs, partial(make, OutputSpec()))
-        return ProductGrad(*outputs, plain=None)
+        return ProductGrad(*outputs, unquantized=None)
 
     def backward(self, saved: SavedProduct, grad: ProductGrad, make_input: Make) -> tuple[Tensor | None, AffineGrads]:
         """Returns the gradients of the input and of the parameters."""
         (context, plan, groups, by_token), needs, weight_grad, bias_grad = self, saved.needs, None, None
         if needs.weight is not None:
-            spec = saved.input.columnwise_spec(None if plan.casts.backward else plan.input)
+            spec = saved.input.columnwise_spec(None if plan.casts.backward_override else plan.input)
             x = saved.input.columnwise or required(make_input(spec).columnwise)
             a, b = (x, required(grad.columnwise)) if saved.transposed else (required(grad.columnwise), x)
             weight_grad = plan.weight_grad(partial(self._wgrad, a, b, needs.weight.dtype))
@@ -123,7 +123,7 @@ def _watch(watch: Watch, groups: Groups, role: Role, _: Outputs, again: Callable
 
 def call(block: Block, plan: Plan, inputs: Any, *affines: Affine) -> BlockCall:
     """Returns a block of grouped GEMMs ready to run, once their weights are known to suit the plan."""
-    if plan.gemms[0].casts.backward == "dequantized" and torch.is_grad_enabled():
+    if plan.gemms[0].casts.backward_override == "dequantized" and torch.is_grad_enabled():
         raise NotImplementedError("Experts take backward_override='high_precision', but not 'dequantized'")
     for affine in affines:
         if plan.is_quantized and not suits_fp8(*affine.weight.shape):

@@ -1,4 +1,4 @@
-"""The layer block: a pre-norm layer's QKV projection, attention, output projection and MLP as one autograd node.
+"""The one-node layer: a pre-norm layer's QKV projection, attention, output projection and MLP as one block.
 
 It runs the passes of those four blocks in a row. A small layer then costs the host one node and one replay each way.
 """
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     rotary: Rotary | None
     dropout: float  # That of the two residual branches.
     qk: QKSteps | None = None  # In place of `rotary`.
-    twice: bool = False  # Whether there is to be a second derivative, which needs all that the blocks save.
+    double_backward: bool = False  # Whether there is to be a second derivative, which needs all that the blocks save.
     has_last_step: bool = False  # See `mlp.Inputs`.
 
     def for_qkv(self) -> linear.Inputs:
@@ -81,7 +81,7 @@ class Grads(NamedTuple):
 
 @dataclass
 class SavedLayer(Saved):
-    """What each block saved. That of a block is None if nothing up to its end is learned."""
+    """What each block saved. That of a block is None if nothing up to its end needs a gradient."""
 
     qkv: SavedLinear | None
     attention: SavedAttention | None
@@ -108,14 +108,14 @@ def _forward(context: Context, inputs: Inputs) -> tuple[Any, SavedLayer]:
     )
     (attended,), saved_attention = attention.forward(context, attention.Inputs(query, key, value, inputs.attention))
     del query, key, value
-    learns_attention = qkv.needs_gradient
-    (middle,), proj = linear.forward(for_proj, inputs.for_proj(attended, x), learns_attention)
+    attention_needs_grad = qkv.needs_gradient
+    (middle,), proj = linear.forward(for_proj, inputs.for_proj(attended, x), attention_needs_grad)
     outputs, saved_mlp = mlp.forward(for_mlp, inputs.for_mlp(middle), proj.needs_gradient)
     saved = SavedLayer(
-        qkv if inputs.twice or learns_attention else None,
-        saved_attention if inputs.twice or learns_attention else None,
-        proj if inputs.twice or proj.needs_gradient else None,
-        saved_mlp if inputs.twice or saved_mlp.needs_gradient else None,
+        qkv if inputs.double_backward or attention_needs_grad else None,
+        saved_attention if inputs.double_backward or attention_needs_grad else None,
+        proj if inputs.double_backward or proj.needs_gradient else None,
+        saved_mlp if inputs.double_backward or saved_mlp.needs_gradient else None,
         qkv.casts_gradients + proj.casts_gradients + saved_mlp.casts_gradients,
     )
     return outputs if inputs.has_last_step else [outputs[0].view(inputs.x.shape)], saved
@@ -125,26 +125,27 @@ def _backward(context: Context, saved: SavedLayer, grads: Sequence[Tensor]) -> G
     """Runs the blocks' backward passes from the last to the first, and frees each block's tensors once it is done."""
     for_qkv, for_proj, for_mlp = _contexts(context)
     assert saved.mlp is not None
-    middle_grad, mlp_norm, fc1, fc2 = mlp.backward(for_mlp, saved.mlp, grads)
-    found = ParameterGrads(mlp_norm, fc1, fc2)
+    of_mlp = mlp.backward(for_mlp, saved.mlp, grads)
+    middle_grad, found = of_mlp.x, ParameterGrads(of_mlp.norm, of_mlp.fc1, of_mlp.fc2)
     del saved.mlp
     if saved.proj is None or middle_grad is None:
         return Grads(None, found)
 
-    grad, _, proj_grads, *_ = linear.backward(for_proj, saved.proj, [middle_grad])
-    found = found._replace(proj=proj_grads)
-    del saved.proj
+    of_proj = linear.backward(for_proj, saved.proj, [middle_grad])
+    grad, found = of_proj.x, found._replace(proj=of_proj.affine)
+    del of_proj, saved.proj
     if saved.attention is None or saved.qkv is None or saved.qkv.heads is None or grad is None:
         return Grads(None, found)
 
     order, shape = token_order(saved.qkv.heads.batch_first), saved.attention.result.output.shape
     grad = grad.view([shape[dim] for dim in order]).movedim((0, 1, 2, 3), order)
-    query, key, value, _ = attention.backward(context, saved.attention, [grad])
+    of_attention = attention.backward(context, saved.attention, [grad])
     del grad, saved.attention
 
-    dx, norm_grads, qkv_grads, _, qk_grads = linear.backward(for_qkv, saved.qkv, [query, key, value, middle_grad])
-    dx = None if dx is None else dx.view(grads[0].shape)
-    return Grads(dx, found._replace(attention_norm=norm_grads, qkv=qkv_grads), qk_grads)
+    heads_grads = of_attention.query, of_attention.key, of_attention.value
+    of_qkv = linear.backward(for_qkv, saved.qkv, [*heads_grads, middle_grad])
+    dx = None if of_qkv.x is None else of_qkv.x.view(grads[0].shape)
+    return Grads(dx, found._replace(attention_norm=of_qkv.norm, qkv=of_qkv.affine), of_qkv.qk)
 
 
 def _formula(inputs: Inputs, saved: SavedLayer) -> list[Tensor]:

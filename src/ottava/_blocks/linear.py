@@ -13,7 +13,7 @@ from ottava._blocks import gemm, norm_linear
 from ottava._blocks.comm import NO_COMM, Comm
 from ottava._blocks.function import Block, BlockCall, Context, new_dropout
 from ottava._blocks.gemm import Affine, AffineGrads, ProductGrad, Sums
-from ottava._blocks.norm import NormGrads, normalize, plain_norm
+from ottava._blocks.norm import NormGrads, norm_formula, normalize
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
 from ottava._blocks.padding import needs_padding, padded, padded_affine
 from ottava._blocks.tree import Saved, flatten
@@ -98,12 +98,14 @@ def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tup
 def backward(context: Context, saved: SavedLinear, grads: Sequence[Tensor]) -> Grads:
     ops, (plan,), first, qk_grads = context.ops, context.gemms, saved.first, None
     if saved.heads is None:
-        dy, bypass = as_matrix(grads[0]), None
+        dy, residual_grad = as_matrix(grads[0]), None
         grad = gemm.cast_gradient(ops, plan, dy, saved.dropout, first.grad_spec(plan), first.adapter, first.comm.row)
     else:
-        (grad, qk_grads), bypass = _merge_heads(ops, plan, saved, saved.heads, grads[:3]), as_matrix(grads[3])
+        *heads_grads, x_grad = grads
+        grad, qk_grads = _merge_heads(ops, plan, saved, saved.heads, heads_grads)
+        residual_grad = as_matrix(x_grad)
         del saved.packed
-    found = norm_linear.backward(context, plan, first, grad, bypass)
+    found = norm_linear.backward(context, plan, first, grad, residual_grad)
     return Grads(found.x, found.norm, found.affine, None if saved.residual_shape is None else grads[0], qk_grads)
 
 
@@ -130,7 +132,7 @@ def _merge_heads(
 
 def formula(inputs: Inputs, saved: SavedLinear) -> Sequence[Tensor]:
     """Returns the block's outputs in differentiable PyTorch."""
-    y = inputs.affine.plain(plain_norm(inputs.x, inputs.norm), saved.first.adapter)
+    y = inputs.affine.formula(norm_formula(inputs.x, inputs.norm), saved.first.adapter)
     if inputs.heads is not None and inputs.qk is not None:
         return *reference.prepare_qk(y, inputs.heads, inputs.qk), inputs.x
     return [y if inputs.residual is None else y + inputs.residual]
@@ -147,14 +149,14 @@ def call(plan: Plan, inputs: Inputs) -> BlockCall:
     return BlockCall(_BLOCK, context, flatten(inputs), inputs.affine.is_small_for(inputs.x))
 
 
-def linear(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
+def linear(plan: Plan, inputs: Inputs, double_backward: bool = False) -> Tensor:
     """Returns `residual + dropout(affine(norm(x)))`.
 
-    With `twice`, which serves only without dropout or padding, the result has a second derivative.
+    With `double_backward`, which serves only without dropout or padding, the result has a second derivative.
     """
     if not needs_padding(plan, inputs.x, inputs.affine.weight):
         activations = [inputs.x] if inputs.residual is None else [inputs.x, inputs.residual]
-        return call(plan, inputs).apply(activations if twice else (), are_kept=inputs.x_is_kept)
+        return call(plan, inputs).apply(activations if double_backward else (), are_saved=inputs.x_is_kept)
     x = padded(normalize(inputs.x, inputs.norm))
     y = call(plan, Inputs(x, None, padded_affine(inputs.affine), inputs.comm)).apply()
     y = F.dropout(y[..., : inputs.affine.weight.shape[0]], inputs.dropout)
@@ -174,4 +176,4 @@ def linear_to_heads(plan: Plan, inputs: Inputs, heads: Heads, rotary: Rotary | N
 
 def linear_to_prepared_heads(plan: Plan, inputs: Inputs, heads: Heads, steps: QKSteps) -> Sequence[Tensor]:
     """Returns what `linear_to_heads` does, after these steps and with a second derivative. It needs no padding."""
-    return call(plan, inputs._replace(heads=heads, qk=steps)).apply([inputs.x], are_kept=inputs.norm is not None)
+    return call(plan, inputs._replace(heads=heads, qk=steps)).apply([inputs.x], are_saved=inputs.norm is not None)

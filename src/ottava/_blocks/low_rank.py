@@ -53,7 +53,7 @@ class SavedLowRank(Saved):
             tuple(down_grads), _product(ops, grad.t(), self.narrow.t())
         ) if self.is_learned else None
 
-    def plain(self, adapter: LowRank, x: Tensor) -> Tensor:
+    def formula(self, adapter: LowRank, x: Tensor) -> Tensor:
         """Returns the adapter's product in differentiable PyTorch, with the masks of the forward pass."""
         rows = x.flatten(0, -2)
         pairs = zip(adapter.downs, self.dropouts, strict=True)

@@ -15,7 +15,7 @@ from ottava._blocks.comm import NO_COMM, Comm
 from ottava._blocks.function import Block, BlockCall, Context, LastStep, may_be_checkpointed, new_dropout
 from ottava._blocks.gemm import Affine, AffineGrads, AffineNeeds, SavedOperand
 from ottava._blocks.low_rank import SavedLowRank
-from ottava._blocks.norm import NormGrads, normalize, plain_norm
+from ottava._blocks.norm import NormGrads, norm_formula, normalize
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
 from ottava._blocks.padding import needs_padding, padded, padded_affine
 from ottava._blocks.tree import Saved, flatten
@@ -52,7 +52,7 @@ class Grads(NamedTuple):
 class SavedMLP(Saved):
     first: SavedNormLinear
     activation: Activation
-    preact: SavedPreact | None  # It is saved if anything before fc2 is learned.
+    preact: SavedPreact | None  # It is saved if anything before fc2 needs a gradient.
     hidden: SavedOperand
     fc2_weight: SavedOperand
     fc2_needs: AffineNeeds
@@ -89,16 +89,16 @@ def forward(context: Context, inputs: Inputs, x_needs_grad: bool = False) -> tup
     save: SavePreact = "compressed" if context.lean and fc2.input is not None else "plain"
     activate = partial(ops.gemm_activate, a, b, x.dtype, fc1.casts.accumulation.fprop, bias, f, addend=addend)
     adapter, saved_adapter = inputs.fc2.adapter, None
-    needs_plain = adapter is not None or fc2.casts.backward is not None
-    wanted = OutputSpec(next_cast=spec.cast) if needs_plain else spec
+    needs_unquantized = adapter is not None or fc2.casts.backward_override is not None
+    wanted = OutputSpec(next_cast=spec.cast) if needs_unquantized else spec
     hidden, preact = activate(wanted, save if first.needs_gradient else "nothing")
     residual = None if not inputs.residual else as_matrix(x) if first.norm is None else first.norm.x
-    if needs_plain:
-        plain = required(hidden.rowwise)
+    if needs_unquantized:
+        unquantized = required(hidden.rowwise)
         if adapter is not None:
             assert dropout is None  # The adapter's product would escape it.
-            residual, saved_adapter = low_rank.forward(context, adapter, plain.data, residual)
-        hidden = gemm.cast_input(ops, fc2, plain.data, spec.knowing(plain.amax))
+            residual, saved_adapter = low_rank.forward(context, adapter, unquantized.data, residual)
+        hidden = gemm.cast_input(ops, fc2, unquantized.data, spec.knowing(unquantized.amax))
     gemm.show(fc2, "input", hidden, lambda again=activate: again(OutputSpec(), "nothing")[0])  # type: ignore[misc]
     del a, b, addend, activate
 
@@ -149,14 +149,14 @@ def formula(inputs: Inputs, saved: SavedMLP) -> list[Tensor]:
     x, f = inputs.x, inputs.activation
     shape = *x.shape[:-1], inputs.fc2.weight.shape[1]
     if saved.preact is not None:
-        product = inputs.fc1.plain(plain_norm(as_matrix(x), inputs.norm), saved.first.adapter).float()
+        product = inputs.fc1.formula(norm_formula(as_matrix(x), inputs.norm), saved.first.adapter).float()
         product = product + (expand(saved.preact, 1 + f.gated) - product).detach()  # `x` may not have been saved.
         hidden = activations.apply(f, product).to(x.dtype).view(shape)
     elif saved.fc2_adapter is not None:
         hidden = saved.fc2_adapter.x.view(shape)
     else:
         hidden = saved.hidden.values(shape, x.dtype, x.device)
-    y = inputs.fc2.plain(hidden, saved.fc2_adapter)
+    y = inputs.fc2.formula(hidden, saved.fc2_adapter)
     return [x + y if inputs.residual else y]
 
 
@@ -172,16 +172,16 @@ def call(plan: Plan, inputs: Inputs) -> BlockCall:
     return BlockCall(_BLOCK, context, flatten(inputs), small, [] if inputs.has_last_step else None)
 
 
-def mlp(plan: Plan, inputs: Inputs, twice: bool = False) -> Tensor:
+def mlp(plan: Plan, inputs: Inputs, double_backward: bool = False) -> Tensor:
     """Returns `dropout(fc2(activation(fc1(norm(x)))))`, plus `x` if there is a residual.
 
-    With `twice`, which serves only without dropout or padding, the result has a second derivative.
+    With `double_backward`, which serves only without dropout or padding, the result has a second derivative.
     """
     x, f = inputs.x, inputs.activation
     if not needs_padding(plan, x, inputs.fc2.weight):
         if may_be_checkpointed() and inputs.comm == NO_COMM:
             inputs = inputs._replace(has_last_step=True)
-        return call(plan, inputs).apply([x] if twice else (), are_kept=inputs.norm is not None)
+        return call(plan, inputs).apply([x] if double_backward else (), are_saved=inputs.norm is not None)
     fc1, fc2 = padded_affine(inputs.fc1, sections=1 + f.gated), padded_affine(inputs.fc2)
     y = call(plan, Inputs(padded(normalize(x, inputs.norm)), None, fc1, f, fc2, inputs.comm)).apply()
     y = F.dropout(y[..., : x.shape[-1]], inputs.dropout)

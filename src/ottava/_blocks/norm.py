@@ -50,9 +50,9 @@ class SavedNorm(Saved):
     weight_dtype: torch.dtype | None  # That of its gradient, or None if it needs none.
     bias_dtype: torch.dtype | None
 
-    def backward(self, ops: Ops, grad: Tensor, bypass: Tensor | None, sums: Sums) -> Tensor:
-        """Returns the gradient of `x` plus `bypass`, and adds the parameters' gradients to `sums`."""
-        dx, weight_sums, bias_sums = ops.normalize_backward(grad, self.x, self.norm, self.stats, bypass)
+    def backward(self, ops: Ops, grad: Tensor, residual_grad: Tensor | None, sums: Sums) -> Tensor:
+        """Returns the gradient of `x` plus `residual_grad`, and adds the parameters' gradients to `sums`."""
+        dx, weight_sums, bias_sums = ops.normalize_backward(grad, self.x, self.norm, self.stats, residual_grad)
         sums.add("norm weight", weight_sums, self.weight_dtype)
         sums.add("norm bias", bias_sums, self.bias_dtype)
         return dx
@@ -81,18 +81,18 @@ def _backward(context: Context, saved: SavedNorm, grads: Sequence[Tensor]) -> Gr
     return Grads(dx.view(saved.shape), NormGrads.of(sums))
 
 
-def plain_norm(x: Tensor, norm: Norm | None) -> Tensor:
+def norm_formula(x: Tensor, norm: Norm | None) -> Tensor:
     """Returns `norm(x)` in differentiable PyTorch, or `x` if there is no norm."""
     return x if norm is None else norm_of(x, norm).to(x.dtype)
 
 
-_BLOCK = Block(_forward, _backward, lambda inputs, saved: [plain_norm(*inputs)])
+_BLOCK = Block(_forward, _backward, lambda inputs, saved: [norm_formula(*inputs)])
 
 
-def normalize(x: Tensor, norm: Norm | None, twice: bool = False) -> Tensor:
-    """Returns `norm(x)`, or `x` if there is no norm. With `twice` the result has a second derivative."""
+def normalize(x: Tensor, norm: Norm | None, double_backward: bool = False) -> Tensor:
+    """Returns `norm(x)`, or `x` if there is no norm. With `double_backward` the result has a second derivative."""
     if norm is None:
         return x
     return BlockCall(_BLOCK, Context.of(_ops.select(x), Plan()), flatten(Inputs(x, norm))).apply(
-        [x] if twice else (), are_kept=True
+        [x] if double_backward else (), are_saved=True
     )

@@ -80,9 +80,9 @@ def operands(
     It must add `residual`, and the product of the adapter if there is one.
     """
     x, needs, adapter = step.x, AffineNeeds.of(context, step.affine), None
-    a, saved_input, norm, plain = _cast_input(context, plan, step, for_wgrad=needs.weight is not None)
-    if step.affine.adapter is not None and plain is not None:
-        residual, adapter = low_rank.forward(context, step.affine.adapter, plain, residual)
+    a, saved_input, norm, unquantized = _cast_input(context, plan, step, for_wgrad=needs.weight is not None)
+    if step.affine.adapter is not None and unquantized is not None:
+        residual, adapter = low_rank.forward(context, step.affine.adapter, unquantized, residual)
     needs_dgrad = step.x_needs_grad or (norm is not None and bool(norm.weight_dtype or norm.bias_dtype))
     b, saved_weight = gemm.cast_weight(context, plan, step.affine.weight, len(a.data), x.dtype, needs_dgrad)
     facts = x.shape, x.dtype, x.device, step.comm, step.x_needs_grad, needs_dgrad, needs
@@ -99,8 +99,10 @@ def _cast_input(
     the operand in high precision.
     """
     ops, cast, saved_norm = context.ops, plan.input, None
-    needs_plain = step.comm.is_column_parallel or step.affine.adapter is not None or plan.casts.backward is not None
-    if step.norm is not None and not needs_plain:
+    needs_unquantized = (
+        step.comm.is_column_parallel or step.affine.adapter is not None or plan.casts.backward_override is not None
+    )
+    if step.norm is not None and not needs_unquantized:
         # The norm's backward keeps x anyway, and the transpose takes a pass over x whether it is made now or then.
         columnwise = for_wgrad and not context.lean and cast is None
         outputs, norm = run_norm(context, step.x, step.norm, OutputSpec(cast, columnwise=columnwise))
@@ -114,7 +116,7 @@ def _cast_input(
         next_cast = None if step.comm.is_column_parallel else cast  # Other ranks' tokens may join these.
         normalized, saved_norm = run_norm(context, step.x, step.norm, OutputSpec(next_cast=next_cast))
         x, spec = required(normalized.rowwise).data, spec.knowing(required(normalized.rowwise).amax)
-    if (ranks := step.comm.column).gathers_in_fp8(x, spec) and plan.casts.backward is None:
+    if (ranks := step.comm.column).gathers_in_fp8(x, spec) and plan.casts.backward_override is None:
         outputs, own = ranks.cast_and_gather(ops, x, spec._replace(columnwise=for_wgrad))
         gemm.show(plan, "input", own, lambda: Outputs(Operand(x)))
         return required(outputs.rowwise), SavedOperand(outputs.columnwise), saved_norm, None
@@ -131,13 +133,13 @@ def backward(
     plan: GemmPlan,
     saved: SavedNormLinear,
     grad: ProductGrad,
-    bypass: Tensor | None,
+    residual_grad: Tensor | None,
     last_bias: tuple[Tensor | None, torch.dtype | None] = (None, None),
 ) -> NormLinearGrads:
     """Returns the gradients of the input, the norm and the GEMM's parameters, from that of the product.
 
-    `bypass` is the gradient of a residual, which is added to the input's. `last_bias` has the partial sums and the
-    dtype of a later GEMM's bias gradient, which are finished in the same launch as the others.
+    `residual_grad` is added to the input's gradient. `last_bias` has the partial sums and the dtype of a later GEMM's
+    bias gradient, which are finished in the same launch as the others.
     """
     ops, norm, needs, dtype, sums = context.ops, saved.norm, saved.needs, saved.dtype, Sums()
     dx, adapter_grads = gemm.adapter_backward(ops, saved.adapter, grad, saved.needs_dgrad)
@@ -147,9 +149,9 @@ def backward(
         del weight
         dx = saved.comm.reduce_input_grad(ops, dx)
         if norm is not None:
-            dx = norm.backward(ops, dx, bypass, sums)
-        elif bypass is not None:
-            dx += bypass
+            dx = norm.backward(ops, dx, residual_grad, sums)
+        elif residual_grad is not None:
+            dx += residual_grad
     grad.rowwise = None
 
     sums.add("bias", grad.sums, needs.bias and needs.bias.dtype)

@@ -32,9 +32,9 @@ class Route(NamedTuple):
         return Route.to_places(ops.reorder(sizes, order, height)[:, None], height)
 
 
-def lay_out(runs: Runs, plain: bool = False) -> Groups:
-    """Returns where each choice lies in the grouped matrix. If it is `plain`, no kernel runs."""
-    ops, (counts,) = _prepared(runs.counts, plain=plain)
+def lay_out(runs: Runs, use_reference: bool = False) -> Groups:
+    """Returns where each choice lies in the grouped matrix. If it is `use_reference`, no kernel runs."""
+    ops, (counts,) = _prepared(runs.counts, use_reference=use_reference)
     return ops.lay_out(runs._replace(counts=counts))
 
 
@@ -51,9 +51,9 @@ def combine(rows: Tensor, route: Route, weights: Tensor | None = None) -> Tensor
     return _Combine.apply(rows, weights, *route)
 
 
-def _prepared(*tensors: Tensor, plain: bool = False) -> tuple[GroupedOps, list[Tensor]]:
+def _prepared(*tensors: Tensor, use_reference: bool = False) -> tuple[GroupedOps, list[Tensor]]:
     """Returns the operations for the device of these tensors, and the tensors in a form that those can read."""
-    ops = _ops.select_grouped(tensors[0].device, plain)
+    ops = _ops.select_grouped(tensors[0].device, use_reference)
     return ops, admitted(ops, [x.contiguous() for x in tensors])
 
 

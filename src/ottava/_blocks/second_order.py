@@ -26,24 +26,24 @@ class _Inputs(NamedTuple):
     versions: list[int | None]  # Those of the other tensors.
 
 
-def allow(y: Tensor, tensors: Sequence[Tensor], activations: Sequence[Tensor], are_kept: bool) -> None:
+def allow(y: Tensor, tensors: Sequence[Tensor], activations: Sequence[Tensor], are_saved: bool) -> None:
     """Lets the block that made `y` from these tensors be differentiated twice.
 
-    This holds no memory for the `activations` among them, unless they `are_kept` for backward anyway. The block's
+    This holds no memory for the `activations` among them, unless they `are_saved` for backward anyway. The block's
     `saved.input_values()` must give their values, in this order.
     """
     if (node := y.grad_fn) is not None:
         inputs, aliases = list(tensors), []
-        for x in () if are_kept and not torch_internals.saved_tensors_are_hooked() else activations:
+        for x in () if are_saved and not torch_internals.saved_tensors_are_hooked() else activations:
             aliases.append(alias := torch_internals.graph_alias(x))
             alias.data = x.new_empty(0)
             inputs[next(place for place, other in enumerate(inputs) if other is x)] = alias
-        node.plain_inputs = _Inputs(inputs, aliases, _versions(inputs, aliases))  # type: ignore[attr-defined]
+        node.formula_inputs = _Inputs(inputs, aliases, _versions(inputs, aliases))  # type: ignore[attr-defined]
 
 
 def is_needed(ctx: Any, grads: Sequence[Tensor]) -> bool:
     """Returns whether this backward pass must run in plain PyTorch, and can."""
-    if getattr(ctx, "plain_inputs", None) is None:
+    if getattr(ctx, "formula_inputs", None) is None:
         return False
     if (
         torch.is_grad_enabled()
@@ -52,13 +52,13 @@ def is_needed(ctx: Any, grads: Sequence[Tensor]) -> bool:
     ):
         return True
     if not torch_internals.graph_is_retained():
-        ctx.plain_inputs = None
+        ctx.formula_inputs = None
     return False
 
 
 def gradients(ctx: Any, saved: Any, grads: Sequence[Tensor]) -> list[Tensor | None]:
     """Returns the gradients of a block's input tensors by its formula."""
-    tensors, aliases, versions = ctx.plain_inputs
+    tensors, aliases, versions = ctx.formula_inputs
     if _versions(tensors, aliases) != versions:
         raise RuntimeError("A parameter that is needed for a gradient has been modified by an inplace operation")
     if any(gemm.input is not None for gemm in ctx.context.gemms):

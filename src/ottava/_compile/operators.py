@@ -147,7 +147,7 @@ def _as_block(
     if any(call.learned) and [tensor.requires_grad for tensor in tensors] != call.learned:
         return None
     with module._region():
-        if (block := module._one_block(call.arguments(tensors, integers))) is None:
+        if (block := module._one_node_call(call.arguments(tensors, integers))) is None:
             return None
         saved = DirectCall(tensors)
         return saved, saved.run(block, list(itertools.compress(tensors, call.learned)))

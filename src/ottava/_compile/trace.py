@@ -18,7 +18,7 @@ from ottava._compile import operators
 from ottava._core import torch_internals
 from ottava._core.tensors import autocast_dtype, require_dense
 from ottava._core.version import __version__
-from ottava._weights.sharded import GatheredInFp8
+from ottava._weights.sharded import ToGatherInFp8
 from ottava._weights.weight import is_stored
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ class Compilable(nn.Module):
         """
         return True
 
-    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
+    def _one_node_call(self, arguments: dict[str, Any]) -> BlockCall | None:
         """Returns the call that these arguments of `forward` ask for, if that is one block of the input and the
         parameters.
         """
@@ -141,7 +141,7 @@ def _parameter_names(module: Compilable) -> list[str] | None:
         return None  # `delay_wgrad_compute` must reach the parameters themselves.
     names = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        if type(parameter) is GatheredInFp8:
+        if type(parameter) is ToGatherInFp8:
             return None
         if not is_stored(parameter):
             names.append(name)

@@ -29,9 +29,9 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     if (how := how_to_attend(module, query, query.shape, key.shape, pattern)) is None:
         return attend_densely(query, key, value, True, *_dropout_and_scaling(module).values()).transpose(1, 2)
     if not packs_rows(pattern, batch):
-        return attend(query, key, value, how, twice=True).transpose(1, 2)
+        return attend(query, key, value, how, double_backward=True).transpose(1, 2)
     query, key, value = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (query, key, value))
-    return attend(query, key, value, how, twice=True)[0].transpose(0, 1).unflatten(0, (batch, tokens))
+    return attend(query, key, value, how, double_backward=True)[0].transpose(0, 1).unflatten(0, (batch, tokens))
 
 
 def pattern_of(module: Any, x: Tensor, batch: int, tokens: int, mask: Any, options: dict[str, Any]) -> Pattern | None:

@@ -78,12 +78,17 @@ class ConvertedDecoderLayer(WithGemms):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         names = list(inspect.signature(self._original.forward).parameters)[2:] if args else []
         x, arguments = hidden_states, dict(zip(names, args, strict=False)) | kwargs
-        is_apart = self._decodes_without_plan(x) or bool(beyond_kernels(x))  # Its children then warn if they leave FP8.
+        feature = Feature.DECODING if self._decodes_without_plan(x) else None
+        if feature is None and beyond_kernels(x):  # Its children then warn if they leave FP8.
+            feature = Feature.BEYOND_KERNELS
+        is_apart = feature is not None
         if torch.compiler.is_compiling():
             if isinstance(mask := arguments.get("attention_mask"), masks.Mask):
                 arguments["attention_mask"] = mask.dense()
             has_cache = any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
             is_apart = is_apart or has_cache or self._has_experts or not fits_one_operator(self)
+        elif feature is not None:  # Compiled code notes nothing, because a compiled checkpoint refuses side effects.
+            fusion.note(self, fusion.choose(LayerParts(features=[feature])))
         return self._unfused(x, arguments) if is_apart else self._fused(x, **arguments)
 
     def _unfused(self, x: Tensor, arguments: dict[str, Any]) -> Any:
@@ -155,10 +160,12 @@ class ConvertedDecoderLayer(WithGemms):
             activation=second.activation,
             fc2=second.fc2,
         )
-        twice = not how.dropout
-        inputs = layer.Inputs(x, parameters, how, None, 0.0, steps, twice, has_last_step=may_be_checkpointed())
+        double_backward = not how.dropout
+        inputs = layer.Inputs(
+            x, parameters, how, None, 0.0, steps, double_backward, has_last_step=may_be_checkpointed()
+        )
         call = layer.call(plan._replace(gemms=plan.gemms + proj_plan.gemms + mlp_plan.gemms), inputs)
-        return call.apply([x] if twice else (), are_kept=True)
+        return call.apply([x] if double_backward else (), are_saved=True)
 
     def _attention_branch(self, x: Tensor, mask: Any, tables: Any, cache: Any, options: dict[str, Any]) -> Tensor:
         """Returns `x` plus the result of attention."""
@@ -167,7 +174,7 @@ class ConvertedDecoderLayer(WithGemms):
         steps, (qkv, proj) = self._qk_steps(x, tables), self._projections(normalized)
         plan = self._plan(normalized, qkv.weights[0])
         inputs = linear.Inputs(normalized, norm, self._affine(plan.gemms[0], qkv))
-        query, key, value, bypass = linear.linear_to_prepared_heads(plan, inputs, layout.heads, steps)
+        query, key, value, residual = linear.linear_to_prepared_heads(plan, inputs, layout.heads, steps)
         if cache is not None:
             keywords = dict.fromkeys(layout.cache_keywords or (), options)
             key, value = cache.update(key, value, module.layer_idx, **keywords)
@@ -175,10 +182,10 @@ class ConvertedDecoderLayer(WithGemms):
         attended = attention.attention(module, query, key, value, mask, options)
         owner, attended = adapters.base_of(module.o_proj), attended.flatten(2)
         plan = owner._plan(attended, proj.weights[0])
-        affine, x = owner._affine(plan.gemms[0], proj), x if norm is None else bypass
+        affine, x = owner._affine(plan.gemms[0], proj), x if norm is None else residual
         in_epilogue = norm is not None and layout.attention.after is None
         inputs = linear.Inputs(attended, None, affine, x_is_kept=True, residual=x if in_epilogue else None)
-        y = linear.linear(plan, inputs, twice=True)
+        y = linear.linear(plan, inputs, double_backward=True)
         return y if in_epilogue else x + self._branch_output(y, layout.attention)
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
@@ -188,7 +195,7 @@ class ConvertedDecoderLayer(WithGemms):
         normalized, norm = self._branch_input(x, self._layout.mlp)
         plan, inputs = self.mlp._block_inputs(normalized)
         in_epilogue = norm is not None and self._layout.mlp.after is None
-        y = mlp.mlp(plan, inputs._replace(norm=norm, residual=in_epilogue), twice=True)
+        y = mlp.mlp(plan, inputs._replace(norm=norm, residual=in_epilogue), double_backward=True)
         return y if in_epilogue else x + self._branch_output(y, self._layout.mlp)
 
     def _projections(self, x: Tensor) -> tuple[Projection, Projection]:
@@ -203,7 +210,7 @@ class ConvertedDecoderLayer(WithGemms):
         If `torch.autocast` computes in another dtype than that of `x`, the norm and the residual stay in that of `x`.
         """
         norm, dtype = getattr(self, branch.before)._spec(x), autocast_dtype(x) or x.dtype
-        return (x, norm) if dtype == x.dtype else (normalize(x, norm, twice=True).to(dtype), None)
+        return (x, norm) if dtype == x.dtype else (normalize(x, norm, double_backward=True).to(dtype), None)
 
     def _branch_output(self, y: Tensor, branch: Branch) -> Tensor:
         return y if branch.after is None else getattr(self, branch.after)(y)

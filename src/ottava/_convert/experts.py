@@ -45,7 +45,7 @@ class ConvertedExperts(WithGemms):
     @one_operator
     def _fused(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         with self._region():
-            return run_experts(self, self._layout, x, chosen, weights, twice=True)
+            return run_experts(self, self._layout, x, chosen, weights, double_backward=True)
 
     def _reads_only_parameters(self) -> bool:
         return all(name in self._parameters for name in (*self._layout.weights, *self._layout.biases))

@@ -283,7 +283,7 @@ class ConvertedLinear(WithGemms):
             self._leave_fp8(reason)
             return F.linear(x, weight, bias)
         with self._region():
-            return linear.linear(*self._inputs_with(x, weight, bias), twice=True)
+            return linear.linear(*self._inputs_with(x, weight, bias), double_backward=True)
 
     @_or_own_forward
     @one_operator
@@ -292,15 +292,17 @@ class ConvertedLinear(WithGemms):
         with self._region():
             plan, inputs = self._block_inputs(input)
             if shared is None or not shared.is_open or not plan.is_quantized:
-                return linear.linear(plan, inputs, twice=True)
+                return linear.linear(plan, inputs, double_backward=True)
             shared.begin(input)
-            y = linear.linear(plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), inputs, twice=True)
+            y = linear.linear(
+                plan._replace(gemms=(plan.gemms[0]._replace(shared=shared),)), inputs, double_backward=True
+            )
             shared.end()
             if shared.reused:
                 self._scaling.leave_unused("input")
             return y
 
-    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
+    def _one_node_call(self, arguments: dict[str, Any]) -> BlockCall | None:
         if self._transposed or not suits_fp8(*self.weight.shape):
             return None
         return linear.call(*self._block_inputs(arguments["input"]))
@@ -361,9 +363,9 @@ class ConvertedMLP(WithGemms):
             )
             return self._original.forward(self, x)
         with self._region():
-            return mlp.mlp(*self._block_inputs(x), twice=True)
+            return mlp.mlp(*self._block_inputs(x), double_backward=True)
 
-    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
+    def _one_node_call(self, arguments: dict[str, Any]) -> BlockCall | None:
         if self._decide().path == fusion.Path.MODULES:
             return None
         if any(map(adapters.is_lora, self._layers())) or not suits_fp8(*self.down_proj.weight.shape):
@@ -408,7 +410,7 @@ class ConvertedNorm(Converted):
         if torch.compiler.is_compiling() or beyond_kernels(x) or x.dtype != self.weight.dtype:
             return self._original.forward(self, x)
         if not is_decoding(x):
-            return normalize(x, self._spec(x), twice=True)
+            return normalize(x, self._spec(x), double_backward=True)
         if self._centered or self._zero_centered_gamma or "bias" in self._parameters:
             return self._original.forward(self, x)
         weight = self.weight

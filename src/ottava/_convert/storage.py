@@ -13,7 +13,7 @@ from ottava._nn.scaled import Scaled
 from ottava._scaling.model_init import stored_cast
 from ottava._scaling.region import checked_recipe
 from ottava._weights.fp8_weight import Fp8Weight, is_stackable, replace_contents
-from ottava._weights.sharded import GatheredInFp8, Gathering, plain
+from ottava._weights.sharded import Gathering, ToGatherInFp8, without_gathering
 from ottava.recipe import Recipe
 
 Weights = dict[str, list[Any]]  # The matrices of each module, by its name.
@@ -54,10 +54,10 @@ def gather_in_fp8(model: nn.Module, recipe: Recipe | None = None) -> dict[str, s
     left |= {name: "which its own forward reads" for name, x in modules.items() if recognize.has_own_forward(x)}
     for name in modules.keys() - left:
         for weight in [weight for weight in weights[name] if not isinstance(weight, Fp8Weight)]:
-            replace_contents(weight, GatheredInFp8(plain(weight.detach()), Gathering(cast, Fp8Weight)))
+            replace_contents(weight, ToGatherInFp8(without_gathering(weight.detach()), Gathering(cast, Fp8Weight)))
     for module in scaled.values():
         if isinstance(module, WithGemms):
-            module._stores_fp8 |= any(isinstance(weight, GatheredInFp8) for weight in module.parameters())
+            module._stores_fp8 |= any(isinstance(weight, ToGatherInFp8) for weight in module.parameters())
     return {name: f"its weight, {reason}, is gathered in high precision" for name, reason in left.items()}
 
 

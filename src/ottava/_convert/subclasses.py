@@ -60,7 +60,7 @@ class ConvertedSubclass(ConvertedLinear):
     def _local_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._product(x, weight, bias)
 
-    def _one_block(self, arguments: dict[str, Any]) -> None:
+    def _one_node_call(self, arguments: dict[str, Any]) -> None:
         """Returns None, because the product is of tensors that are derived from the parameters."""
 
     def _result_shapes(self, x: Tensor, arguments: dict[str, Any]) -> list[Sequence[int]]:

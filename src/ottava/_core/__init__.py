@@ -1,1 +1,1 @@
-"""Plain data, checks and helpers that every layer may use. Nothing here knows about a GPU."""
+"""Plain data, checks and helpers that every layer may use. Nothing here launches one of Ottava's kernels."""

@@ -13,7 +13,7 @@ import torch
 
 from ottava._core.formats import E4M3
 
-SCALED_LIMITS = {torch.float16: 32752.0, E4M3: 448.0}  # The most that a scale may make of a state's amax.
+SCALED_LIMITS = {torch.float16: 32752.0, E4M3: 448.0}  # A state's amax is scaled to at most this value.
 MASTER, EXP_AVG, EXP_AVG_SQ = range(3)  # Each state's place among `states`, `limits` and `scales`.
 
 
@@ -26,7 +26,7 @@ class AdamTensors(NamedTuple):
     grad: Any
     scales: Any = None  # FP32 `[3]`, for the `states`, if any of those is scaled.
     rounded: Any = None  # The parameter, if the step is to round the master into it.
-    master_is_copy: Any = False  # A parameter in FP16 has no scale.
+    master_is_copy: Any = False  # Whether `master` is a copy of the parameter. Only a copy can have a scale.
 
     @property
     def states(self) -> tuple[Any, Any, Any]:

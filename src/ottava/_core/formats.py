@@ -23,7 +23,7 @@ class QuantFormat(NamedTuple):
 
     dtype: torch.dtype  # The type of the elements.
     block: tuple[int, int] | None = None  # The rows and columns that share a scale. None means the whole tensor.
-    power_of_two: bool = False  # Whether the scales are rounded down to powers of two.
+    power_of_two: bool = False  # Whether FP32 scales are rounded down to powers of two.
     scale_dtype: torch.dtype = torch.float32
     per_row: bool = False  # Whether each row has a scale. The columnwise copy then has one for the whole tensor.
     hadamard: bool = False  # Whether the columnwise copy is transformed before it is rounded.
@@ -54,19 +54,29 @@ class QuantFormat(NamedTuple):
 
     @property
     def granularity(self) -> str:
-        """The name by which the kernels know what shares a scale: "tensor", "row", "1x128" or "128x128"."""
+        """The name by which the kernels know what shares a scale: "tensor", "row", or a block such as "1x128"."""
         if self.block is None:
             return "row" if self.per_row else "tensor"
         return "{}x{}".format(*self.block)
 
+    @property
+    def elements_per_byte(self) -> int:
+        return 2 if self.dtype == E2M1 else 1
+
+    @property
+    def scale_span(self) -> int:
+        """The elements of a row that one stored scale serves, in a microscaled format. A wider block repeats it."""
+        return 16 if self.dtype == E2M1 else 32
+
     def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        """Returns the shape of a matrix's scales, in the layout that cuBLAS reads. Microscaled formats have their own.
+        """Returns the shape of a matrix's FP32 scales, in the layout that cuBLAS reads.
 
         tensor    `[inverse scale, scale]`
         row       inverse scales `[rows]`
         1x128     inverse scales `[columns / 128, aligned(rows)]`
         128x128   inverse scales `[rows / 128, columns / 128]`
         """
+        assert not self.is_microscaled
         if self.block is None:
             return (rows,) if self.per_row else (2,)
         height, width = self.block
@@ -97,7 +107,7 @@ class Cast(NamedTuple):
         return Cast(format, format.max)
 
     def with_state(self, scale: Tensor | None = None, amax: Tensor | None = None) -> "Cast":
-        """Returns this cast with these tensors in place of its own. With neither, the result is a cache key."""
+        """Returns this cast with these tensors and no others. With neither, the result is a cache key."""
         return Cast(self.format, self.limit, self.epsilon, scale, amax, None, self.stochastic)
 
     def drawn_seed(self, device: torch.device) -> Tensor | None:

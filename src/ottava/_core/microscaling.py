@@ -15,20 +15,11 @@ from ottava._core.sizes import ceil_div
 MXFP8 = QuantFormat(E4M3, (1, 32), scale_dtype=E8M0)
 NVFP4 = QuantFormat(E2M1, (1, 16), scale_dtype=E4M3)
 UNPACKED = QuantFormat(torch.bfloat16)  # NVFP4's elements times their block scales, which BF16 holds exactly.
-NVFP4_LIMIT = NVFP4.max * torch.finfo(E4M3).max  # What a tensor's scale makes of its amax.
+NVFP4_LIMIT = NVFP4.max * torch.finfo(E4M3).max  # The value that a tensor's amax is scaled to.
 
 K_ALIGNMENT = 32
 SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4  # Scales lie in tiles of this size, each of which is 32 lines of 4 x 4.
 HADAMARD_SIZE, HADAMARD_SIGNS = 16, 0xD7E8  # Bit `i` says that token `i` of each run is negated ahead of the transform.
-
-
-def scale_span(format: QuantFormat) -> int:
-    """Returns the elements of a row that each stored scale serves."""
-    return 16 if format.dtype == E2M1 else 32
-
-
-def elements_per_byte(format: QuantFormat) -> int:
-    return 2 if format.dtype == E2M1 else 1
 
 
 def padded_depth(depth: int) -> int:
@@ -37,4 +28,4 @@ def padded_depth(depth: int) -> int:
 
 def scale_tiles(format: QuantFormat, rows: int, depth: int) -> tuple[int, int]:
     """Returns how many tiles of scales a matrix has, down and across."""
-    return ceil_div(rows, SWIZZLE_ROWS), ceil_div(padded_depth(depth) // scale_span(format), SWIZZLE_COLUMNS)
+    return ceil_div(rows, SWIZZLE_ROWS), ceil_div(padded_depth(depth) // format.scale_span, SWIZZLE_COLUMNS)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ottava._core import torch_internals
-from ottava._core.formats import Cast, QuantFormat
+from ottava._core.formats import E4M3, E5M2, Cast, QuantFormat
 
 PREACT_GROUP = 64  # The elements that share a scale in a compressed `SavedPreact`.
 
@@ -25,6 +25,10 @@ class Operand(NamedTuple):
     is_stored: bool = False  # A weight that is stored in FP8. If scaled per tensor, `scales` is the inverse alone.
     amax: Tensor | None = None  # The amax of the unquantized values, which a later cast takes as its `known_amax`.
     tensor_scales: Tensor | None = None  # NVFP4's `[inverse scale, scale]`, or that pair for each group.
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.data.dtype in (E4M3, E5M2)
 
     @property
     def is_microscaled(self) -> bool:
@@ -72,7 +76,9 @@ class Outputs(NamedTuple):
     sums: Tensor | None = None
 
     @staticmethod
-    def plain(data: Tensor, spec: OutputSpec, sums: Tensor | None = None, amax: Tensor | None = None) -> "Outputs":
+    def unquantized(
+        data: Tensor, spec: OutputSpec, sums: Tensor | None = None, amax: Tensor | None = None
+    ) -> "Outputs":
         """Returns the outputs of a result in high precision, whose transpose is a view."""
         return Outputs(Operand(data, amax=amax), Operand(data.t()) if spec.columnwise else None, sums)
 

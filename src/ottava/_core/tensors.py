@@ -65,7 +65,10 @@ def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def new_seed(device: torch.device) -> Tensor:
-    """Returns an int64 scalar from PyTorch's generator. It is drawn on the device to follow checkpoints and graphs."""
+    """Returns an int64 scalar from PyTorch's generator.
+
+    It is drawn on the device, so that a recompute draws the same seed, and each replay of a CUDA graph a new one.
+    """
     return torch.randint(2**63 - 1, (), device=device)
 
 

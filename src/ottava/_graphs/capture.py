@@ -121,7 +121,9 @@ class Capture:
             self._run_forward()
         called = dict(self.calls)
         # Training ends a calibration, so those that have outlasted the warm-up run under `no_grad`.
-        self.calibrated = {scaling for scaling in called if any(scales.is_fixed for scales in scaling.both_scales())}
+        self.calibrated = {
+            scaling for scaling in called if any(scales.is_calibrated for scales in scaling.both_scales())
+        }
         modules = (module for module in modules_of(self.function) if isinstance(module, Scaled))
         self.accumulating = accumulating_weights([module for module in modules if module._scaling in called])
 
@@ -144,7 +146,7 @@ class Capture:
             if isinstance(call.recipe, DelayedScaling):
                 for scales, fp8_max in zip(scaling.both_scales(), call.recipe.fp8_format.value, strict=True):
                     warm, update = scales.warm_slots, PendingUpdate(call.recipe, fp8_max, emulate=False)
-                    if warm and not scales.is_stale and scales.match_format(update):
+                    if warm and not scales.is_stale and scales.were_made_for(update):
                         yield scales, warm, update
 
     def _run_forward(self) -> None:

@@ -78,7 +78,7 @@ class Replay:
             warn_once(f"A graphed callable runs without its graph, because {difference}.")
             return self._eagerly(args, kwargs)
         if not all(
-            scales.are_warm(slots) and scales.match_format(update) for scales, slots, update in capture.delayed_slots
+            scales.are_warm(slots) and scales.were_made_for(update) for scales, slots, update in capture.delayed_slots
         ):
             return self._eagerly(args, kwargs)  # This step gives the scales the history that the graph relies on.
 

@@ -51,7 +51,7 @@ def declare_recipe(model: nn.Module, recipe: Recipe | None = None) -> None:
     recipe = checked_recipe(True, recipe)
     for module in model.modules():
         if isinstance(module, Scaled) and isinstance(recipe, DelayedScaling):
-            module._scaling.declare(recipe.amax_history_len, module._parameter_device())
+            module._scaling.ensure_scales(recipe.amax_history_len, module._parameter_device())
 
 
 def load_checkpoint(model: nn.Module, source: str | os.PathLike[str] | Mapping[str, Any], strict: bool = True) -> None:

@@ -133,7 +133,7 @@ def normalize_backward_kernel(
     source: tl.tensor,
     norm: Norm,
     stats: tl.tensor,
-    bypass: tl.tensor,
+    residual_grad: tl.tensor,
     source_grad: tl.tensor,
     weight_sums: tl.tensor,
     bias_sums: tl.tensor,
@@ -143,7 +143,7 @@ def normalize_backward_kernel(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Computes the input's gradient plus `bypass`, the gradient that went around the norm.
+    """Computes the input's gradient plus `residual_grad`, the gradient that went around the norm.
 
     Each program also leaves one row of partial sums for the weight and the bias.
     """
@@ -161,8 +161,8 @@ def normalize_backward_kernel(
         if norm.centered:
             dx -= (tl.sum(dy, 1) / width)[:, None]
         dx *= reciprocal
-        if bypass is not None:
-            dx += load_tile(bypass, coords).to(tl.float32)
+        if residual_grad is not None:
+            dx += load_tile(residual_grad, coords).to(tl.float32)
         store_tile(source_grad, coords, dx)
     store_vector(weight_sums + tl.program_id(0) * width, first, tl.sum(weight_sum, 0))
     if bias_sums is not None:

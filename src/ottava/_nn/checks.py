@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ottava._core.tensors import COMPUTE_DTYPES, autocast_dtype
 from ottava._weights.fp8_weight import Fp8Weight
-from ottava._weights.sharded import GatheredInFp8
+from ottava._weights.sharded import ToGatherInFp8
 
 _MOST = 2**30  # The kernels count rows and columns in 32 bits. Their product may be larger.
-_WITH_DATA = (nn.Parameter, Tensor, Fp8Weight, GatheredInFp8)
+_WITH_DATA = (nn.Parameter, Tensor, Fp8Weight, ToGatherInFp8)
 
 
 def unsupported(**options: object) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ottava._blocks.function import is_small
 from ottava._blocks.padding import suits_fp8
 from ottava._core import torch_internals
-from ottava._weights.sharded import GatheredInFp8
+from ottava._weights.sharded import ToGatherInFp8
 from ottava._weights.weight import is_stored
 
 
@@ -45,6 +45,8 @@ class Feature(Enum):
     OTHER_ATTENTION = Path.MODULES, "its attention is not SDPA with the flash backend allowed"
     OTHER_ARGUMENTS = Path.MODULES, "it is given an argument of a kind that it was not recognized with"
     CHANGED = Path.MODULES, "its code, its heads or its dropout have changed since it was converted"
+    DECODING = Path.MODULES, "it decodes one token with weights in high precision, which PyTorch runs fastest"
+    BEYOND_KERNELS = Path.MODULES, "its input is of a kind that the kernels cannot read, or is being traced"
     EXPERTS = Path.BLOCKS, "its MLP has experts"
     CROSS_ATTENTION = Path.BLOCKS, "it has cross-attention"
     POST_NORM = Path.BLOCKS, "its norm follows its attention"
@@ -91,8 +93,8 @@ class LayerParts(NamedTuple):
         return LayerParts(children, features, [*self.weights, *other.weights], self.tokens)
 
 
-# A layer is one node while its forward GEMMs total less than this many times the limit of `is_small`. The GPU trains
-# that much in the 8 ms a step that four separate blocks can cost the host.
+# A layer is one node while its forward GEMMs total less than this many times the limit of `is_small`. There the GPU
+# takes about 8 ms a step, which is what four separate blocks can cost the host.
 _SMALL_GEMMS_IN_ONE_NODE = 7
 _BLOCKS, _ONE_NODE = Decision(Path.BLOCKS), Decision(Path.ONE_NODE)
 _LARGE = Decision(Path.BLOCKS, "it is large enough for the host to keep up, and separate nodes free memory sooner")
@@ -109,7 +111,7 @@ def choose(parts: LayerParts) -> Decision:
         return _BLOCKS
     if any(map(is_stored, parts.weights)):
         return Decision(Path.BLOCKS, "its weights are stored in FP8")
-    if any(type(weight) is GatheredInFp8 for weight in parts.weights):
+    if any(type(weight) is ToGatherInFp8 for weight in parts.weights):
         return Decision(Path.BLOCKS, "its weights are to be gathered in FP8, but have not been sharded")
     if not (parts.tokens and all(weight.numel() and suits_fp8(*weight.shape) for weight in parts.weights)):
         return Decision(Path.BLOCKS, "a size is zero, or a width is not a multiple of 16")

@@ -33,7 +33,7 @@ def normal(weight: Tensor) -> None:
 
 
 class GemmModule(Scaled, Module):
-    """A module with GEMMs that can run in FP8, and perhaps a norm ahead of them."""
+    """One of Ottava's own modules with GEMMs, and perhaps a norm ahead of them. It adds TE's options to `Scaled`."""
 
     fuse_wgrad_accumulation = return_layernorm_output = return_layernorm_output_gathered = False
     _deferred: DeferredWgrads | None = None
@@ -158,7 +158,7 @@ class GemmModule(Scaled, Module):
         return gather_outside(normalized, comm.column), Comm(row=comm.row) if comm.row.size > 1 else NO_COMM
 
     def _shapes_of_results(self, x: Tensor, shape: Sequence[int], bias: int | None) -> list[Sequence[int]]:
-        """Returns the shapes of what `results` arranges. `bias` is the length of the bias, if that is returned."""
+        """Returns the shapes of the `forward_results`. `bias` is the length of the bias, if that is returned."""
         shapes = [shape] if bias is None else [shape, (bias,)]
         if self.return_layernorm_output:
             shapes.append(self._parallel.gathered(x.shape) if self.return_layernorm_output_gathered else x.shape)
@@ -175,7 +175,7 @@ def _refuse_fp8_param(config: Any) -> None:
             )
 
 
-def results(output: Tensor, return_bias: bool, bias: Sequence[Tensor], normalized: Tensor | None = None) -> Any:
+def forward_results(output: Tensor, return_bias: bool, bias: Sequence[Tensor], normalized: Tensor | None = None) -> Any:
     """Returns `(output, bias, normalized)` without those that are not asked for, or `output` alone."""
     extras = [] if normalized is None else [normalized]
     if return_bias:  # It is a copy, because FSDP frees the parameter.

@@ -12,7 +12,7 @@ from ottava._blocks.gemm import Affine
 from ottava._compile.trace import one_operator
 from ottava._core.specs import Norm
 from ottava._nn import checks
-from ottava._nn.gemm_module import GemmModule, plus_bias, results
+from ottava._nn.gemm_module import GemmModule, forward_results, plus_bias
 from ottava._nn.module import Device, Initializer
 from ottava._scaling.model_init import current_storage
 from ottava._scaling.plan import Plan
@@ -97,7 +97,7 @@ class LinearBase(GemmModule):
             inputs = inputs._replace(x=normalized, norm=None, comm=comm)
         y = linear.linear(plan, inputs)
         y = plus_bias(y, bias) if self._sums_over_ranks and not self.return_bias else y
-        return results(y, self.return_bias, bias, normalized)
+        return forward_results(y, self.return_bias, bias, normalized)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"

@@ -14,7 +14,7 @@ from ottava._compile.trace import one_operator
 from ottava._core.specs import Activation, Norm
 from ottava._nn import checks
 from ottava._nn.fusion import Feature, LayerParts, in_use
-from ottava._nn.gemm_module import GemmModule, plus_bias, results
+from ottava._nn.gemm_module import GemmModule, forward_results, plus_bias
 from ottava._nn.module import Device, Initializer
 from ottava._scaling.plan import Plan
 
@@ -137,7 +137,7 @@ class LayerNormMLP(GemmModule):
             normalized, comm = self._returned_norm(inputs.x, inputs.norm, inputs.comm)
             inputs = inputs._replace(x=normalized, norm=None, comm=comm)
         y = mlp.mlp(plan, inputs)
-        return results(
+        return forward_results(
             plus_bias(y, bias) if is_sharded and not self.return_bias else y, self.return_bias, bias, normalized
         )
 

@@ -17,7 +17,7 @@ from ottava._weights.weight import Weight, is_stored, weight_of
 
 
 class Scaled(nn.Module):
-    """A module with GEMMs that can run in FP8."""
+    """A module with scaling state, whether it is one of Ottava's own or a converted one."""
 
     _scaling: ModuleScaling
 

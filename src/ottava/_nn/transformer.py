@@ -207,7 +207,7 @@ class TransformerLayer(Composite):
     ) -> Tensor:
         if (dtype := autocast_dtype(hidden_states)) is not None:
             hidden_states = hidden_states.to(dtype)
-        if (call := self._one_block(locals())) is not None:
+        if (call := self._one_node_call(locals())) is not None:
             return call.apply()
         is_decoder = self.layer_type == "decoder"
         if (encoder_output is None) == is_decoder or (enc_dec_attn_mask is not None and not is_decoder):
@@ -263,7 +263,7 @@ class TransformerLayer(Composite):
             x = _join(x, mlp(x, is_first_microbatch=is_first_microbatch), rate, drop_path)
         return self.layernorm(x) if self.output_layernorm else x
 
-    def _one_block(self, arguments: dict[str, Any]) -> BlockCall | None:
+    def _one_node_call(self, arguments: dict[str, Any]) -> BlockCall | None:
         checks.unsupported(thd_attention_policies=arguments.get("thd_attention_policies"))
         if (
             self.layer_type != "decoder"

@@ -25,18 +25,18 @@ def _kernels(no_gluon: str) -> Ops:
     return cuda
 
 
-def select(x: Tensor, plain: bool = False) -> Ops:
-    """Returns the operations for a block whose input is `x`: the reference if `plain` is set or no kernel can run."""
-    if plain or (path := hardware.path(x.device)).no_kernels or x.numel() == 0:
+def select(x: Tensor, use_reference: bool = False) -> Ops:
+    """Returns the operations for a block's input `x`: the reference if that is asked for or no kernel can run."""
+    if use_reference or (support := hardware.support(x.device)).no_kernels or x.numel() == 0:
         return reference
-    return _kernels(path.no_gluon)
+    return _kernels(support.no_gluon)
 
 
-def select_grouped(device: torch.device, plain: bool = False) -> GroupedOps:
-    """Returns the operations on grouped matrices: the reference if `plain` is set or their kernels cannot run."""
-    if plain or hardware.problem_on_demand("grouped", device):
+def select_grouped(device: torch.device, use_reference: bool = False) -> GroupedOps:
+    """Returns the operations on grouped matrices: the reference if that is asked for or their kernels cannot run."""
+    if use_reference or hardware.problem_on_demand("grouped", device):
         return reference_grouped
-    _kernels(hardware.path(device).no_gluon)
+    _kernels(hardware.support(device).no_gluon)
     from ottava._ops.cuda import grouped
 
     return grouped

@@ -33,7 +33,7 @@ def select(*tensors: Tensor, channels: int = 0) -> FullAttentionOps:
     """
     if any(_lacks_kernels(x) or x.dtype == torch.float64 for x in tensors):
         return reference_attention
-    if any(x.itemsize == 1 for x in tensors) and (reason := hardware.path(tensors[0].device).no_fp8):
+    if any(x.itemsize == 1 for x in tensors) and (reason := hardware.support(tensors[0].device).no_fp8):
         warn_once(f"Attention to an FP8 cache runs in plain PyTorch, which is slow, because {reason}.")
         return reference_attention
     if (channels or max(x.shape[-1] for x in tensors)) > _WIDEST_HEAD:
@@ -46,8 +46,8 @@ def select(*tensors: Tensor, channels: int = 0) -> FullAttentionOps:
 
 
 def _lacks_kernels(x: Tensor) -> bool:
-    path = hardware.path(x.device)
-    return bool(path.no_kernels or path.no_attention) or x.numel() == 0
+    support = hardware.support(x.device)
+    return bool(support.no_kernels or support.no_attention) or x.numel() == 0
 
 
 @functools.cache

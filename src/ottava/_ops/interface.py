@@ -97,7 +97,7 @@ class Ops(Replaying, Protocol):
         """Returns the outputs of `f(a @ b.T + bias + addend)`, and the input of `f` as `save` asks."""
 
     def activate(self, preact: SavedPreact, dtype: torch.dtype, f: Activation, spec: OutputSpec) -> Outputs:
-        """Returns the outputs of `gemm_activate` again, from what it saved."""
+        """Returns the outputs of `f(preact)`."""
 
     def activate_backward(self, grad: Tensor, f: Activation, preact: SavedPreact) -> Tensor:
         """Returns the gradient of the input of `f`, given that of its result."""
@@ -127,9 +127,9 @@ class Ops(Replaying, Protocol):
         """Returns any outputs of `norm(x)` from its statistics, and in the same launch what `sum_partials` returns."""
 
     def normalize_backward(
-        self, grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, bypass: Tensor | None
+        self, grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, residual_grad: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns the gradient of `x` plus `bypass`, and partial sums of the gradients of the weight and the bias."""
+        """Returns the gradient of `x` plus `residual_grad`, and partial sums of the parameters' gradients."""
 
     def sum_partials(self, jobs: SumJobs) -> list[Tensor]:
         """Returns the total of each matrix of partial sums."""

@@ -93,7 +93,7 @@ def _examine(name: str, module: Scaled) -> Iterator[tuple[Evidence, Tally | None
     saved = state.save() if in_force else None
     slots = slots_of(merge_groups(saved, state.groups) if saved and state.groups else saved, len(gemms))
     grad_format = gradient_format(slot for (_, role), slot in slots.items() if role == "grad")
-    has_blocks = latest is None or precision.is_emulated(latest) or not hardware.path(latest.device).no_block_scaling
+    has_blocks = latest is None or precision.is_emulated(latest) or not hardware.support(latest.device).no_block_scaling
     is_frozen = not any(parameter.requires_grad for parameter in module.parameters())
     for index, gemm in enumerate(gemms):
         layer, why = layer_name(name, gemm.name), precision.why(latest, gemm)

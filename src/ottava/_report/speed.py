@@ -9,7 +9,7 @@ from ottava._report.advice import leave_out
 from ottava._report.layers import Gemm
 from ottava._report.precision import is_emulated, is_padded
 from ottava._report.records import printable
-from ottava._scaling.state import Latest
+from ottava._scaling.state import LatestCall
 
 # Multiply-adds of a model's mean GEMM. A layer of four then takes the GPU about as long as it takes a slow host.
 _PAYS_FROM = 7e10
@@ -19,7 +19,7 @@ _NARROW = 512  # As `convert` has it.
 class Work(NamedTuple):
     layer: str
     gemm: Gemm
-    latest: Latest
+    latest: LatestCall
     exclude: str | None
 
     @property

@@ -18,7 +18,7 @@ from ottava._report.measure import is_readable, measure, measure_parameter
 from ottava._report.tally import Tally, Trail
 from ottava._runtime import hardware
 from ottava._scaling.plan import Plan, Role, Watch
-from ottava._scaling.state import Latest, ModuleScaling
+from ottava._scaling.state import LatestCall, ModuleScaling
 from ottava._weights.fp8_weight import Fp8Weight
 from ottava.recipe import Recipe
 
@@ -28,7 +28,7 @@ class Seen:
 
     def __init__(self, trail: Trail) -> None:
         self.tallies: dict[tuple[int | None, str], Tally] = {}
-        self.latest: Latest | None = None
+        self.latest: LatestCall | None = None
         self._trail = trail
 
     def tally(self, gemm: int | None, tensor: str, device: torch.device) -> Tally:

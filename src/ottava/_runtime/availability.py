@@ -15,24 +15,24 @@ def _current_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _current_path() -> hardware.Path:
+def _current_support() -> hardware.Support:
     if not torch.cuda.is_available():
-        return hardware.Path(*["PyTorch finds no GPU"] * 3)
-    return hardware.path(_current_gpu())
+        return hardware.Support(*["PyTorch finds no GPU"] * 3)
+    return hardware.support(_current_gpu())
 
 
 def is_fp8_available(return_reason: bool = False) -> Answer:
     """Returns whether `autocast` runs on FP8 tensor cores."""
-    return _answer(_current_path().no_fp8, return_reason)
+    return _answer(_current_support().no_fp8, return_reason)
 
 
 def _microscaling_problem() -> str:
-    return _current_path().no_kernels or hardware.microscaled_gemm_problem(_current_gpu())
+    return _current_support().no_kernels or hardware.microscaled_gemm_problem(_current_gpu())
 
 
 def is_fp8_block_scaling_available(return_reason: bool = False) -> Answer:
     """Returns whether block scaling runs on tensor cores: Hopper's own, or Blackwell's for MXFP8."""
-    reason = _current_path().no_block_scaling
+    reason = _current_support().no_block_scaling
     return _answer(reason if reason and _microscaling_problem() else "", return_reason)
 
 

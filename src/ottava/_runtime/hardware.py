@@ -39,7 +39,7 @@ class Chip(NamedTuple):
     num_sms: int
 
 
-class Path(NamedTuple):
+class Support(NamedTuple):
     """What runs on a device. Each `no_...` field is the reason that a feature is missing, or empty if it is there."""
 
     no_kernels: str = ""
@@ -77,7 +77,7 @@ def simulating(simulated: Chip) -> Iterator[None]:
 
 def _forget_devices() -> None:
     chip.cache_clear()
-    path.cache_clear()
+    support.cache_clear()
 
 
 def default_device() -> torch.device:
@@ -119,19 +119,19 @@ def triton_problem() -> str:
 
 
 @functools.cache
-def path(device: torch.device) -> Path:
+def support(device: torch.device) -> Support:
     """Returns what runs on a device. The first call for a GPU may wait for the trials of its kernels."""
-    possible = possible_path(device)
+    possible = possible_support(device)
     if _simulated or possible.no_kernels:
         return possible
     kernels, fp8, gluon, attention = _trial_problems(device.index)
     if kernels:
-        return Path(kernels, kernels, kernels)
-    return Path("", possible.no_fp8 or fp8, fp8 or possible.no_block_scaling, gluon, attention)
+        return Support(kernels, kernels, kernels)
+    return Support("", possible.no_fp8 or fp8, fp8 or possible.no_block_scaling, gluon, attention)
 
 
 def try_again(device: torch.device) -> trials.Outcomes:
-    """Runs the trials for a GPU whatever is known of it, and returns their outcomes, which `path` then follows."""
+    """Runs the trials for a GPU whatever is known of it, and returns their outcomes, which `support` then follows."""
     capability = chip(device.index).capability
     _outcomes[capability] = trials.outcomes(device.index, capability, again=True)
     if _outcomes[capability]["16-bit"] != trials.PASSED:
@@ -155,7 +155,7 @@ def problem_on_demand(family: trials.Family, device: torch.device) -> str:
 
     The first call for a GPU may wait for the trial.
     """
-    problem = path(device).no_kernels
+    problem = support(device).no_kernels
     if device.type != "cuda" or _simulated:
         return problem
     if not problem and (outcome := _outcome_on_demand(family, device)) != trials.PASSED:
@@ -172,10 +172,10 @@ def adds_fp8_products(device: torch.device) -> bool:
 
 def run_main_grad_trial(device: torch.device) -> None:
     """Runs any due trial of the FP8 GEMMs that add to `main_grad`. A forward pass does so while the GPU has memory."""
-    if device.type != "cuda" or _simulated or path(device).no_fp8:
+    if device.type != "cuda" or _simulated or support(device).no_fp8:
         return
     cublas_adds = has_scaled_addmm() and _outcome_on_demand("main_grad", device) == trials.PASSED
-    if not cublas_adds and chip(device.index).capability == 90 and not path(device).no_gluon:
+    if not cublas_adds and chip(device.index).capability == 90 and not support(device).no_gluon:
         _outcome_on_demand("grouped Gluon", device)
 
 
@@ -194,7 +194,7 @@ def microscaled_gemm_problem(device: torch.device) -> str:
 
     The first call for a Blackwell GPU may wait for the trials.
     """
-    if problem := path(device).no_kernels:
+    if problem := support(device).no_kernels:
         return problem
     if (capability := chip(device.index).capability) < BLACKWELL:
         return f"the GPU has compute capability {capability / 10}, and these formats need 10.0"
@@ -208,7 +208,7 @@ def microscaled_gemm_problem(device: torch.device) -> str:
 
 @functools.cache
 def _outcome_on_demand(family: trials.Family, device: torch.device) -> trials.Outcome:
-    capability, gluon = chip(device.index).capability, not path(device).no_gluon
+    capability, gluon = chip(device.index).capability, not support(device).no_gluon
     return trials.outcomes(device.index, capability, alone=family, gluon=gluon).get(family, trials.PASSED)
 
 
@@ -238,20 +238,20 @@ def _trial_problems(index: int) -> tuple[str, ...]:
     return tuple(problems.values())
 
 
-def possible_path(device: torch.device) -> Path:
+def possible_support(device: torch.device) -> Support:
     """Returns what the device and the installed versions allow, before any trial."""
     if not _simulated and (device.type != "cuda" or torch.version.cuda is None):
         reason = f"the {device.type} device is not an NVIDIA GPU"
-        return Path(reason, reason, reason)
+        return Support(reason, reason, reason)
     capability = chip(device.index).capability
     has = f"the GPU has compute capability {capability / 10}"
     if reason := (f"{has}, and the kernels need 8.0" if capability < 80 else triton_problem()):
-        return Path(reason, reason, reason)
+        return Support(reason, reason, reason)
     if capability < 89:
         reason = f"{has}, and FP8 tensor cores need 8.9"
-        return Path("", reason, reason)
+        return Support("", reason, reason)
     if capability != 90:
-        return Path(no_block_scaling=f"{has}, and block-scaled GEMMs need 9.0")
+        return Support(no_block_scaling=f"{has}, and block-scaled GEMMs need 9.0")
     if not cublas_has_blocks():
-        return Path(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
-    return Path()
+        return Support(no_block_scaling=f"PyTorch has CUDA {torch.version.cuda}, and block-scaled GEMMs need 12.9")
+    return Support()

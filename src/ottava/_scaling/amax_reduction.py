@@ -74,7 +74,7 @@ class AmaxReduction(NamedTuple):
             for direction, scales in enumerate(member.scales_to_share(self.recipe.amax_history_len, device)):
                 start, end = end, end + len(scales.slot_amaxes)
                 if scales.shares_with(self.group):
-                    rows.append(scales.newest)
+                    rows.append(scales.step_amaxes)
                     places.append(buffer[start:end])
                     usual = PendingUpdate(self.recipe, self.recipe.fp8_format.value[direction], self.emulate)
                     pending.setdefault(scales, scales.deferred or usual)

@@ -41,7 +41,7 @@ class DelayedScales(NamedTuple):
         A weight may have moved since then, and its own amax makes no result depend on the batch.
         """
         used = self.slots("input", "weight")
-        trusted = used if not inference else self.slots("input") if self.forward.is_fixed else []
+        trusted = used if not inference else self.slots("input") if self.forward.is_calibrated else []
         return frozenset(slot for slot in used if slot not in trusted or self.forward.uses_current_amax(slot))
 
     def plans(
@@ -99,6 +99,8 @@ def _claim_grad_slot(scales: Scales, update: PendingUpdate, outer_pass: int | No
     else:
         running_pass(outer_pass).pending[scales] = update
     scales.expect_amaxes((slot,))
-    is_usable = not scales.uses_current_amax(slot) and scales.match_format(update)  # E5M2's scales would saturate E4M3.
+    is_usable = not scales.uses_current_amax(slot) and scales.were_made_for(
+        update
+    )  # E5M2's scales would saturate E4M3.
     first = Slot(scales.slot_scales[slot] if is_usable else None, scales.slot_amaxes[slot])
     return _for_all_groups(scales, _BACKWARD_SLOTS, first)

@@ -101,7 +101,7 @@ class GemmCasts(NamedTuple):
     weight: Cast | None = None
     grad: Cast | None = None
     accumulation: Accumulation = Accumulation()
-    backward: str | None = None  # A recipe's `backward_override`. With one, `grad` is None.
+    backward_override: str | None = None  # The recipe's option of that name. With one, `grad` is None.
 
 
 class Slot(NamedTuple):
@@ -115,7 +115,11 @@ NO_SLOT = Slot()
 
 
 class GemmPlan(NamedTuple):
-    """One linear map's part of a plan: its casts, the state that goes with them, and any side effects."""
+    """One linear map's part of a plan: its casts, the state that goes with them, and any side effects.
+
+    Only `casts` enters the key of a recording by itself. `BlockFunction` must pass a new field's tensors to the replay,
+    or else `replays_backward` or `replays_forward` must refuse it.
+    """
 
     casts: GemmCasts = GemmCasts()
     input_slot: Slot = NO_SLOT
@@ -150,7 +154,12 @@ class GemmPlan(NamedTuple):
     def replays_backward(self) -> bool:
         """Whether a backward pass only computes tensors, and by steps that a recording can hold."""
         is_microscaled = self.casts.input is not None and self.casts.input.format.is_microscaled
-        return self.watch is None and self.defer_wgrad is None and not is_microscaled and self.casts.backward is None
+        return (
+            self.watch is None
+            and self.defer_wgrad is None
+            and not is_microscaled
+            and self.casts.backward_override is None
+        )
 
     @property
     def replays_forward(self) -> bool:

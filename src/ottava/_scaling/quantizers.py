@@ -116,7 +116,7 @@ def casts_of(recipe: Recipe) -> GemmCasts:
     """Returns the casts that a recipe gives a linear map."""
     kind: type = type(recipe)
     casts = _quantizer(kind)(recipe)
-    return casts._replace(grad=None, backward=recipe.backward_override) if recipe.backward_override else casts
+    return casts._replace(grad=None, backward_override=recipe.backward_override) if recipe.backward_override else casts
 
 
 def is_per_token(recipe: Recipe | None) -> bool:
@@ -131,31 +131,31 @@ def is_microscaled(recipe: Recipe | None) -> bool:
 
 def runnable(settings: Settings, device: torch.device) -> Recipe | None:
     """Returns the recipe that runs on `device` under these settings, and warns if it is not FP8 as it was asked for."""
-    recipe, path = settings.recipe, hardware.path(device)
+    recipe, support = settings.recipe, hardware.support(device)
     if recipe is not None and (recipe.fp8_dpa or recipe.fp8_mha):
         warn_once("fp8_dpa and fp8_mha have no effect: attention runs in high precision.")
     if recipe is None or settings.emulate:
         return recipe
     if device.type == "cpu":
         warn_once("FP8 on the CPU is emulated: exactly rounded, and slow. autocast(emulate=True) hides this.")
-    elif is_microscaled(recipe) and path.kernels:
+    elif is_microscaled(recipe) and support.kernels:
         if reason := hardware.microscaled_gemm_problem(device):
             name = "Float8BlockScaling" if isinstance(recipe, _BlocksInMXFP8) else type(recipe).__name__
             warn_once(f"{name} {_EMULATED}, because {reason}.")
         elif recipe.fp8_format is Format.HYBRID:
             warn_once(f"In backward, {type(recipe).__name__} {_EMULATED}, because PyTorch has no such GEMM for E5M2.")
-    elif path.no_fp8:
-        instead = "fused kernels run" if path.kernels else "plain PyTorch runs"
-        warn_once(f"FP8 was asked for, but {path.no_fp8}. In its place, {instead} in high precision.")
+    elif support.no_fp8:
+        instead = "fused kernels run" if support.kernels else "plain PyTorch runs"
+        warn_once(f"FP8 was asked for, but {support.no_fp8}. In its place, {instead} in high precision.")
         return None
-    elif path.no_block_scaling and isinstance(recipe, Float8BlockScaling):
+    elif support.no_block_scaling and isinstance(recipe, Float8BlockScaling):
         fits_mxfp8 = recipe.fp8_format is Format.E4M3 and not recipe.use_f32_scales
         override = recipe.backward_override
         # The chip decides and not a trial, which one rank alone may miss: the recipe decides the collectives.
         if fits_mxfp8 and hardware.chip(device.index).capability >= hardware.BLACKWELL:
             in_mxfp8 = _BlocksInMXFP8(w_block_scaling_dim=recipe.w_block_scaling_dim, backward_override=override)
             return runnable(settings._replace(recipe=in_mxfp8), device)
-        warn_once(f"Block scaling was asked for, but {path.no_block_scaling}. Current scaling runs instead.")
+        warn_once(f"Block scaling was asked for, but {support.no_block_scaling}. Current scaling runs instead.")
         return Float8CurrentScaling(backward_override=override)
     return recipe
 
@@ -166,8 +166,8 @@ def runnable_settings(settings: Settings, recipe: Recipe, device: torch.device) 
         settings = settings._replace(emulate=True)
     if settings.lean and recipe.backward_override:
         warn_once("memory='lean' has no effect with a backward_override, which keeps tensors in high precision.")
-    elif settings.lean and not settings.emulate and (path := hardware.path(device)).kernels and path.no_fp8:
-        warn_once(f"memory='lean' has no effect, because it keeps tensors in FP8, and {path.no_fp8}.")
+    elif settings.lean and not settings.emulate and (support := hardware.support(device)).kernels and support.no_fp8:
+        warn_once(f"memory='lean' has no effect, because it keeps tensors in FP8, and {support.no_fp8}.")
     else:
         return settings
     return settings._replace(lean=False)

@@ -21,7 +21,7 @@ class LoggedCall(NamedTuple):
     outer: OuterRegion
     settings: Settings
     current_amax_slots: frozenset[int]  # The forward slots that took their scale from the tensor.
-    unrecorded: tuple[Tensor, ...] | None  # The scales, if the call recorded no amax and leaves that to its recompute.
+    scales_if_unrecorded: tuple[Tensor, ...] | None  # Given if the call left its amaxes for its recompute to record.
     reentrant: bool = False  # Whether it ran in an autograd function, where a `no_grad` around it did not show.
 
 
@@ -46,7 +46,7 @@ class CallLog:
             self._forgotten_until = calls.popleft().outer.end or 0
         calls.append(call)
 
-    def around(self, node: int) -> LoggedCall | None:
+    def original_without_region(self, node: int) -> LoggedCall | None:
         """Returns the original of a recompute that enters no region, or None if that ran outside every region."""
         found = self._with_node(node)
         if any(call.settings != found[0].settings for call in found):
@@ -58,7 +58,7 @@ class CallLog:
             raise RuntimeError(f"A checkpointed module has run in more than {_REMEMBERED} regions since this forward.")
         return found[0] if found else None
 
-    def beside(self, node: int, settings: Settings) -> LoggedCall | None:
+    def original_in_region(self, node: int, settings: Settings) -> LoggedCall | None:
         """Returns the original of a recompute that enters its region again."""
         if found := [call for call in self._with_node(node) if call.settings == settings]:
             return found[-1]
@@ -67,7 +67,7 @@ class CallLog:
         earlier = calls[: len(calls) - len(later)]
         # A reentrant checkpoint makes its node before its function runs, so the original call follows the node.
         # With a non-reentrant one, the node that triggers the recompute follows the original call.
-        if later and later[0].unrecorded is not None:
+        if later and later[0].scales_if_unrecorded is not None:
             return later[0]
         return earlier[-1] if earlier else None
 

@@ -20,7 +20,7 @@ ANY_GROUP, NO_GROUP = "any", "none"
 # Saved scales say that they are calibrated by this value, in the forward slot of the first GEMM's output, which no cast
 # uses. No finite amax gives so small a scale. A field of its own would change the size of a saved state, and
 # distributed checkpoints load in place.
-_FIXED_MARK, _MARKED_SLOT = 2.0**-126, slice(2, 3)
+_CALIBRATED_MARK, _MARKED_SLOT = 2.0**-126, slice(2, 3)
 
 Undo = list[Callable[[], object]]  # What a region calls, last first, if it ends with an exception.
 OldScales = tuple[Tensor, int]  # Where an update left a copy of the scales that it replaced: a tensor, and the start.
@@ -35,7 +35,7 @@ class PendingUpdate(NamedTuple):
 
     @property
     def limit(self) -> float:
-        """The value to which a scale takes its amax."""
+        """The value that an amax is scaled to: `scale = limit / amax`."""
         return self.fp8_max * 2.0**-self.recipe.margin
 
     @property
@@ -51,7 +51,8 @@ class Scales:
     """
 
     slot_scales: tuple[Tensor, ...]  # A scalar view of each scale. The tuple is new whenever the memory is.
-    slot_amaxes: tuple[Tensor, ...]  # The same for row 0 of the history.
+    step_amaxes: Tensor  # Row 0 of the history.
+    slot_amaxes: tuple[Tensor, ...]  # A scalar view of each of those.
     groups = 0  # See `GroupedScales`.
     scratch_amax: Tensor  # For a cast that must run the kernel which records an amax, but whose amax is not wanted.
 
@@ -59,8 +60,8 @@ class Scales:
         self._cold, self._stale = set(range(slots)), False
         self._expected: set[int] = set()  # The slots that have been given an amax since the last update.
         self._collecting = False  # Row 0 holds amaxes from high precision, which must become scales before any use.
-        self._fixed = False  # They come from calibration, and no training step has used them since.
-        self._group: Any = ANY_GROUP  # The ranks that they shared their amaxes with when they last ran.
+        self._calibrated = False  # The scales come from calibration, and no training step has used them since.
+        self._process_group: Any = ANY_GROUP  # The ranks that shared these amaxes when the module last ran.
         self._warmed_elsewhere = False  # Other ranks' amaxes may have warmed a slot since `_cold` was read back.
         self._deferred: PendingUpdate | None = None  # An update that waits for the amaxes of the other ranks.
         self._fp8_max: float | None = None  # That of the last update, if it is known.
@@ -89,9 +90,9 @@ class Scales:
         return self._stale
 
     @property
-    def is_fixed(self) -> bool:
-        """Whether they are calibrated, so that inference keeps to them."""
-        return self._fixed
+    def is_calibrated(self) -> bool:
+        """Whether the scales come from calibration, so that inference keeps to them."""
+        return self._calibrated
 
     @property
     def is_collecting(self) -> bool:
@@ -118,8 +119,8 @@ class Scales:
         """Returns whether these slots have usable scales, so that their tensors need not be read first."""
         return not (self._stale or self._collecting) and self._cold.isdisjoint(slots)
 
-    def match_format(self, update: PendingUpdate) -> bool:
-        """Returns whether they were made for the format of `update`.
+    def were_made_for(self, update: PendingUpdate) -> bool:
+        """Returns whether the scales were made for the format of `update`.
 
         A checkpoint does not name the format. But scales for E5M2 take their amaxes far beyond the range of E4M3.
         """
@@ -130,17 +131,17 @@ class Scales:
         return peak <= 2 * update.limit or update.has_callbacks
 
     def shares_with(self, group: Any) -> bool:
-        """Returns whether they take part when the ranks of `group` reduce their amaxes."""
-        return self._group is group or self._group == ANY_GROUP
+        """Returns whether the scales take part when the ranks of `group` reduce their amaxes."""
+        return self._process_group is group or self._process_group == ANY_GROUP
 
     @property
     def are_shared(self) -> bool:
-        """Whether they shared their amaxes with other ranks when they last ran."""
-        return self._group not in (ANY_GROUP, NO_GROUP)
+        """Whether the amaxes were shared with other ranks when the module last ran."""
+        return self._process_group not in (ANY_GROUP, NO_GROUP)
 
-    def set_group(self, group: Any) -> None:
-        """Notes the ranks with which they share their amaxes from now on."""
-        self._group = group
+    def set_process_group(self, group: Any) -> None:
+        """Notes the ranks with which the amaxes are shared from now on."""
+        self._process_group = group
 
     def expect_amaxes(self, slots: Iterable[int]) -> None:
         """Notes that casts will record amaxes in these slots."""
@@ -158,30 +159,30 @@ class Scales:
         """Forgets the amaxes of a step that failed."""
         self._expected.clear()
         if not hardware.is_capturing(self.device):
-            self.newest.zero_()
+            self.step_amaxes.zero_()
 
     def make_stale(self, undo: Undo) -> None:
-        """Notes that a training step ran without them."""
+        """Notes that a training step ran without these scales."""
         if self._deferred:  # That update is of an older step, and must not make them fresh.
             self._expected.clear()
         self._set("_stale", True, undo)
 
-    def set_fixed(self, fixed: bool, undo: Undo) -> None:
-        """Notes that they are calibrated, or that a training step has ended that."""
-        self._set("_fixed", fixed, undo)
+    def set_calibrated(self, calibrated: bool, undo: Undo) -> None:
+        """Notes that the scales are calibrated, or that a training step has ended that."""
+        self._set("_calibrated", calibrated, undo)
 
     def begin_collecting(self, undo: Undo) -> None:
         """Notes that calibration is about to fold amaxes into row 0."""
-        undo.append(partial(self.newest.copy_, self.newest.clone()))
+        undo.append(partial(self.step_amaxes.copy_, self.step_amaxes.clone()))
         self._set("_collecting", True, undo)
-        self._set("_fixed", True, undo)
+        self._set("_calibrated", True, undo)
 
     def assume_warm(self, warm: bool) -> None:
         """Takes every slot for warm or for cold. This is for a dry run, in which no amax is computed."""
         self._cold = set() if warm else set(range(len(self.slot_scales)))
 
     def fit(self, length: int, device: torch.device, undo: Undo | None = None) -> None:
-        """Moves them to `device`, with the newest amaxes that fit in a history of `length` rows."""
+        """Moves the scales to `device`, with the newest amaxes that fit in a history of `length` rows."""
         if length == self.length and device == self.device:
             return
         if undo is not None and length != self.length:
@@ -196,11 +197,11 @@ class Scales:
         """Returns the scales and the history. Unusable scales are saved as ones, which `load` takes for none."""
         if self._stale or not self.warm_slots:
             return torch.ones_like(self._scale), self._history
-        return _with_mark(self._scale, _FIXED_MARK) if self._fixed else self._scale, self._history
+        return _with_mark(self._scale, _CALIBRATED_MARK) if self._calibrated else self._scale, self._history
 
     def load(self, scale: Tensor, history: Tensor) -> None:
         """Takes what `save` returned, in place if the history has the same length, for the sake of CUDA graphs."""
-        if marked := _FIXED_MARK in scale[_MARKED_SLOT].tolist():
+        if marked := _CALIBRATED_MARK in scale[_MARKED_SLOT].tolist():
             scale = _with_mark(scale, 1.0)
         if len(history) == self.length:
             self.scale, self.amax_history = scale, history
@@ -212,7 +213,7 @@ class Scales:
         peaks = (scale * history).nan_to_num(0.0, 0.0, 0.0).amax(1).tolist()
         self._loaded_peaks = peaks[-1], max(peaks[1:] or peaks)
         self._collecting = (marked or not warm.any()) and bool((history[0] > 0).any())
-        self._fixed = marked or self._collecting
+        self._calibrated = marked or self._collecting
 
     def reset(self) -> None:
         """Forgets every scale and amax."""
@@ -221,23 +222,23 @@ class Scales:
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that puts the present state back in place, at the length that the history has by then."""
         scale, history = (x.to("cpu", copy=True) for x in (self._scale, self._history))
-        flags = self._stale, self._collecting, self._fixed
+        flags = self._stale, self._collecting, self._calibrated
 
         def restore() -> None:
             kept = Scales(len(scale), len(history), scale.device)
             kept.load(scale, history)
             kept.fit(self.length, kept.device)
             self.load(kept.scale, kept.amax_history)
-            self._stale, self._collecting, self._fixed = flags
+            self._stale, self._collecting, self._calibrated = flags
 
         return restore
 
     def starts_afresh(self, update: PendingUpdate) -> bool:
         """Returns whether `update` is the first after the scales have gone out of date."""
-        return bool(self._expected) and (self._stale or not self.match_format(update))
+        return bool(self._expected) and (self._stale or not self.were_made_for(update))
 
     def begin_update(self, update: PendingUpdate) -> None:
-        """Sets the status that they have once `update` has run.
+        """Sets the status that the scales have once `update` has run.
 
         Until all slots in use are warm, the host waits here.
         """
@@ -257,7 +258,7 @@ class Scales:
                 "Run a few steps before capturing it."
             )
         else:
-            self._cold -= {slot for slot, amax in enumerate(self.newest.tolist()) if amax > 0}
+            self._cold -= {slot for slot, amax in enumerate(self.step_amaxes.tolist()) if amax > 0}
 
     def _set(self, flag: str, value: bool, undo: Undo) -> None:
         if getattr(self, flag) != value:
@@ -269,21 +270,21 @@ class Scales:
         with torch.inference_mode(False):
             self._scale = scale.to(device, torch.float32, copy=True)
             self._history = history.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
-            self.newest, self.scratch_amax = self._history[0], self._scale.new_zeros(())
-            self.slot_scales, self.slot_amaxes = self._scale.unbind(), self.newest.unbind()
+            self.step_amaxes, self.scratch_amax = self._history[0], self._scale.new_zeros(())
+            self.slot_scales, self.slot_amaxes = self._scale.unbind(), self.step_amaxes.unbind()
         self.length, self.device = len(history), self._scale.device
 
     def __getstate__(self) -> tuple[Any, ...]:
-        status = self._stale, self._fp8_max, self._collecting, self._loaded_peaks, self._fixed
+        status = self._stale, self._fp8_max, self._collecting, self._loaded_peaks, self._calibrated
         return self._scale, self._history, self._cold, *status
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         state += (False, 0.0, False)[len(state) - 5 :]  # Older pickles lack these, or have one peak for both.
-        scale, history, cold, self._stale, self._fp8_max, self._collecting, peaks, fixed = state
-        self._fixed = fixed or self._collecting
+        scale, history, cold, self._stale, self._fp8_max, self._collecting, peaks, calibrated = state
+        self._calibrated = calibrated or self._collecting
         self._loaded_peaks = peaks if isinstance(peaks, tuple) else (peaks, peaks)
         self._cold, self._expected, self._deferred = set(cold), set(), None
-        self._group, self._warmed_elsewhere = ANY_GROUP, False
+        self._process_group, self._warmed_elsewhere = ANY_GROUP, False
         self._adopt(scale, history, scale.device)
 
 
@@ -301,8 +302,8 @@ class GroupedScales(Scales):
     def uses_current_amax(self, slot: int) -> bool:
         return self._stale
 
-    def set_group(self, group: Any) -> None:
-        self._group = NO_GROUP
+    def set_process_group(self, group: Any) -> None:
+        self._process_group = NO_GROUP
 
     def assume_warm(self, warm: bool) -> None:
         super().assume_warm(warm)
@@ -367,6 +368,6 @@ def _update_by_callbacks(scales: Scales, update: PendingUpdate) -> None:
         scale = torch.where(scale.isfinite() & (scale > 0), scale, scales.scale)  # Unused slots divide by zero.
     if scales.groups:  # An idle expert must keep the 1 which says that it has no history.
         scale = scale.where(scales.amax_history.any(0), scales.scale)
-    used = scales.newest.any()
+    used = scales.step_amaxes.any()
     scales.scale = torch.where(used, scale, scales.scale)
     scales.amax_history = torch.where(used, rolled(scales.amax_history), scales.amax_history)

@@ -29,7 +29,7 @@ _NESTED = "Under autocast, checkpoints nest only if each has use_reentrant=False
 Observer = Callable[[Plan, bool], Plan]
 
 
-class Latest(NamedTuple):
+class LatestCall(NamedTuple):
     """What a module's latest call asked for, and what ran. No `recipe` means high precision."""
 
     asked: Settings
@@ -38,7 +38,7 @@ class Latest(NamedTuple):
     tokens: int
 
 
-class Size(NamedTuple):
+class CallFacts(NamedTuple):
     """The facts about a call that tell whether it is a step of decoding. See `ModuleScaling.plan`."""
 
     tokens: int
@@ -76,7 +76,7 @@ class _KeptPlan(NamedTuple):
     """The plan of a module's latest call, if that was a training step in a region."""
 
     plan: Plan
-    call: Latest
+    call: LatestCall
     delayed: _DelayedStep | None = None  # None if the module has no delayed scales.
 
     def holds(self, region: Region, device: torch.device) -> bool:
@@ -97,7 +97,7 @@ class ModuleScaling:
     With `groups`, each GEMM is a grouped one, and has delayed scales for each of that many groups.
     """
 
-    latest: Latest | None = None
+    latest: LatestCall | None = None
     observer: Observer | None = None
     shares_amaxes = True  # False if other ranks hold other weights in this module's place.
     group_rows: Tensor | None = None  # The rows that each group had in the latest call.
@@ -131,12 +131,12 @@ class ModuleScaling:
         original = self._original(region)
         if original is None and region is not None and kept is not None and kept.holds(region, device):
             plan, call, delayed = kept
-            self.latest = Latest(call.asked, call.recipe, device, tokens)
+            self.latest = LatestCall(call.asked, call.recipe, device, tokens)
             self._log.add(LoggedCall(region.outer, call.asked, _NO_SLOTS, None))
             if delayed is not None:
                 _expect_amaxes(region, delayed.forward, delayed.slots, delayed.update)
         else:
-            plan = self._new_plan(device, Size(tokens, length, stored), region, original)
+            plan = self._new_plan(device, CallFacts(tokens, length, stored), region, original)
         if is_first_microbatch:
             self.clear_caches()
         if is_first_microbatch is not None and plan.is_quantized and not stored:
@@ -146,14 +146,16 @@ class ModuleScaling:
             self.leave_unused("weight")
         return plan if self.observer is None else self.observer(plan, original is not None)
 
-    def _new_plan(self, device: torch.device, size: Size, region: Region | None, original: LoggedCall | None) -> Plan:
+    def _new_plan(
+        self, device: torch.device, size: CallFacts, region: Region | None, original: LoggedCall | None
+    ) -> Plan:
         if original is None:
             self._kept = None
         settings = original.settings if original else region.settings if region else self.default
         recipe = runnable(settings, device)
         if size.is_decoding(recipe) and not (self.groups and size.stored):  # A grouped GEMM has operands of one kind.
             recipe = None
-        call = self.latest = Latest(settings, recipe, device, size.tokens)
+        call = self.latest = LatestCall(settings, recipe, device, size.tokens)
         if recipe is not None:
             self.meta["recipe"] = recipe
         if isinstance(recipe, DelayedScaling):
@@ -163,7 +165,7 @@ class ModuleScaling:
             self._log.add(LoggedCall(region.outer, settings, _NO_SLOTS, None))
         if settings.calibrating is not None and original is None:
             self.move(device)
-            scales = self.declare(settings.calibrating.amax_history_len, device)
+            scales = self.ensure_scales(settings.calibrating.amax_history_len, device)
             scales.forward.begin_collecting(_undo_of(region))
             gemms = scales.calibration_plans()
         elif self._trains(region):
@@ -176,18 +178,22 @@ class ModuleScaling:
         return plan
 
     def _delayed_plan(
-        self, recipe: DelayedScaling, call: Latest, region: Region | None, original: LoggedCall | None
+        self, recipe: DelayedScaling, call: LatestCall, region: Region | None, original: LoggedCall | None
     ) -> Plan:
         """Returns the plan of a call under delayed scaling, and notes the call for the region's end and a recompute."""
         settings, device = call.asked, call.device
         forward, backward = scales = self._scales_or_new(recipe.amax_history_len, device)
-        recording = region is not None and region.training and (original is None or original.unrecorded is not None)
+        recording = (
+            region is not None and region.training and (original is None or original.scales_if_unrecorded is not None)
+        )
         if original is None:
             inference = not torch_internals.may_have_backward()
         else:
             inference = not (torch.is_grad_enabled() or original.reentrant)
         # A calibrated teacher keeps its scales inside its student's region too.
-        training = recording and not (inference and forward.is_fixed and region is not None and not region.calibrating)
+        training = recording and not (
+            inference and forward.is_calibrated and region is not None and not region.calibrating
+        )
         for each in scales:
             each.fit(recipe.amax_history_len if training else each.length, device, _undo_of(region))
         forward_max, backward_max = self.meta["fp8_max_fwd"], self.meta["fp8_max_bwd"] = recipe.fp8_format.value
@@ -198,20 +204,23 @@ class ModuleScaling:
 
         recomputable = region is not None and region.may_recompute()
         if original is not None:
-            current, values = original.current_amax_slots, original.unrecorded or original.outer.scales_used(forward)
+            current, values = (
+                original.current_amax_slots,
+                original.scales_if_unrecorded or original.outer.scales_used(forward),
+            )
         else:
             may_train = region is not None and (region.training or region.undecided)
             current, values = scales.current_amax_slots(inference=not may_train), forward.slot_scales
             if region is not None and recomputable:
-                unrecorded = None if recording else forward.scale.clone().unbind()
+                scales_if_unrecorded = None if recording else forward.scale.clone().unbind()
                 reentrant = not inference and torch_internals.inside_autograd_function()
-                self._log.add(LoggedCall(region.outer, settings, current, unrecorded, reentrant))
+                self._log.add(LoggedCall(region.outer, settings, current, scales_if_unrecorded, reentrant))
         if inference:  # This follows the logging, because the region's calls with gradients share that entry.
             current = scales.current_amax_slots(inference=True)
         if region is not None and training:
             _expect_amaxes(region, forward, slots, update)
-            forward.set_group(group := region.group if self.shares_amaxes else NO_GROUP)
-            backward.set_group(group)
+            forward.set_process_group(group := region.group if self.shares_amaxes else NO_GROUP)
+            backward.set_process_group(group)
 
         def forward_slot(slot: int) -> Slot:
             # A call that records nothing still runs the kernels that do, because others could round differently.
@@ -234,17 +243,19 @@ class ModuleScaling:
         settings = self.default if region is None else region.settings
         if self.observer is not None or settings.calibrating is not None:
             return False
-        self.latest = Latest(settings, None, device, tokens)
+        self.latest = LatestCall(settings, None, device, tokens)
         return True
 
-    def note_replay(self, captured: Latest, inference: bool = False) -> None:
+    def note_replay(self, captured: LatestCall, inference: bool = False) -> None:
         """Notes that a CUDA graph repeats the call that was `captured`, with weights that it quantizes itself."""
-        self.latest = Latest(*captured)  # A new object, because a capture detects by identity that a module has run.
+        self.latest = LatestCall(
+            *captured
+        )  # A new object, because a capture detects by identity that a module has run.
         self.clear_caches()
         if captured.recipe is None or not captured.recipe.delayed():
             self._make_stale(current_region())
         elif not inference and (region := current_region()) is not None:
-            self.meta["scaling_fwd"].set_fixed(region.calibrating, region.outer.undo)
+            self.meta["scaling_fwd"].set_calibrated(region.calibrating, region.outer.undo)
 
     def clear_caches(self) -> None:
         """Drops the FP8 weights that `is_first_microbatch` kept.
@@ -262,13 +273,13 @@ class ModuleScaling:
     def recomputes_a_region(self) -> bool:
         """Returns whether the call that is about to run recomputes one that ran inside a region."""
         node = torch_internals.running_node_number()
-        return node is not None and self._log.around(node) is not None
+        return node is not None and self._log.original_without_region(node) is not None
 
     def both_scales(self) -> tuple[Scales, ...]:
         """Returns the forward and the backward delayed scales, or nothing if the module has none."""
         return (self.meta["scaling_fwd"], self.meta["scaling_bwd"]) if "scaling_fwd" in self.meta else ()
 
-    def declare(self, length: int, device: torch.device) -> DelayedScales:
+    def ensure_scales(self, length: int, device: torch.device) -> DelayedScales:
         """Returns the delayed scales with a history of this length, and makes them if there are none yet."""
         both = self._scales_or_new(length, device)
         for scales in both:
@@ -325,7 +336,11 @@ class ModuleScaling:
             return None
         if is_nested_in(self._recomputed_in):
             raise NotImplementedError(_NESTED)
-        original = self._log.around(node) if region is None else self._log.beside(node, region.settings)
+        original = (
+            self._log.original_without_region(node)
+            if region is None
+            else self._log.original_in_region(node, region.settings)
+        )
         if original is not None:
             if torch_internals.inside_autograd_function():
                 raise NotImplementedError(_NESTED)
@@ -369,7 +384,7 @@ class ModuleScaling:
 
 def _expect_amaxes(region: Region, forward: Scales, slots: frozenset[int], update: PendingUpdate) -> None:
     """Notes that a training call records amaxes in these slots, and schedules their update for the region's end."""
-    forward.set_fixed(region.calibrating, region.outer.undo)
+    forward.set_calibrated(region.calibrating, region.outer.undo)
     forward.expect_amaxes(slots)
     region.outer.pending[forward] = update
 

@@ -119,20 +119,20 @@ def examine(device: torch.device) -> Findings:
         gpu = torch.cuda.get_device_properties(device.index)
         title += f": {gpu.name}"
         facts |= {"Memory": f"{gpu.total_memory / 2**30:.1f} GiB", "Capability": f"{gpu.major}.{gpu.minor}"}
-        outcomes = hardware.try_again(device) if hardware.possible_path(device).kernels else {}
+        outcomes = hardware.try_again(device) if hardware.possible_support(device).kernels else {}
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # The findings say it.
-            path = hardware.path(device)
+            support = hardware.support(device)
             microscaling = hardware.microscaled_gemm_problem(device)
-        facts |= _path_facts(path, microscaling)
+        facts |= _support_facts(support, microscaling)
         if outcomes:
             facts["Kernels"] = "\n".join(_outcome_line(*item) for item in outcomes.items())
-        if path.kernels:
+        if support.kernels:
             if (gpu.major, gpu.minor) == (9, 0):
-                facts["GEMM kernel"] = _hopper_gemm(path)
+                facts["GEMM kernel"] = _hopper_gemm(support)
             if found := installed.search():
                 used = [str(pack.path) for pack in found if not pack.problem(10 * gpu.major + gpu.minor)]
                 facts["Packs in use"] = "\n".join(used) or "none suits this GPU, so kernels compile on first use"
-            fp8 = not path.no_fp8
+            fp8 = not support.no_fp8
             trial(device, fp8)
             facts["Trial"] = f"passed: a Linear, forward and backward, in {'FP8' if fp8 else 'BF16'}"
     except Exception as error:  # Whatever went wrong is what the user came to see.
@@ -145,22 +145,22 @@ def _outcome_line(family: str, outcome: trials.Outcome) -> str:
     return f"{family}: {outcome.verdict}" + (outcome.reason and f", because {outcome.reason}")
 
 
-def _path_facts(path: hardware.Path, no_microscaling: str) -> dict[str, str]:
-    if path.no_kernels:
-        return {"Runs": "plain PyTorch, without FP8", "Why": path.no_kernels}
+def _support_facts(support: hardware.Support, no_microscaling: str) -> dict[str, str]:
+    if support.no_kernels:
+        return {"Runs": "plain PyTorch, without FP8", "Why": support.no_kernels}
     formats = {"MXFP8, NVFP4": f"multiplied in BF16: {no_microscaling}" if no_microscaling else "yes"}
-    if path.no_fp8:
-        return {"Runs": "fused BF16 kernels, without FP8", "Why": path.no_fp8} | formats
-    blocks = f"current scaling runs instead: {path.no_block_scaling}" if no_microscaling else "yes, through MXFP8"
+    if support.no_fp8:
+        return {"Runs": "fused BF16 kernels, without FP8", "Why": support.no_fp8} | formats
+    blocks = f"current scaling runs instead: {support.no_block_scaling}" if no_microscaling else "yes, through MXFP8"
     return {
         "Runs": "fused kernels on FP8 tensor cores",
         "Why": "the GPU has compute capability 8.9 or more, and Triton is usable",
-        "Block scaling": blocks if path.no_block_scaling else "yes",
+        "Block scaling": blocks if support.no_block_scaling else "yes",
     } | formats
 
 
-def _hopper_gemm(path: hardware.Path) -> str:
-    return f"plain Triton, because {path.no_gluon}" if path.no_gluon else "Gluon, with its epilogue overlapped"
+def _hopper_gemm(support: hardware.Support) -> str:
+    return f"plain Triton, because {support.no_gluon}" if support.no_gluon else "Gluon, with its epilogue overlapped"
 
 
 def trial(device: torch.device, fp8: bool, tokens: int = _TRIAL_TOKENS, width: int = _TRIAL_WIDTH) -> None:

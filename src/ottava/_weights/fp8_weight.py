@@ -1,4 +1,4 @@
-"""A parameter that is stored in FP8 alone.
+"""A parameter whose memory holds FP8 values: a stored weight, or one that FSDP2 has gathered in FP8.
 
 The blocks read its bytes directly. It is a tensor subclass only so that other code, which takes it for a weight in high
 precision, cannot misread or miswrite those bytes.
@@ -19,7 +19,7 @@ from ottava._core.formats import BLOCK, Cast, QuantFormat
 from ottava._core.operands import Operand, OutputSpec
 from ottava._runtime import hardware
 from ottava._weights.guards import ADAPTER_ADVICE, History, called_by_fsdp2, check_change, refuse_sharding
-from ottava._weights.sharded import GatheredInFp8, Gathering
+from ottava._weights.sharded import Gathering, ToGatherInFp8
 
 _aten = torch.ops.aten
 _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_)
@@ -200,7 +200,7 @@ class Fp8Weight(_Wrapper):
         self._initial = None
 
     def _ops(self) -> _ops.Ops:
-        return _ops.select(self.codes, plain=bool(hardware.path(self.device).no_fp8))
+        return _ops.select(self.codes, use_reference=bool(hardware.support(self.device).no_fp8))
 
     def _transposed(self) -> "Fp8Weight":
         return self._alias(self.codes.t(), self.inverse_scales.t())
@@ -260,7 +260,7 @@ class Fp8Weight(_Wrapper):
             if name is _aten._to_copy:
                 return self.changed_like(operator(torch.empty(0, dtype=self.dtype), **kwargs))
             gathering = Gathering(self.cast, Fp8Weight, self.inverse_scales)
-            return GatheredInFp8(self.codes, gathering, self.dtype).like(operator, *args, **kwargs)
+            return ToGatherInFp8(self.codes, gathering, self.dtype).like(operator, *args, **kwargs)
         if name is _aten.t:
             return self._transposed()
         if name is _aten.set_ and args and getattr(args[0], "codes", None) is self.codes:
@@ -317,7 +317,9 @@ def _rebuild(bits: Tensor, scales: Tensor, cast: Cast, dtype: torch.dtype, param
 def widen_stack(stack: Operand, dtype: torch.dtype) -> Tensor:
     """Returns the values of equal weights that are stored one below another. Without blocks, each has one scale."""
     if stack.block:
-        return _ops.select(stack.data, plain=bool(hardware.path(stack.data.device).no_fp8)).widen(stack, dtype)
+        return _ops.select(stack.data, use_reference=bool(hardware.support(stack.data.device).no_fp8)).widen(
+            stack, dtype
+        )
     scales: Any = stack.scales
     return stack.data.view(len(scales), -1).to(dtype).mul_(scales).view(stack.data.shape)  # It multiplies in FP32.
 

@@ -25,7 +25,7 @@ class History:
 
     was_read: bool = False  # Since the last write, and by other code than Ottava's GEMMs.
     is_trained: bool = False
-    has_lost: bool = False
+    has_lost: bool = False  # Whether rounding has lost an earlier write.
 
 
 def check_change(history: History, before: Tensor, wanted: Tensor, rounded: Tensor) -> None:

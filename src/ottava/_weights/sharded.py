@@ -36,7 +36,7 @@ class Gathering(NamedTuple):
     inverse_scales: Tensor | None = None  # Those of the whole weight, if it is held in FP8.
 
 
-class GatheredInFp8(Tensor):
+class ToGatherInFp8(Tensor):
     """A weight, or one rank's shard of it, that FSDP2 has yet to all-gather in FP8.
 
     Its memory is `held`: values in high precision, or the FP8 elements of a frozen weight.
@@ -46,7 +46,7 @@ class GatheredInFp8(Tensor):
     gathering: Gathering
     __torch_function__ = torch_internals.no_torch_function
 
-    def __new__(cls, held: Tensor, gathering: Gathering, dtype: torch.dtype | None = None) -> "GatheredInFp8":
+    def __new__(cls, held: Tensor, gathering: Gathering, dtype: torch.dtype | None = None) -> "ToGatherInFp8":
         self = torch_internals.wrapper_like(cls, held, dtype or held.dtype)
         self.held, self.gathering = held, gathering
         return self
@@ -81,9 +81,9 @@ class GatheredInFp8(Tensor):
 
         def wrapped(held: Tensor) -> Tensor:
             if scales is None or scales.device == held.device:
-                return GatheredInFp8(held, self.gathering, dtype)
+                return ToGatherInFp8(held, self.gathering, dtype)
             moved = torch.ones_like(scales, device=held.device) if scales.is_meta else scales.to(held.device)
-            return GatheredInFp8(held, self.gathering._replace(inverse_scales=moved), dtype)
+            return ToGatherInFp8(held, self.gathering._replace(inverse_scales=moved), dtype)
 
         return torch_internals.map_tensors(wrapped, operator(self.held, *args, **kwargs))
 
@@ -126,10 +126,10 @@ class GatheredInFp8(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, GatheredInFp8):
+        if not isinstance(value, ToGatherInFp8):
             if self.is_frozen:
                 raise RuntimeError(_UNREADABLE)
-            value = GatheredInFp8(value.detach(), self.gathering)
+            value = ToGatherInFp8(value.detach(), self.gathering)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.held, self.gathering = value.held, value.gathering
 
@@ -141,11 +141,11 @@ class GatheredInFp8(Tensor):
         return _rebuild, (self.held, self.gathering, self.dtype, isinstance(self, nn.Parameter), self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"GatheredInFp8({self.held!r})"
+        return f"ToGatherInFp8({self.held!r})"
 
 
 def _rebuild(held: Tensor, gathering: Gathering, dtype: torch.dtype, parameter: bool, learned: bool) -> Tensor:
-    weight = GatheredInFp8(held, gathering, dtype)
+    weight = ToGatherInFp8(held, gathering, dtype)
     return nn.Parameter(weight, learned) if parameter else weight
 
 
@@ -168,14 +168,14 @@ def _rounded(part: Tensor, start: int, shape: torch.Size, cast: Cast, group: Any
     return codes, scales.reciprocal().view(*experts, *((-1, across) if cast.format.block else (1,)))
 
 
-def plain(parameter: Tensor) -> Tensor:
-    """Returns the values of a weight that is to be gathered in FP8 but has not been sharded. They have its gradient."""
-    return _Unwrap.apply(parameter) if isinstance(parameter, GatheredInFp8) else parameter
+def without_gathering(parameter: Tensor) -> Tensor:
+    """Returns the values inside a `ToGatherInFp8`, which pass their gradient on to it, or else the parameter."""
+    return _Unwrap.apply(parameter) if isinstance(parameter, ToGatherInFp8) else parameter
 
 
 class _Unwrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: GatheredInFp8) -> Tensor:
+    def forward(ctx: Any, weight: ToGatherInFp8) -> Tensor:
         return weight.held.detach()
 
     @staticmethod

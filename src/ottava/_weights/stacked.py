@@ -55,11 +55,11 @@ class WeightStack(NamedTuple):
         """Returns the outputs of the weights in the orientation in which they are held."""
         if self.is_quantized and spec.cast is not None:
             whole = self._joined()
-            dense = _ops.select(whole.data, plain=ops is _ops.reference_grouped)
+            dense = _ops.select(whole.data, use_reference=ops is _ops.reference_grouped)
             return Outputs(whole, dense.transpose(whole)._replace(is_stored=True) if spec.columnwise else None)
         parts = [self.values()] if self.stored else [part.contiguous() for part in self.parts]
         if spec.cast is None and len(parts) == 1:
-            return Outputs.plain(parts[0].detach().to(dtype), spec)
+            return Outputs.unquantized(parts[0].detach().to(dtype), spec)
         return ops.cast_groups(parts, self.num_groups, dtype, spec)
 
     def _joined(self) -> Operand:

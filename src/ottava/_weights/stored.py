@@ -11,7 +11,7 @@ from ottava._core.formats import BLOCK_2D, E4M3, Cast, QuantFormat
 from ottava._core.tensors import local_part, with_local_part
 from ottava._weights.fp8_weight import Fp8Weight, are_powers_of_two, stored_scale_shape
 from ottava._weights.guards import check_saved_by_peft
-from ottava._weights.sharded import GatheredInFp8, plain
+from ottava._weights.sharded import ToGatherInFp8, without_gathering
 
 SCALES = "_scale_inv"  # After a weight's key, the key of its inverse scales.
 _SCALE_DTYPES = torch.float32, torch.bfloat16  # Some published checkpoints have the second.
@@ -43,10 +43,10 @@ def frozen_shards(module: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, (parameter, part) in _gathered_weights(module).items() if part.is_frozen}
 
 
-def _gathered_weights(module: nn.Module) -> dict[str, tuple[Tensor, GatheredInFp8]]:
+def _gathered_weights(module: nn.Module) -> dict[str, tuple[Tensor, ToGatherInFp8]]:
     """Returns by name a module's own parameters that FSDP gathers in FP8, each with this rank's part of it."""
     parts = {name: (p, local_part(p.detach())) for name, p in module._parameters.items() if p is not None}
-    return {name: (p, part) for name, (p, part) in parts.items() if isinstance(part, GatheredInFp8)}
+    return {name: (p, part) for name, (p, part) in parts.items() if isinstance(part, ToGatherInFp8)}
 
 
 def saved_weight(state_dict: Mapping[str, Any], key: str, dtype: torch.dtype) -> Fp8Weight | None:
@@ -87,11 +87,11 @@ def prepare_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, ass
         if assign and isinstance(parameter, Fp8Weight) and getattr(source, "shape", None) == parameter.shape:
             state_dict[key] = parameter.changed_like(source.new_empty(0), blank=True).copy_(source.detach())
         elif assign and name in gathered and isinstance(source, Tensor):
-            values = plain(local_part(source.detach()))
-            state_dict[key] = with_local_part(source, GatheredInFp8(values, gathered[name][1].gathering))
+            values = without_gathering(local_part(source.detach()))
+            state_dict[key] = with_local_part(source, ToGatherInFp8(values, gathered[name][1].gathering))
 
 
-def _prepare_frozen_shard(part: GatheredInFp8, state_dict: dict[str, Any], key: str, assign: bool) -> None:
+def _prepare_frozen_shard(part: ToGatherInFp8, state_dict: dict[str, Any], key: str, assign: bool) -> None:
     """Takes the scales of a sharded FP8 weight, and leaves its codes in a form that PyTorch can copy or assign."""
     saved: Any = saved_weight(state_dict, key, part.dtype)
     own: Any = part.gathering.inverse_scales
@@ -107,7 +107,7 @@ def _prepare_frozen_shard(part: GatheredInFp8, state_dict: dict[str, Any], key: 
     gathering = part.gathering._replace(
         inverse_scales=saved.inverse_scales if assign else own.copy_(saved.inverse_scales)
     )
-    state_dict[key] = with_local_part(saved.codes, GatheredInFp8(local_part(saved.codes), gathering, part.dtype))
+    state_dict[key] = with_local_part(saved.codes, ToGatherInFp8(local_part(saved.codes), gathering, part.dtype))
 
 
 @contextmanager

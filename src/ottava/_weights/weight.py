@@ -18,7 +18,7 @@ from ottava._core.tensors import joined
 from ottava._ops import Ops, reference
 from ottava._weights.fp8_weight import Fp8Weight
 from ottava._weights.main_grad import main_grad_proxy
-from ottava._weights.sharded import GatheredInFp8, plain
+from ottava._weights.sharded import ToGatherInFp8, without_gathering
 
 # How long a weight's memory lasts: for good, until the module's call ends (as under FSDP), or for this call alone.
 Lifetime = Literal["parameter", "gathered", "temporary"]
@@ -166,7 +166,7 @@ class StoredWeight(NamedTuple):
 
 
 def is_stored(parameter: Tensor) -> bool:
-    """Returns whether a parameter is held in FP8 alone."""
+    """Returns whether a parameter is held in FP8: for good, or since FSDP2 gathered it so."""
     return type(parameter) is Fp8Weight
 
 
@@ -174,7 +174,7 @@ def can_join(parameters: Sequence[Any]) -> bool:
     """Returns whether these parameters can be the rows of one weight, with no value rounded again."""
     first, *others = parameters
     if not others or not any(map(is_stored, parameters)):
-        return len({type(part) is GatheredInFp8 for part in parameters}) == 1
+        return len({type(part) is ToGatherInFp8 for part in parameters}) == 1
     if not all(is_stored(part) and part.format.block == first.format.block for part in parameters):
         return False
     if first.format.block is None:
@@ -183,11 +183,11 @@ def can_join(parameters: Sequence[Any]) -> bool:
 
 
 def weight_of(
-    parameters: Sequence[Any], cast: Cast | None, gathered: bool = False, overwrite_main_grad: bool | None = None
+    parameters: Sequence[Any], cast: Cast | None, under_fsdp: bool = False, overwrite_main_grad: bool | None = None
 ) -> Weight:
     """Returns the weight that has these parameters as its rows, for a call in which the recipe gives it this `cast`.
 
-    `gathered` says that FSDP frees the parameters after the call. Unless `overwrite_main_grad` is None, the gradient
+    `under_fsdp` says that FSDP frees the parameters after the call. Unless `overwrite_main_grad` is None, the gradient
     goes into each parameter's `main_grad`.
     """
     first, proxy = parameters[0], None
@@ -198,9 +198,9 @@ def weight_of(
             proxy = _GradientProxy.apply(*parameters)
         operands = tuple([part.operand for part in parameters])
         return StoredWeight(operands, first.dtype, proxy, cast is not None and _needs_recast(first.format, cast.format))
-    if type(first) is GatheredInFp8:
-        parameters = list(map(plain, parameters))
-    return PlainWeight(tuple(parameters), proxy, "gathered" if gathered else "parameter")
+    if type(first) is ToGatherInFp8:
+        parameters = list(map(without_gathering, parameters))
+    return PlainWeight(tuple(parameters), proxy, "gathered" if under_fsdp else "parameter")
 
 
 def _needs_recast(stored: QuantFormat, wanted: QuantFormat) -> bool:

@@ -97,7 +97,7 @@ def test_it_takes_a_byte_a_channel_and_four_a_head():
 
 
 def test_a_chip_without_fp8_says_that_it_is_slow(kernel_device, monkeypatch):
-    monkeypatch.setattr(hardware, "path", lambda device: hardware.Path(no_fp8="it is old"))
+    monkeypatch.setattr(hardware, "support", lambda device: hardware.Support(no_fp8="it is old"))
     inputs = [torch.randn(1, 3, 1, 16, device=kernel_device) for _ in range(3)]
     with pytest.warns(UserWarning, match="FP8 cache runs in plain PyTorch.*it is old"):
         assert_matches_rounding_beforehand(attention(1, 16, 1), inputs, prompt=2)

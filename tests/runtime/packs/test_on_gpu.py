@@ -33,8 +33,9 @@ for dtype in (torch.float32, torch.bfloat16):
 """
 
 
+@pytest.mark.slow
 def test_a_pack_serves_training_and_200_lengths_with_no_compiler(tmp_path, device):
-    if not hardware.path(device).kernels:
+    if not hardware.support(device).kernels:
         pytest.skip("this GPU runs no kernels")
     arch = "{}.{}".format(*torch.cuda.get_device_capability(device))
     build = [

@@ -68,7 +68,7 @@ def test_a_recipe_that_the_chip_lacks_is_replaced_as_in_a_run():
 def test_a_survey_leaves_the_process_as_it_was():
     state = torch.get_rng_state()
     surveyed(SMALL, 80, cases=[Size(8, 1, 64)])
-    assert not hardware.path(torch.device("cpu")).kernels
+    assert not hardware.support(torch.device("cpu")).kernels
     assert not fallback._warned
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -25,7 +25,7 @@ def _undo_what_a_trial_sets(monkeypatch):
 
 def try_family(family, device, gluon=None):
     gluon = family in ("Gluon", *trials.ON_DEMAND) if gluon is None else gluon
-    return running.try_family(family, device, not hardware.path(device).no_fp8, gluon, lambda outcome: None)
+    return running.try_family(family, device, not hardware.support(device).no_fp8, gluon, lambda outcome: None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

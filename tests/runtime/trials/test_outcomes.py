@@ -36,7 +36,7 @@ def _trials_are_on(monkeypatch, tmp_path):
 @pytest.fixture
 def start(monkeypatch):
     """Pose as a new process on a GPU whose trials end as given, or else pass. Returns the families that it tries."""
-    for module, name in ((hardware, "path"), (_ops, "_kernels")):
+    for module, name in ((hardware, "support"), (_ops, "_kernels")):
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
 
@@ -57,7 +57,7 @@ def in_use():
     kernels = _ops.select(ON_GPU) is not _ops.reference
     used = (
         kernels,
-        not hardware.path(GPU).no_fp8,
+        not hardware.support(GPU).no_fp8,
         kernels and launch.GLUON,
         attention.select(ON_GPU) is not attention.reference_attention,
     )
@@ -118,7 +118,7 @@ def test_a_tested_triton_tries_only_what_the_gpu_tests_have_not_reached(start):
 def test_a_family_on_demand_is_tried_with_gluon_only_if_that_has_passed(start, monkeypatch, gluon):
     monkeypatch.setattr(hardware, "_outcome_on_demand", hardware._outcome_on_demand.__wrapped__)
     start({"Gluon": gluon})
-    hardware.path(GPU)
+    hardware.support(GPU)
     monkeypatch.setattr(trials, "run", lambda *arguments: PASSED if arguments[-1] == (gluon == PASSED) else FAILED)
     assert not hardware.problem_on_demand("microscaling", GPU)
 
@@ -231,22 +231,25 @@ warnings.simplefilter("error", ottava.FallbackWarning)
 x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
 states = torch.get_rng_state(), torch.cuda.get_rng_state()
 with torch.cuda.graph(graph):
-    path = hardware.path(x.device)
+    support = hardware.support(x.device)
     y = x + 1
 assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 graph.replay()
 assert y.tolist() == [2] * 4
 ottava.LayerNorm(4, device="cuda")(x)
-assert path == hardware.possible_path(x.device) and launch.GLUON
+assert support == hardware.possible_support(x.device) and launch.GLUON
 """
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_every_trial_passes_on_this_gpu_at_a_first_use_inside_a_capture(device):
-    path = hardware.possible_path(device)
-    if path.no_kernels:
+    support = hardware.possible_support(device)
+    if support.no_kernels:
         pytest.skip("this GPU runs no kernels")
     done = subprocess.run([sys.executable, "-c", FIRST_USE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (entry,) = files.cache_folder().glob("*.trials")
-    assert json.loads(entry.read_text()) == {name: ["passed", ""] for name in ALL if name != "FP8" or not path.no_fp8}
+    assert json.loads(entry.read_text()) == {
+        name: ["passed", ""] for name in ALL if name != "FP8" or not support.no_fp8
+    }

@@ -44,9 +44,9 @@ class ExpertsLayout(NamedTuple):
 
 
 def run_experts(
-    module: Scaled, layout: ExpertsLayout, x: Tensor, chosen: Tensor, weights: Tensor, twice: bool = False
+    module: Scaled, layout: ExpertsLayout, x: Tensor, chosen: Tensor, weights: Tensor, double_backward: bool = False
 ) -> Tensor:
-    """Returns each token's weighted sum over its `chosen` experts. With `twice`, that has a second derivative."""
+    """Returns each token's weighted sum over its `chosen` experts. `double_backward` allows a second derivative."""
     matrices, biases = ([getattr(module, name) for name in names] for names in (layout.weights, layout.biases))
     count, (hidden, ffn) = module._scaling.groups, layout.features(matrices[0])
     shapes = layout.shapes(count, hidden, ffn)
@@ -63,7 +63,7 @@ def run_experts(
     fc1, fc2 = (stack_of([matrix], plan.gemms[0].casts.weight, layout.transposed) for matrix in matrices)
     activation = WeightedActivation(layout.activation, layout.interleaved, weights)
     first = Affine(fc1, (biases[0].flatten(),) if biases else ())
-    y = block.experts(plan, block.Inputs(x, groups, first, activation, Affine(fc2)), twice)
+    y = block.experts(plan, block.Inputs(x, groups, first, activation, Affine(fc2)), double_backward)
     return y + block.weighted_bias(biases[1], chosen, weights, groups).view(y.shape).to(y.dtype) if biases else y
 
 

@@ -15,7 +15,7 @@ from ottava._core.tensors import is_dtensor, local_part, require_dense
 from ottava._nn import checks
 from ottava._ops.reference import optimizer as reference
 from ottava._runtime import hardware
-from ottava._weights.sharded import plain
+from ottava._weights.sharded import without_gathering
 from ottava._weights.weight import is_stored
 
 _STATES = ("master_param", "exp_avg", "exp_avg_sq")  # In the order of `AdamTensors`.
@@ -229,7 +229,7 @@ class FusedAdam(torch.optim.Optimizer):
         if p not in self._scales and any(x.dtype in SCALED_LIMITS for x in state.values()):
             self._scales[p] = torch.ones(3, dtype=torch.float32, device=p.device)
         if lacks_master:
-            reference.write(self._tensors(p), MASTER, plain(local_part(values)).float())
+            reference.write(self._tensors(p), MASTER, without_gathering(local_part(values)).float())
 
     def _tensors(self, p: Any, grad: Any = None) -> AdamTensors:
         """Returns this rank's part of a parameter, its states and its gradient."""
@@ -239,7 +239,7 @@ class FusedAdam(torch.optim.Optimizer):
             require_dense("A gradient", grad)
             if is_dtensor(grad) and grad.placements != p.placements:
                 grad = grad.redistribute(placements=p.placements)
-        own, is_copy = plain(local_part(p)), bool(self.master_weights)
+        own, is_copy = without_gathering(local_part(p)), bool(self.master_weights)
         master = state["master_param"] if is_copy else own
         parts = [local_part(x) for x in (master, state["exp_avg"], state["exp_avg_sq"], grad)]
         if any(x is not None and (x.shape, x.device) != (own.shape, own.device) for x in parts):

@@ -50,7 +50,7 @@ def cast(x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | Non
         tile = tile_for(None)
         sums = new_sums(tokens, width, tile.rows, x.device)
         launch_epilogue(tile, SavedPreact(x), Epilogue(), QuantOutput(sums=sums))
-    return Outputs.plain(x if x.dtype == dtype else x.to(dtype), spec, sums)
+    return Outputs.unquantized(x if x.dtype == dtype else x.to(dtype), spec, sums)
 
 
 def activation_epilogue(

@@ -58,7 +58,7 @@ def unpack(operand: Operand) -> Operand:
     """Returns a microscaled operand in BF16, which holds it exactly. That of NVFP4 keeps its tensor's scale apart."""
     data, scales, format, *_ = operand
     assert format is not None
-    height, depth = len(data), data.shape[1] * layout.elements_per_byte(format)
+    height, depth = len(data), data.shape[1] * format.elements_per_byte
     values, (rows, columns) = torch.empty(height, depth, dtype=torch.bfloat16, device=data.device), _UNPACK_TILE
     arguments = data, scales, _minifloat(format), values, Count(height), depth, rows, columns
     unpack_kernel(data.get_device(), ceil_div(height, rows) * ceil_div(depth, columns), Options(8), *arguments)
@@ -66,13 +66,13 @@ def unpack(operand: Operand) -> Operand:
 
 
 def _minifloat(format: QuantFormat) -> Minifloat:
-    return Minifloat._make(map(Const, (*_BITS[format.dtype], format.max, layout.scale_span(format))))
+    return Minifloat._make(map(Const, (*_BITS[format.dtype], format.max, format.scale_span)))
 
 
 def _allocated(format: QuantFormat, rows: int, depth: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns memory for the data and the scales. A GEMM reads the padding of the scales, so that is zeros."""
     (down, across), depth = layout.scale_tiles(format, rows, depth), layout.padded_depth(depth)
     size = down * across * layout.SWIZZLE_ROWS * layout.SWIZZLE_COLUMNS
-    new = torch.empty if size == rows * depth // layout.scale_span(format) else torch.zeros
-    data = torch.empty(rows, depth // layout.elements_per_byte(format), dtype=torch.uint8, device=device)
+    new = torch.empty if size == rows * depth // format.scale_span else torch.zeros
+    data = torch.empty(rows, depth // format.elements_per_byte, dtype=torch.uint8, device=device)
     return data, new(size, dtype=torch.uint8, device=device)

@@ -71,11 +71,11 @@ def renormalize_and_sum(
 
 
 def normalize_backward(
-    grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, bypass: Tensor | None
+    grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, residual_grad: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     (tokens, width), device = x.shape, x.get_device()
     if _too_wide(width):
-        return reference.normalize_backward(grad, x, norm, stats, bypass)
+        return reference.normalize_backward(grad, x, norm, stats, residual_grad)
     options, rows, columns = _row_tile(width, per_thread=16)
     resident = max(1, 16 // options.num_warps)  # Programs on each SM, at 128 registers a thread.
     programs = min(ceil_div(tokens, rows), resident * hardware.chip(device).num_sms)
@@ -84,6 +84,6 @@ def normalize_backward(
     dx = torch.empty_like(x)
     weight_sums = torch.empty((programs, width), dtype=torch.float32, device=x.device)
     bias_sums = None if norm.bias is None else torch.empty_like(weight_sums)
-    tensors = grad, x, norm, stats, bypass, dx, weight_sums, bias_sums
+    tensors = grad, x, norm, stats, residual_grad, dx, weight_sums, bias_sums
     normalize_backward_kernel(device, programs, options, *tensors, Count(tokens), width, rows, columns, stages)
     return dx, weight_sums, bias_sums

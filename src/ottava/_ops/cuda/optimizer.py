@@ -44,7 +44,7 @@ def _problem(own: AdamTensors) -> str:
         strides = tuple(admission.dense_strides(own.master))
         if any(x.stride() != strides for x in written):
             return "they have gaps, or lie otherwise than their states"
-    return hardware.path(own.master.device).no_fp8 if any(x.dtype == E4M3 for x in written) else ""
+    return hardware.support(own.master.device).no_fp8 if any(x.dtype == E4M3 for x in written) else ""
 
 
 def _kind(x: Tensor | None) -> Hashable:

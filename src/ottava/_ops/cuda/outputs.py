@@ -92,7 +92,7 @@ def produce(
             amax_pass(spec.next_cast, tokens, device) if needs_amax_first(spec.next_cast) else (QuantOutput(), None)
         )
         launch(out._replace(rowwise=data, sums=sums))
-        return Outputs.plain(data, spec, sums, amax)
+        return Outputs.unquantized(data, spec, sums, amax)
 
     if cast.format.is_microscaled:
         return microscaling.produce(launch, (tokens, width), device, spec, cast, sums, groups)

@@ -25,7 +25,7 @@ _JOIN_TILE = Tile(Options(), Const(ALIGNMENT), Const(512))
 
 def reads_fp8(data: Tensor) -> bool:
     """Returns whether the kernels can read FP8 on the device of `data`, and warns if they cannot."""
-    if reason := hardware.path(data.device).no_fp8:
+    if reason := hardware.support(data.device).no_fp8:
         warn_once(f"FP8 weights are widened in plain PyTorch on every call, which is slow, because {reason}.")
     return not reason
 

@@ -61,7 +61,7 @@ def _butterflies(x: Tensor) -> Tensor:
 
 def _quantized(x: Tensor, format: QuantFormat, tensor_scale: Tensor | None, seed: Tensor | None) -> tuple[Tensor, ...]:
     """Returns the bytes and the swizzled scales of a matrix. `tensor_scale` broadcasts to it."""
-    x, span = F.pad(x, (0, layout.padded_depth(x.shape[1]) - x.shape[1])), layout.scale_span(format)
+    x, span = F.pad(x, (0, layout.padded_depth(x.shape[1]) - x.shape[1])), format.scale_span
     amaxes = _block_amaxes(x, format)
     if tensor_scale is None:
         is_nan, codes = amaxes.isnan(), _exponents(amaxes * (1 / format.max))
@@ -79,7 +79,7 @@ def _quantized(x: Tensor, format: QuantFormat, tensor_scale: Tensor | None, seed
 def _block_amaxes(x: Tensor, format: QuantFormat) -> Tensor:
     """Returns the amax of the block that each stored scale belongs to. NaN stays NaN."""
     assert format.block is not None
-    (height, width), (rows, depth), span = format.block, x.shape, layout.scale_span(format)
+    (height, width), (rows, depth), span = format.block, x.shape, format.scale_span
     padded = F.pad(x.abs(), (0, -depth % width, 0, -rows % height))
     amaxes = padded.reshape(len(padded) // height, height, padded.shape[1] // width, width).amax((1, 3))
     return amaxes.repeat_interleave(height, 0).repeat_interleave(width // span, 1)[:rows, : depth // span]
@@ -117,7 +117,7 @@ def unpack(operand: Operand) -> Operand:
         elements = data.view(format.dtype).float()
     (rows, depth), (down, across) = elements.shape, layout.scale_tiles(format, *elements.shape)
     by_row = scales.view(down, across, 32, 4, 4).transpose(1, 3).reshape(down * layout.SWIZZLE_ROWS, across * 4)
-    factors = by_row.view(format.scale_dtype).float().repeat_interleave(layout.scale_span(format), 1)
+    factors = by_row.view(format.scale_dtype).float().repeat_interleave(format.scale_span, 1)
     return unpacked(operand, (elements * factors[:rows, :depth]).bfloat16())
 
 

@@ -35,17 +35,17 @@ def renormalize_and_sum(
 
 
 def normalize_backward(
-    grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, bypass: Tensor | None
+    grad: Tensor, x: Tensor, norm: Norm, stats: Tensor, residual_grad: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns the gradient of `x` plus `bypass`, and partial sums of the gradients of the weight and the bias."""
+    """Returns the gradient of `x` plus `residual_grad`, and partial sums of the parameters' gradients."""
     unit, dy = _standardized(x, norm, stats), grad.float()
     scaled = dy * _gain(norm)
     dx = scaled - unit * (scaled * unit).mean(1, keepdim=True)
     if norm.centered:
         dx -= scaled.mean(1, keepdim=True)
     dx *= stats[0, : len(x), None]
-    if bypass is not None:
-        dx += bypass
+    if residual_grad is not None:
+        dx += residual_grad
     return dx.to(x.dtype), (dy * unit).sum(0, keepdim=True), None if norm.bias is None else dy.sum(0, keepdim=True)
 
 

@@ -20,7 +20,9 @@ _E4M3_CAST = Cast.to(QuantFormat(E4M3))
 def cast(x: Tensor, dtype: torch.dtype, spec: OutputSpec, dropout: Dropout | None = None) -> Outputs:
     """Returns the outputs of `x`, after dropout if there is any."""
     if spec.cast is None and dropout is None:
-        return Outputs.plain(x.to(dtype), spec, x.sum(0, keepdim=True, dtype=torch.float32) if spec.sums else None)
+        return Outputs.unquantized(
+            x.to(dtype), spec, x.sum(0, keepdim=True, dtype=torch.float32) if spec.sums else None
+        )
     return outputs_of(drop(x.float(), dropout) if dropout else x.float(), dtype, spec)
 
 
@@ -33,7 +35,7 @@ def outputs_of(result: Tensor, dtype: torch.dtype, spec: OutputSpec) -> Outputs:
     """Returns the outputs that `spec` asks for, of an FP32 result."""
     cast, sums = spec.cast, result.sum(0, keepdim=True) if spec.sums else None
     if cast is None:
-        return Outputs.plain(result.to(dtype), spec, sums)
+        return Outputs.unquantized(result.to(dtype), spec, sums)
     if cast.format.is_microscaled:
         return microscaling.outputs_of(result, spec, cast)._replace(sums=sums)
     result = infinity_to_nan(result)

@@ -19,13 +19,11 @@ _RETURNS = 3  # A graph is slow to build, so a place must have come back this of
 
 
 class _Place:
-    """The addresses that the launches had at their latest call from here, and those that the graph has, if they are
-    known.
-    """
+    """The state of a graph for one set of addresses of its first launch."""
 
     def __init__(self, latest: Addresses) -> None:
-        self.latest, self.returns = latest, 0
-        self.held: Addresses | None = None
+        self.latest, self.returns = latest, 0  # The addresses of all the launches at the latest call.
+        self.held: Addresses | None = None  # Those that the graph has, if they are known.
         self.graph: driver.Graph | None = None
 
 
@@ -72,7 +70,7 @@ class LaunchGraph:
         return [index for index, own in enumerate(self._own) if before is None or own(before) != own(now)]
 
     def _prepare(self, place: _Place, addresses: list[int]) -> None:
-        held, place.held = place.held, None  # Should this be interrupted.
+        held, place.held = place.held, None  # If this is interrupted, every node is patched next time.
         for index in self._moved(held, place.latest):
             self._launches[index].fill(addresses)
             if place.graph is not None:

@@ -40,7 +40,10 @@ def homes(slots: Sequence[TensorRef], wanted: Sequence[int | None]) -> set[int]:
 
 
 class Views:
-    """Makes the `wanted` tensors from those of their homes, which `find` places in a list. Its hash is its identity."""
+    """Rebuilds the `wanted` tensors as views of the allocations that hold them.
+
+    `find` gives an allocation's index in the list that is passed to `of`. An instance is hashed by its identity.
+    """
 
     def __init__(
         self, slots: Sequence[TensorRef], wanted: Sequence[int | None], find: Callable[[int], int] = int

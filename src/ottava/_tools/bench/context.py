@@ -27,7 +27,7 @@ def title(settings: Settings, device: torch.device) -> str:
 def caveats(device: torch.device, sweep: bool) -> list[str]:
     if device.type == "cpu":
         return ["On the CPU, FP8 is emulated, so it is slower than BF16. Launches and memory are not counted."]
-    reason = hardware.path(device).no_kernels
+    reason = hardware.support(device).no_kernels
     lines = [f"Ottava's modules run as plain PyTorch, because {reason}."] if reason else []
     if sweep:
         lines.append("A sweep does not count launches, because the profiler would slow the later widths.")

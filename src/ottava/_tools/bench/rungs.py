@@ -77,12 +77,12 @@ def _torchao_layer(work: Work, device: torch.device) -> nn.Module:
 
 def _no_fp8(settings: Settings, device: torch.device) -> tuple[Status, str] | None:
     """Where a GPU lacks a recipe Ottava runs something else, which must not be timed under that recipe's name."""
-    path = hardware.path(device)
-    reason = path.no_fp8
+    support = hardware.support(device)
+    reason = support.no_fp8
     if settings.recipe is Recipe.BLOCK:
-        reason = path.no_block_scaling if hardware.microscaled_gemm_problem(device) else ""
+        reason = support.no_block_scaling if hardware.microscaled_gemm_problem(device) else ""
     elif settings.recipe in (Recipe.MXFP8, Recipe.NVFP4):  # Their emulation is worth timing, and warns of itself.
-        reason = path.no_kernels
+        reason = support.no_kernels
     return (Status.UNAVAILABLE, reason) if reason and device.type != "cpu" else None
 
 

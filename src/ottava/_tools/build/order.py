@@ -74,7 +74,7 @@ def _order(model: str, choice: architectures.Choice, instances: Callable[[int], 
     found = []
     for capability in choice.capabilities:
         with hardware.simulating(Chip(capability, 1)):
-            reason = hardware.path(torch.device("cuda", 0)).no_kernels
+            reason = hardware.support(torch.device("cuda", 0)).no_kernels
         if reason:
             note(f"sm_{capability} is skipped: it runs plain PyTorch and needs no kernels, because {reason}.")
         else:

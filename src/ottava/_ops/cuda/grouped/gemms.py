@@ -50,10 +50,7 @@ def gemm(
 ) -> Tensor:
     a, b = _readable(a), _readable(b)
     (height, depth), device, count = a.data.shape, a.data.get_device(), groups.num_groups
-    chip, promotes = (
-        hardware.chip(device),
-        bool(a.block) or (a.data.itemsize == 1 and gemm_sm90.promotes(a, accumulate)),
-    )
+    chip, promotes = hardware.chip(device), bool(a.block) or (a.is_fp8 and gemm_sm90.promotes(a, accumulate))
     tiling, step = choose_tiling(chip.capability, a.data.itemsize, promotes, width), b.data.shape[along_depth] // count
     b_step = Corner(0, step) if along_depth else Corner(step, 0)
     # TMA fills with zeros only past the end of the matrix. A NaN in the next group's weight must not get into the sum.
@@ -90,7 +87,7 @@ def wgrad_into(a: Operand, b: Operand, groups: Groups, into: MainGrad) -> None:
 
 
 def _launch_wgrad(a: Operand, b: Operand, groups: Groups, result: Tensor, offsets: Tensor | None, adds: bool) -> None:
-    (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.data.itemsize == 1
+    (height, width), device, promotes = (len(a.data), len(b.data)), a.data.get_device(), a.is_fp8
     tiling = choose_tiling(hardware.chip(device).capability, a.data.itemsize, promotes, width)
     programs = groups.num_groups * ceil_div(height, GROUP_ROWS) * ceil_div(width, tiling.columns)
     arguments = *_operands(a, b, tiling), groups, result, offsets, adds, promotes, *tiling[1:]

@@ -21,7 +21,7 @@ def serves(a: Operand, b: Operand) -> bool:
     """Returns whether the kernel takes these operands."""
     if not (launch.GLUON and trials.may_run("grouped Gluon")) or hardware.chip(a.data.get_device()).capability != 90:
         return False
-    is_readable = all(x.data.itemsize == 1 and not x.is_microscaled and admission.is_aligned(x.data) for x in (a, b))
+    is_readable = all(x.is_fp8 and not x.is_microscaled and admission.is_aligned(x.data) for x in (a, b))
     return is_readable and not hardware.problem_on_demand("grouped Gluon", a.data.device)
 
 
