@@ -164,7 +164,7 @@ class Float8CurrentScaling(Recipe):
 
 @dataclass
 class Float8TokenScaling(Recipe):
-    """A scale for each token of a forward input, so that no token's result depends on its batch or on later tokens.
+    """A scale for each token of a forward input, which is thus rounded without regard to its batch or later tokens.
 
     It has no state. Weights, gradients and the input of a weight's gradient have one scale each, as under
     `Float8CurrentScaling`, whose fields it shares. Transformer Engine has no such recipe.

@@ -187,6 +187,47 @@ def test_the_report_says_when_the_latest_call_ran_the_original_forward(causal_lm
     assert path == "modules" and why in reason
 
 
+@pytest.mark.parametrize("recipe", [None, Float8BlockScaling()], ids=["token", "block"])
+def test_without_cudnn_a_row_has_the_same_bits_in_any_batch(causal_lm, kernel_device, recipe):
+    is_large = torch.device(kernel_device).type == "cuda"  # On a GPU, cuDNN would take the batch that has no padding.
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128, "num_attention_heads": 16}
+    model, _ = pair(causal_lm, "qwen3", kernel_device, BF16, sizes if is_large else None, enabled=True, recipe=recipe)
+    tokens = batch(device=kernel_device, length=2048 if is_large else 20)["input_ids"]
+    real, kept = torch.ones_like(tokens), tokens.shape[1] * 3 // 5
+    real[1, -3:] = 0
+
+    def first_row(tokens, mask=None):
+        return model.model(tokens, attention_mask=mask, use_cache=False).last_hidden_state[0, :kept]
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        expected = first_row(tokens)
+        with torch.no_grad():
+            others = first_row(tokens), first_row(tokens, real), first_row(tokens[:1]), first_row(tokens[:1, :kept])
+    assert [torch.equal(other, expected) for other in others] == [True] * 4
+
+
+def test_a_move_to_its_own_device_leaves_a_mask_unbuilt(causal_lm, monkeypatch):
+    hooks, (model, original) = pytest.importorskip("accelerate.hooks"), pair(causal_lm)
+    for layer in model.model.layers:
+        hooks.add_hook_to_module(layer, hooks.AlignDevicesHook(execution_device="cpu"))
+    assert masks.Mask.of(masks.CAUSAL, 1, 2, "cpu").to(torch.float32).tolist() == [[[[1, 0], [1, 1]]]]
+    monkeypatch.delattr(masks.Mask, "dense")
+    assert worst(step(model, batch("padded")), step(original, batch("padded"))) < 1e-4
+
+
+def test_the_report_names_a_dense_mask_ahead_of_other_reasons(causal_lm):
+    model, _ = pair(causal_lm, "gemma3_text")
+    step(model, batch() | {"attention_mask": torch.ones(3, 1, 14, 14, dtype=torch.bool).tril()})
+    assert paths(model) == {("blocks", "its attention is left to PyTorch's SDPA")}
+
+
+def test_a_model_that_accelerate_has_dispatched_gets_a_warning(causal_lm):
+    model = causal_lm()
+    pytest.importorskip("accelerate").dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    with pytest.warns(UserWarning, match="convert the model before it is dispatched"):
+        assert not convert(model).converted
+
+
 @pytest.mark.parametrize("small", [0, 1e12], ids=["blocks", "one node"])
 def test_a_recompute_leaves_out_the_last_gemm_of_its_layer(causal_lm, monkeypatch, small):
     monkeypatch.setattr("ottava._blocks.function._SMALL", small)

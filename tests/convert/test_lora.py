@@ -120,6 +120,21 @@ def test_dropout_has_a_mask_for_each_adapter_which_backward_uses_too(causal_lm, 
     assert all(0.25 < x.float().mean() < 0.75 for x in (gate, up, gate ^ up))
 
 
+@pytest.mark.parametrize("fp8_weights", [False, True])
+@pytest.mark.parametrize("targets", ["all-linear", ["v_proj", "down_proj"]], ids=str)
+def test_a_new_adapter_gives_the_bits_of_a_disabled_one(causal_lm, kernel_device, targets, fp8_weights):
+    is_large = torch.device(kernel_device).type == "cuda"
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 128} if is_large else {}
+    base = causal_lm("qwen3", kernel_device, torch.bfloat16, num_hidden_layers=1, **sizes)
+    convert(base, fp8_weights=fp8_weights)
+    model = adapted(base, target_modules=targets, init_lora_weights=True, lora_dropout=0.1)
+    model.add_adapter("inactive", peft.LoraConfig(target_modules=["gate_proj"]))
+    given = batch("padded", kernel_device, length=1024 if is_large else 14)
+    policy = model(**given).logits
+    with torch.no_grad(), model.disable_adapter():
+        assert torch.equal(model(**given).logits, policy) and is_fused(model)
+
+
 def test_disabled_merged_and_several_adapters(causal_lm):
     model, original = pair(causal_lm())
 

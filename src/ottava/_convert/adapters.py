@@ -1,5 +1,6 @@
 """Reads PEFT's LoRA layers, so that a fused block can run an adapter beside the GEMM of its base layer."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ottava._blocks.low_rank import LowRank
+from ottava._core.sizes import ALIGNMENT
 from ottava._core.tensors import joined
 from ottava._nn.fusion import Child
 
@@ -86,7 +88,7 @@ def low_rank(layers: Sequence[Any], dtype: torch.dtype) -> LowRank | None:
     ends = list(itertools.accumulate(len(base_of(layer).weight) for layer in layers))
     placed = [(adapter, end) for layer, end in zip(layers, ends, strict=True) for adapter in _active(layer)]
     if not placed:
-        return None
+        return _zero_adapter(layers[0], ends[-1], dtype) if any(map(_has_disabled_adapter, layers)) else None
     downs = [adapter.down.weight for adapter, _ in placed]
     rates = [float(getattr(a.dropout, "p", 0.0)) if a.dropout.training else 0.0 for a, _ in placed]
     ups = [adapter.up.weight * adapter.scale for adapter, _ in placed]
@@ -96,6 +98,21 @@ def low_rank(layers: Sequence[Any], dtype: torch.dtype) -> LowRank | None:
         downs, rates = [joined(downs)], [0.0]
     up = joined(ups, dim=1).to(dtype).contiguous()
     return LowRank(tuple(down.to(dtype).contiguous() for down in downs), up, tuple(rates))
+
+
+def _zero_adapter(layer: Any, height: int, dtype: torch.dtype) -> LowRank:
+    """Returns an adapter that adds nothing, to run in the place of disabled ones.
+
+    A block with an adapter rounds at other points than one without, and FP8 magnifies that difference to its own full
+    error. But DPO and GRPO need a new adapter to give exactly the results of the disabled one.
+    """
+    weight = base_of(layer).weight
+    zeros = functools.partial(torch.zeros, dtype=dtype, device=weight.device)
+    return LowRank((zeros(ALIGNMENT, weight.shape[1]),), zeros(height, ALIGNMENT), (0.0,))
+
+
+def _has_disabled_adapter(layer: Any) -> bool:
+    return is_lora(layer) and layer.disable_adapters and any(name in layer.lora_A for name in layer.active_adapters)
 
 
 def _active(layer: Any) -> list[_Adapter]:

@@ -129,12 +129,12 @@ class ConvertedDecoderLayer(WithGemms):
         (batch, tokens, _), (heads, groups, dim, *_), module = x.shape, self._layout.heads, self._modules["self_attn"]
         if cache is not None:
             return None, Feature.KV_CACHE
+        if (pattern := attention.pattern_of(module, x, batch, tokens, mask, options)) is None:
+            return None, Feature.SDPA  # It may cost a dense mask, so the report names it ahead of what follows.
         if self._layout.attention.after is not None:
             return None, Feature.POST_NORM
         if autocast_dtype(x) not in (None, x.dtype):
             return None, Feature.WIDE_RESIDUAL
-        if (pattern := attention.pattern_of(module, x, batch, tokens, mask, options)) is None:
-            return None, Feature.SDPA
         if attention.packs_rows(pattern, batch):
             return None, Feature.PACKED_ROWS
         shapes = (batch, heads, tokens, dim), (batch, groups, tokens, dim)

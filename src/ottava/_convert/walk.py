@@ -66,7 +66,8 @@ def convert(
         )
     if fused_loss and any("forward" in vars(x) and not isinstance(x, FusedLoss) for x in heads.values()):
         raise ValueError(
-            "fused_loss cannot reach a model whose forward has been replaced. Convert it before you wrap it"
+            "fused_loss cannot reach a model whose forward has been replaced. Convert it before you wrap it, or leave "
+            "fused_loss off, which changes nothing for a model that is not trained"
         )
     if fp8_all_gather and any(map(is_dtensor, model.parameters())):
         raise ValueError("fp8_all_gather must come before the model is sharded, by FSDP or tensor parallelism")
@@ -105,6 +106,7 @@ def convert(
         else:
             fuse.fuse_decoder_layer(name, module, layouts[module], settings, account)
     hook_unfused_layers(decoders.values())
+    _warn_if_dispatched(model, account)
     for name, layer in subclassed.items():  # They come after fusion, which would skip their own code.
         _convert_linear(layer, settings, ConvertedSubclass)
         account.converted[name] = "FP8, inside the forward of its own class"
@@ -148,6 +150,15 @@ def _joint_outputs(layouts: dict[Any, Layout | None], choice: Choice) -> dict[nn
             if not any(choice.objection(part, joint.get(part)) for part in parts):
                 found |= joint
     return found
+
+
+def _warn_if_dispatched(model: nn.Module, account: Account) -> None:
+    if any(name in account.left and "_hf_hook" in vars(module) for name, module in model.named_modules()):
+        warnings.warn(
+            "convert left modules whose forward Accelerate has replaced, as it does for a device_map that offloads or "
+            "spans several devices. To run them in FP8, convert the model before it is dispatched",
+            stacklevel=3,
+        )
 
 
 def _sorted_out(
