@@ -68,6 +68,8 @@ def main(args):
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     model, batches, losses = build(args.recipe, args.experts), passages()[0].split(BATCH)[:STEPS], []
+    if args.bf16:
+        model.module.config.fp8 = None
     if args.nudge:
         nudge(model)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.0, **PRECISION), [model], use_gloo_process_groups=False)
@@ -89,4 +91,5 @@ if __name__ == "__main__":
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--warm-passes", type=int, default=8, help="passes that give delayed scales a history first")
     parser.add_argument("--nudge", action="store_true", help="start from weights that differ by rounding")
+    parser.add_argument("--bf16", action="store_true", help="run the same model with FP8 off")
     main(parser.parse_args())

@@ -210,7 +210,10 @@ def test_a_move_to_its_own_device_leaves_a_mask_unbuilt(causal_lm, monkeypatch):
     hooks, (model, original) = pytest.importorskip("accelerate.hooks"), pair(causal_lm)
     for layer in model.model.layers:
         hooks.add_hook_to_module(layer, hooks.AlignDevicesHook(execution_device="cpu"))
-    assert masks.Mask.of(masks.CAUSAL, 1, 2, "cpu").to(torch.float32).tolist() == [[[[1, 0], [1, 1]]]]
+    mask = masks.Mask.of(masks.CAUSAL, 1, 2, "cpu")
+    assert mask.to("cpu", torch.float32).tolist() == [[[[1, 0], [1, 1]]]] and mask.to("meta").is_meta
+    assert mask.to("cpu", memory_format=torch.contiguous_format).stride()[-1] == 1
+    assert torch.ones(1).to(tensor=mask).dtype == torch.bool
     monkeypatch.delattr(masks.Mask, "dense")
     assert worst(step(model, batch("padded")), step(original, batch("padded"))) < 1e-4
 
@@ -307,6 +310,22 @@ def test_by_default_a_row_does_not_depend_on_its_batch_or_on_later_tokens(causal
     with torch.no_grad():
         whole, alone = model(tokens).logits[:1, :9], model(tokens[:1, :9]).logits
         assert distance(alone, whole) < 1e-3 < 0.02 < distance(alone, original(tokens[:1, :9]).logits)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "llama"])
+def test_a_second_derivative_through_frozen_weights_under_autocast(causal_lm, kind, hooked):
+    def both_gradients(model):
+        x = model.requires_grad_(False).get_input_embeddings()(batch()["input_ids"]).requires_grad_()
+        with torch.autocast("cpu"), torch.autograd.graph.save_on_cpu() if hooked else nullcontext():
+            loss = model(inputs_embeds=x, labels=batch()["labels"], use_cache=False).loss
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    model, original = pair(causal_lm, kind)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = both_gradients(original)
+    assert max(map(distance, both_gradients(model), expected)) < 0.1  # Both round to BF16.
 
 
 @pytest.mark.parametrize("inputs", ["dense", "padded", "packed"])

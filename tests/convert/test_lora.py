@@ -135,6 +135,15 @@ def test_a_new_adapter_gives_the_bits_of_a_disabled_one(causal_lm, kernel_device
         assert torch.equal(model(**given).logits, policy) and is_fused(model)
 
 
+def test_a_recompute_cannot_take_a_disabled_adapter_for_an_enabled_one(causal_lm):
+    model, _ = pair(causal_lm(), target_modules=["q_proj", "v_proj"])
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with model.disable_adapter():
+        loss = model(**batch()).loss
+    with pytest.raises(torch.utils.checkpoint.CheckpointError):
+        loss.backward()
+
+
 def test_disabled_merged_and_several_adapters(causal_lm):
     model, original = pair(causal_lm())
 

@@ -150,9 +150,8 @@ def cast_weight(
             cache.store(cast, outputs)
         if not weight.is_quantized:
             show(plan, "weight", outputs, lambda: weight.outputs(ops, dtype, OutputSpec()))
-    if (
-        plan.casts.backward_override is not None
-    ):  # An earlier microbatch may have kept a copy that this backward cannot use.
+    if plan.casts.backward_override is not None:
+        # An earlier microbatch may have kept a copy that this backward cannot use.
         outputs = outputs._replace(columnwise=None)
     saved = SavedOperand.of(outputs, weight._replace(proxy=None)) if for_dgrad else SavedOperand()
     return required(outputs.rowwise), saved

@@ -16,6 +16,7 @@ from ottava._blocks.gemm import Affine, AffineGrads, ProductGrad, Sums
 from ottava._blocks.norm import NormGrads, norm_formula, normalize
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
 from ottava._blocks.padding import needs_padding, padded, padded_affine
+from ottava._blocks.second_order import with_values
 from ottava._blocks.tree import Saved, flatten
 from ottava._core.operands import Outputs, OutputSpec
 from ottava._core.specs import Dropout, Heads, Norm, QKSteps, Rotary
@@ -133,6 +134,8 @@ def _merge_heads(
 def formula(inputs: Inputs, saved: SavedLinear) -> Sequence[Tensor]:
     """Returns the block's outputs in differentiable PyTorch."""
     y = inputs.affine.formula(norm_formula(inputs.x, inputs.norm), saved.first.adapter)
+    if saved.packed is not None:
+        y = with_values(y.float(), saved.packed.view(y.shape)).to(y.dtype)
     if inputs.heads is not None and inputs.qk is not None:
         return *reference.prepare_qk(y, inputs.heads, inputs.qk), inputs.x
     return [y if inputs.residual is None else y + inputs.residual]

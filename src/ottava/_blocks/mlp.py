@@ -18,6 +18,7 @@ from ottava._blocks.low_rank import SavedLowRank
 from ottava._blocks.norm import NormGrads, norm_formula, normalize
 from ottava._blocks.norm_linear import NormLinear, SavedNormLinear
 from ottava._blocks.padding import needs_padding, padded, padded_affine
+from ottava._blocks.second_order import with_values
 from ottava._blocks.tree import Saved, flatten
 from ottava._core.operands import OutputSpec, SavedPreact, required
 from ottava._core.specs import Activation, Dropout, Norm
@@ -150,7 +151,7 @@ def formula(inputs: Inputs, saved: SavedMLP) -> list[Tensor]:
     shape = *x.shape[:-1], inputs.fc2.weight.shape[1]
     if saved.preact is not None:
         product = inputs.fc1.formula(norm_formula(as_matrix(x), inputs.norm), saved.first.adapter).float()
-        product = product + (expand(saved.preact, 1 + f.gated) - product).detach()  # `x` may not have been saved.
+        product = with_values(product, expand(saved.preact, 1 + f.gated))
         hidden = activations.apply(f, product).to(x.dtype).view(shape)
     elif saved.fc2_adapter is not None:
         hidden = saved.fc2_adapter.x.view(shape)

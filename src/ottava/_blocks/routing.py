@@ -33,7 +33,7 @@ class Route(NamedTuple):
 
 
 def lay_out(runs: Runs, use_reference: bool = False) -> Groups:
-    """Returns where each choice lies in the grouped matrix. If it is `use_reference`, no kernel runs."""
+    """Returns where each choice lies in the grouped matrix. With `use_reference`, no kernel runs."""
     ops, (counts,) = _prepared(runs.counts, use_reference=use_reference)
     return ops.lay_out(runs._replace(counts=counts))
 

@@ -108,5 +108,6 @@ def _as_saved(x: Tensor, layout: _Layout) -> Tensor:
         x = x.to(layout.device, layout.dtype)
     if x.stride() == layout.strides:
         return x
+    # Any gaps come back too, because a kernel may rely on them to align its rows.
     distinct = x[tuple(slice(None if stride else 1) for stride in layout.strides)]  # It may have been expanded.
     return admission.with_strides(distinct, layout.strides).expand(layout.shape)

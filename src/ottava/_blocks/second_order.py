@@ -76,6 +76,11 @@ def gradients(ctx: Any, saved: Any, grads: Sequence[Tensor]) -> list[Tensor | No
     return [next(found) if x.requires_grad else None for x in inputs]
 
 
+def with_values(y: Tensor, values: Tensor) -> Tensor:
+    """Returns `values` with the derivative of `y`, for a product whose input may not have been saved."""
+    return y + (values - y).detach()
+
+
 def _versions(tensors: Sequence[Tensor], aliases: Sequence[Tensor]) -> list[int | None]:
     skipped = set(map(id, aliases))
     return [torch_internals.version(tensor) for tensor in tensors if id(tensor) not in skipped]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ottava._blocks.low_rank import LowRank
+from ottava._core import torch_internals
 from ottava._core.sizes import ALIGNMENT
 from ottava._core.tensors import joined
 from ottava._nn.fusion import Child
@@ -88,7 +89,8 @@ def low_rank(layers: Sequence[Any], dtype: torch.dtype) -> LowRank | None:
     ends = list(itertools.accumulate(len(base_of(layer).weight) for layer in layers))
     placed = [(adapter, end) for layer, end in zip(layers, ends, strict=True) for adapter in _active(layer)]
     if not placed:
-        return _zero_adapter(layers[0], ends[-1], dtype) if any(map(_has_disabled_adapter, layers)) else None
+        is_reference = any(map(_has_disabled_adapter, layers)) and not torch_internals.may_have_backward()
+        return _zero_adapter(layers[0], ends[-1], dtype) if is_reference else None
     downs = [adapter.down.weight for adapter, _ in placed]
     rates = [float(getattr(a.dropout, "p", 0.0)) if a.dropout.training else 0.0 for a, _ in placed]
     ups = [adapter.up.weight * adapter.scale for adapter, _ in placed]
@@ -101,10 +103,11 @@ def low_rank(layers: Sequence[Any], dtype: torch.dtype) -> LowRank | None:
 
 
 def _zero_adapter(layer: Any, height: int, dtype: torch.dtype) -> LowRank:
-    """Returns an adapter that adds nothing, to run in the place of disabled ones.
+    """Returns an adapter that adds nothing, to run in the place of disabled ones in a pass without gradients.
 
     A block with an adapter rounds at other points than one without, and FP8 magnifies that difference to its own full
-    error. But DPO and GRPO need a new adapter to give exactly the results of the disabled one.
+    error. But DPO and GRPO need a new adapter to give exactly the results of the disabled one. With gradients
+    it would cost memory, and a checkpoint could take it for an adapter that has been enabled again by the recompute.
     """
     weight = base_of(layer).weight
     zeros = functools.partial(torch.zeros, dtype=dtype, device=weight.device)

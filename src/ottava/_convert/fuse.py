@@ -63,7 +63,7 @@ def fuse_decoder_layer(name: str, layer: Any, layout: Layout | None, settings: S
     elif recognize.has_experts(layer.mlp) and not has_known_mlp(layer):
         account.left[name] = "not fused: its code looks at the type of its MLP, or of that one's result"
     elif "forward" in vars(layer):
-        account.left[name] = "not fused: its forward has been replaced"
+        account.left[name] = f"not fused: {recognize.REPLACED_FORWARD}"
     elif any(recognize.has_own_forward(part) for part in layer.self_attn.modules()):
         account.left[name] = "not fused: one of its projections has a forward of its own"
     elif left := [part for part in _part_names(name, layer, layout) if part not in account.converted]:

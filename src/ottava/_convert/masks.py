@@ -57,14 +57,18 @@ class Mask(Tensor):
             raise TypeError("This attention mask is not in memory. Call contiguous() on it first")
         if name in METADATA or name in ("stride", "storage_offset"):  # The compiler's guards read those two.
             return torch_internals.without_torch_function(function, *args, **(kwargs or {}))
-        if name == "to" and not any(isinstance(x, Mask) for x in args[1:]):
-            like = torch.empty(0, dtype=torch.bool, device=args[0].device)
-            if like.to(*args[1:], **(kwargs or {})) is like:  # Accelerate's hooks move it to where it is already.
-                return args[0]
+        if name == "to" and _moves_nowhere(*args, **(kwargs or {})):
+            return args[0]
         args, kwargs = torch_internals.map_tensors(
             lambda x: x.dense() if isinstance(x, Mask) else x, (args, kwargs or {})
         )
         return function(*args, **kwargs)
+
+
+def _moves_nowhere(x: Tensor, target: Any = None, *others: Any, non_blocking: bool = False, **options: Any) -> bool:
+    """Returns whether these arguments of `to` only name the device that `x` is on, as Accelerate's hooks do."""
+    names_device = isinstance(target, torch.device | str | int) and not others and not options
+    return names_device and torch.empty(0, device=target).device == x.device
 
 
 def serve(config: Any) -> None:

@@ -28,6 +28,7 @@ from ottava._nn.mlp import ACTIVATIONS
 from ottava._ops import reference
 from ottava._ops.reference import activations
 
+REPLACED_FORWARD = "its forward has been replaced"
 _GATES = [ACTIVATIONS[name] for name in ("swiglu", "geglu", "qgeglu", "reglu", "sreglu")]
 _MLP_LAYOUTS = (("gate_proj", "up_proj"), "act_fn"), (("gate_up_proj",), "activation_fn")
 _EPS_NAMES = ("eps", "variance_epsilon")
@@ -97,7 +98,7 @@ def matrices(module: Any) -> list[Any]:
 def obstacle(module: nn.Module) -> str | None:
     """Returns why this linear layer, norm, MLP or module of experts cannot be taken over, or None if it can."""
     if "forward" in module.__dict__:
-        return "its forward has been replaced"
+        return REPLACED_FORWARD
     if parametrize.is_parametrized(module):
         return "it has a parametrization"
     if published.is_foreign(module):

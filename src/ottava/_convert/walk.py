@@ -153,7 +153,8 @@ def _joint_outputs(layouts: dict[Any, Layout | None], choice: Choice) -> dict[nn
 
 
 def _warn_if_dispatched(model: nn.Module, account: Account) -> None:
-    if any(name in account.left and "_hf_hook" in vars(module) for name, module in model.named_modules()):
+    hooked = [name for name, module in model.named_modules() if "_hf_hook" in vars(module)]
+    if any(account.left.get(name) == recognize.REPLACED_FORWARD for name in hooked):
         warnings.warn(
             "convert left modules whose forward Accelerate has replaced, as it does for a device_map that offloads or "
             "spans several devices. To run them in FP8, convert the model before it is dispatched",

@@ -99,8 +99,7 @@ def _claim_grad_slot(scales: Scales, update: PendingUpdate, outer_pass: int | No
     else:
         running_pass(outer_pass).pending[scales] = update
     scales.expect_amaxes((slot,))
-    is_usable = not scales.uses_current_amax(slot) and scales.were_made_for(
-        update
-    )  # E5M2's scales would saturate E4M3.
+    # E5M2's scales would saturate E4M3.
+    is_usable = not scales.uses_current_amax(slot) and scales.were_made_for(update)
     first = Slot(scales.slot_scales[slot] if is_usable else None, scales.slot_amaxes[slot])
     return _for_all_groups(scales, _BACKWARD_SLOTS, first)

@@ -248,9 +248,8 @@ class ModuleScaling:
 
     def note_replay(self, captured: LatestCall, inference: bool = False) -> None:
         """Notes that a CUDA graph repeats the call that was `captured`, with weights that it quantizes itself."""
-        self.latest = LatestCall(
-            *captured
-        )  # A new object, because a capture detects by identity that a module has run.
+        # A new object, because a capture detects by identity that a module has run.
+        self.latest = LatestCall(*captured)
         self.clear_caches()
         if captured.recipe is None or not captured.recipe.delayed():
             self._make_stale(current_region())
